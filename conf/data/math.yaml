@@ -1,0 +1,3 @@
+train: DigitalLearningGmbH/MATH-lighteval:default@train
+eval: HuggingFaceH4/MATH-500@test
+instruction: 'Reason step by step, and put your final answer within \boxed{}.'

@@ -1,0 +1,1 @@
+name: Qwen/Qwen2.5-1.5B-Instruct

@@ -1,0 +1,2 @@
+fn: [length]
+correct: null

@@ -1,0 +1,2 @@
+fn: [math]
+format: strict

@@ -1,0 +1,2 @@
+# Needs reward.pattern.
+fn: [regex]

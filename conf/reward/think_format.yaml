@@ -1,0 +1,1 @@
+fn: [think_format]

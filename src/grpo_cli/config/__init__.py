@@ -1,0 +1,1 @@
+"""The typed schema, composition from presets, files and arguments, and validation."""

@@ -1,0 +1,48 @@
+"""Expands `-m` arguments into jobs."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from grpo_cli.config.layers import split_argument, split_commas
+from grpo_cli.config.schema import FREE_TEXT
+from grpo_cli.errors import UsageError, first_line
+from grpo_cli.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # its folder
+    arguments: list[str]  # without run.dir
+
+
+def expand(arguments: Sequence[str]) -> list[Job]:
+    """Every combination, with the last key changing fastest, as in Hydra."""
+    axes = [(key, _choices(key, text)) for key, text in map(split_argument, arguments) if key != "run.dir"]
+    jobs = []
+    for values in itertools.product(*(choices for _, choices in axes)):
+        pairs = [f"{key}={value}" for (key, _), value in zip(axes, values, strict=True)]
+        swept = [pair for pair, (_, choices) in zip(pairs, axes, strict=True) if len(choices) > 1]
+        jobs.append(Job(_folder_name(",".join(swept) or "job"), pairs))
+    return jobs
+
+
+def _choices(key: str, text: str) -> list[str]:
+    if key in FREE_TEXT:
+        return [text]
+    if not re.fullmatch(r"(range|choice)\(.*\)", text):
+        return list(dict.fromkeys(split_commas(text))) or [text]
+    try:
+        return list(OverridesParser.create().parse_override(f"{key}={text}").sweep_string_iterator())
+    except HydraException as error:
+        raise UsageError(f"{key}={text} is no sweep: {first_line(error)}") from None
+
+
+def _folder_name(values: str) -> str:
+    safe = re.sub(r"[^\w=,.+-]", "_", values)
+    # A name that had to change gets a hash, so that two values never share a folder.
+    return safe if safe == values and len(safe) <= 120 else f"{safe[-120:]}-{derive_seed(values) % 16**6:06x}"

@@ -1,0 +1,90 @@
+"""This process's place among the ranks that torchrun started, and the few collectives between them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from grpo_cli.errors import RunError, UsageError
+
+T = TypeVar("T")
+_PATIENCE = timedelta(hours=2)  # a rank may wait for another's whole rollout; a dead peer is noticed at once
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    objects: Any = None  # a gloo group, so that waiting never happens inside a CUDA kernel
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.objects)
+        return values
+
+    def merge(self, share: dict[int, T]) -> list[T]:
+        """The ranks' shares of one numbered list, in order."""
+        whole = {index: value for part in self.gather(share) for index, value in part.items()}
+        return [whole[index] for index in range(len(whole))]
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Runs on rank 0 alone, and gives every rank its result or its error."""
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = function()
+            except RunError as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, RunError):
+            raise outcome
+        return outcome
+
+    def sum_gradients(self, parameters: list[torch.nn.Parameter]) -> None:
+        """One all-reduce. A sum, not a mean: the token weights already span all ranks."""
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        if self.size > 1:
+            gradients = [p.grad for p in parameters if p.grad is not None]
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            dist.all_reduce(flat)
+            for gradient, summed in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+                gradient.copy_(summed.view_as(gradient))
+
+    def with_own_channel(self) -> "Ranks":
+        """For another thread, whose collectives must not interleave with this one's."""
+        return self if self.size == 1 else replace(self, objects=dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+
+@contextmanager
+def join_ranks() -> Iterator[Ranks]:
+    # Read from the environment: vLLM initialises torch.distributed even for one process.
+    size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        if local_rank >= torch.cuda.device_count():
+            raise UsageError(f"There are more ranks than GPUs: use at most {torch.cuda.device_count()} on this node.")
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+    if size == 1:
+        yield Ranks(device)
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    yield Ranks(device, dist.get_rank(), size).with_own_channel()
+    # Not after an error: a peer may be inside a collective, and only this process's exit frees it.
+    if dist.is_initialized():
+        dist.destroy_process_group()

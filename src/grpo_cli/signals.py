@@ -1,0 +1,67 @@
+"""Turns SIGTERM, SIGUSR1 and Ctrl-C into one `Interrupted`, raised at once unless a write is under way."""
+
+import ctypes
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+from grpo_cli.errors import Interrupted
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+@dataclass
+class _State:
+    received: str | None = None
+    holds: int = 0
+
+
+_state = _State()
+
+
+def raise_if_signalled() -> None:
+    """Also called between steps, since Python drops an exception that is raised inside a finaliser."""
+    if _state.received and not _state.holds:
+        raise Interrupted(f"stopped by {_state.received}")
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    # Schedulers and launchers often signal twice. The second must not break the save that the first began.
+    if _state.received is None:
+        _state.received = signal.Signals(number).name
+        raise_if_signalled()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    previous = {number: signal.signal(number, _handle) for number in STOP_SIGNALS}
+    try:
+        yield
+    except Exception:
+        raise_if_signalled()  # a peer that stopped first shows here as a broken connection
+        raise
+    finally:
+        if _state.received is None:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """Defers a stop to the end of the block."""
+    _state.holds += 1
+    try:
+        yield
+    finally:
+        _state.holds -= 1
+    raise_if_signalled()
+
+
+def die_with_parent() -> None:
+    """Leaves no orphan after the parent is killed outright, even if this process is stuck in C code."""
+    if sys.platform == "linux":
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
