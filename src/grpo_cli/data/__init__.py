@@ -1,0 +1,1 @@
+"""Files and hub sets become problems; problems become prompt ids."""

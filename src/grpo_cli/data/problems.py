@@ -1,0 +1,177 @@
+"""Turns a source's rows into problems, and counts every row that it leaves out."""
+
+import gc
+import hashlib
+import itertools
+import json
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpo_cli.config.schema import Data
+from grpo_cli.data.columns import Columns, choose_columns, header_names, structured, value_at
+from grpo_cli.data.json_rows import WrittenFloat
+from grpo_cli.data.sources import read_rows
+from grpo_cli.errors import UsageError
+from grpo_cli.latex import boxes
+from grpo_cli.records import Messages, Problem
+
+log = logging.getLogger(__name__)
+
+# What \frac, \boxed, \times and \right become when JSON is written with single backslashes.
+_LOST_BACKSLASH = re.compile("[\b\f]|\t(?:imes|ext|heta|an\\b)|\r(?:ight|ho\\b)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
+
+
+@dataclass
+class ProblemSet:
+    source: str
+    columns: Columns
+    problems: list[Problem] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)
+    _examples: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def leave_out(self, reason: str, row: int) -> None:
+        self.left_out[reason] += 1
+        if len(self._examples[reason]) < 10:
+            self._examples[reason].append(row)
+
+    def drop(self, reason: str, unfit: Callable[[Problem], bool]) -> None:
+        kept = []
+        for problem in self.problems:
+            if unfit(problem):
+                self.leave_out(reason, problem.row)
+            else:
+                kept.append(problem)
+        self.problems = kept
+
+    def report(self, advice: dict[str, str]) -> None:
+        for reason, count in self.left_out.items():
+            rows = ", ".join(map(str, self._examples[reason])) + ", ..." * (count > 10)
+            log.warning("%s: %d left out as %s (row %s). %s", self.source, count, reason, rows, advice.get(reason, ""))
+        if not self.problems:
+            reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
+            ways_out = " ".join(advice.get(reason, "") for reason in self.left_out)
+            raise UsageError(f"{self.source} has no usable problem: {reasons}. {ways_out}")
+
+
+def prompt_key(problem: Problem) -> str:
+    return problem.prompt if isinstance(problem.prompt, str) else json.dumps(problem.prompt, sort_keys=True)
+
+
+def _content(problem: Problem) -> str:
+    answer = (
+        problem.answer if isinstance(problem.answer, str) else json.dumps(problem.answer, sort_keys=True, default=str)
+    )
+    return f"{prompt_key(problem)}\0{answer}\0"
+
+
+def fingerprint(problems: Iterable[Problem]) -> str:
+    """Of the parsed prompts and answers in order, so it does not depend on the file's form."""
+    digest = hashlib.sha256()
+    for problem in problems:
+        digest.update(_content(problem).encode())
+    return digest.hexdigest()[:16]
+
+
+def load_problems(source: str, split: str, settings: Data, needs_answer: bool) -> ProblemSet:
+    rows = read_rows(source, split, settings.encoding, header_names(settings))
+    head = list(itertools.islice(rows, 100))
+    if not head:
+        raise UsageError(f"{source} has no rows. It needs a row for each problem, and in CSV a header above them.")
+    known = {key: value for number, row in head for key, value in _as_row(row, source, number).items() if value != ""}
+    known = dict.fromkeys(head[0][1]) | known | {key: value for key, value in head[0][1].items() if value}
+    loaded = ProblemSet(source, choose_columns(known, source, settings, needs_answer, lenient=split != "train"))
+    gc.disable()  # a million new containers would start one full collection after another
+    try:
+        _fill(loaded, itertools.chain(head, rows), dict.fromkeys(known), settings)
+    finally:
+        gc.enable()
+    return loaded
+
+
+def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
+    if not isinstance(row, dict):
+        raise UsageError(f'{source}, row {number} is no object. Write {{"question": "...", "answer": "..."}}.')
+    return row
+
+
+def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, None], settings: Data) -> None:
+    seen, mangled = set(), []
+    for number, row in rows:
+        # Merging gives every row every column, and one copy of the column names.
+        problem = Problem("", None, blank | _as_row(row, loaded.source, number), loaded.source, number)
+        _parse(problem, loaded.columns, settings)
+        content = _content(problem)
+        if not content.isascii() and _SURROGATE.search(content):
+            raise UsageError(f"{problem.place} holds half of a Unicode character (a lone \\ud800-\\udfff). Remove it.")
+        if not content.replace("\0", "").isprintable() and _LOST_BACKSLASH.search(content):
+            mangled.append(number)
+        # Without an answer, other columns may be what sets two rows apart.
+        identity = hash(content if problem.answer is not None else repr(row))
+        if not problem.prompt:
+            loaded.leave_out("empty_prompt", number)
+        elif identity in seen and settings.duplicates == "drop":
+            loaded.leave_out("duplicate", number)
+        else:
+            seen.add(identity)
+            loaded.problems.append(problem)
+    if mangled:
+        log.warning(
+            "%s: %d rows hold control characters (first, row %d). In JSON, write \\frac as \\\\frac.",
+            *(loaded.source, len(mangled), mangled[0]),
+        )
+
+
+def _parse(problem: Problem, columns: Columns, settings: Data) -> None:
+    prompt = value_at(problem.columns, columns.prompt)
+    answer = value_at(problem.columns, columns.answer) if columns.answer else None
+    if isinstance(prompt, str) and prompt.startswith("[") and '"role"' in prompt:
+        prompt = structured(prompt, "[")
+    if isinstance(prompt, list | dict):
+        problem.prompt = _messages(prompt, problem.place)
+        if problem.prompt and problem.prompt[-1]["role"] == "assistant":
+            if settings.last_assistant is None:
+                raise UsageError(
+                    f"{problem.place} ends with an assistant turn. Say what it is with data.last_assistant:\n"
+                    "prefill (the model continues it), answer (it is the reference answer) or drop."
+                )
+            if settings.last_assistant != "prefill":
+                reference = problem.prompt.pop()["content"]
+                answer = reference if settings.last_assistant == "answer" else answer
+    elif prompt is not None and str(prompt).strip():
+        # Where the model continues the text itself, its last space matters.
+        problem.prompt = str(prompt).strip() if settings.chat_template else str(prompt)
+        if columns.context and (context := value_at(problem.columns, columns.context)):
+            problem.prompt += f"\n\n{context}"
+    problem.answer = final_gold(answer)
+
+
+def _messages(value: Any, place: str) -> Messages:
+    turns = []
+    for turn in value if isinstance(value, list) else [None]:
+        content = turn.get("content") if isinstance(turn, dict) else None
+        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+            content = "".join(part["text"] for part in content)
+        if not isinstance(content, str) or not isinstance(turn.get("role"), str):
+            raise UsageError(f'{place}: a prompt is text, or a list of {{"role": ..., "content": text}} turns.')
+        turns.append({"role": turn["role"], "content": content})
+    return turns
+
+
+def final_gold(value: Any) -> Any:
+    """The final answer as text, out of a worked solution where the cell holds one."""
+    if isinstance(value, list | dict):
+        return value
+    if value is None or value != value:
+        return None
+    text = (value.text if isinstance(value, WrittenFloat) else str(value)).strip()
+    if "####" in text and "\n" not in (marked := text.rpartition("####")[2].strip()):
+        return (marked.replace(",", "") if _THOUSANDS.fullmatch(marked) else marked) or None
+    if "box" in text and (found := list(boxes(text))) and found[-1][2] is not None:
+        return found[-1][2].strip() or None
+    return text or None
