@@ -1,0 +1,1 @@
+"""Pure tensor maths: advantages, objectives, reductions, KL. No model and no I/O."""

@@ -1,0 +1,1 @@
+"""One frozen base with its adapters: packing, log-probs and values."""

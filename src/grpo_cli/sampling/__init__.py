@@ -1,0 +1,1 @@
+"""The Sampler protocol, its engines, and sampling with scoring."""
