@@ -1,0 +1,1 @@
+"""Typer commands: parse, compose, call one function, print. Help imports no torch."""

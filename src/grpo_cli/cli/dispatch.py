@@ -1,0 +1,156 @@
+"""From a command line to the one job that it means: here, on several ranks, or as a sweep."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from grpo_cli.cli import launch, outcome
+from grpo_cli.cli.outcome import Result
+from grpo_cli.config import sweep
+from grpo_cli.config.compose import compose
+from grpo_cli.config.layers import Layer, from_file
+from grpo_cli.config.rules import check_training
+from grpo_cli.config.schema import Config
+from grpo_cli.errors import UsageError
+from grpo_cli.tracking.run_folder import RunFolder, default_run_dir
+
+
+@dataclass(frozen=True)
+class Invocation:
+    command: str
+    arguments: list[str]
+    files: list[Path]
+    config_dirs: list[Path]
+    dry_run: bool = False
+    sweep: bool = False
+    index: int | None = None
+    nproc: int = 1
+    checkpoint: str | None = None
+    completions: Path | None = None
+    min_accuracy: float | None = None
+
+    def respond(self, as_json: bool) -> int:
+        return outcome.respond(self.command, self.run, as_json)
+
+    def run(self) -> Result:
+        if self.sweep:
+            return self._sweep()
+        if self.index is not None:
+            raise UsageError("--index picks a job of a sweep. Add -m.")
+        config = self._compose()
+        if self.nproc > 1 and not self.dry_run and not self.completions:
+            return launch.on_ranks(replace(self, nproc=1)._command_line(), self.nproc)
+        return self._gate(self._job(config))
+
+    @property
+    def _run_argument(self) -> list[str]:
+        """RUN, if one was given. A sweep's folders have = in their names."""
+        first = self.arguments[0] if self.arguments and self.command in ("rollout", "eval") else None
+        return [first] if first and ("=" not in first or os.path.isdir(first)) else []
+
+    @property
+    def _overrides(self) -> list[str]:
+        return self.arguments[len(self._run_argument) :]
+
+    @property
+    def _run_folder(self) -> RunFolder | None:
+        return RunFolder.of_training(Path(self._run_argument[0])) if self._run_argument else None
+
+    def _compose(self) -> Config:
+        run = self._run_folder
+        if self.checkpoint and not run:
+            raise UsageError("--checkpoint picks one of a run's checkpoints. Name the run folder first.")
+        base = from_file(run.config_file) if run and self.completions else run and _run_layer(run, self.checkpoint)
+        config = compose(self._overrides, self.files, self.config_dirs, base)
+        if self.command == "train":
+            check_training(config)
+        if self.min_accuracy is not None and config.reward.correct is None:
+            raise UsageError("--min-accuracy needs a reward that decides what is correct. Set reward.correct.")
+        if run and not self.completions and config.model.adapter is None:
+            raise UsageError("model= discards the run's checkpoint. Use model.name for its base, or leave RUN out.")
+        return config
+
+    def _job(self, config: Config) -> Result:
+        if self.completions:
+            from grpo_cli.jobs.completions import grade_file
+
+            return grade_file(config, self.completions.expanduser(), self.dry_run)
+        if self.command == "fetch":
+            from grpo_cli.jobs.fetch import fetch
+
+            return fetch(config)
+        from grpo_cli.jobs import scoring, train
+
+        if self.command == "train":
+            return train.train(config, self.dry_run)
+        run = self._run_folder
+        job = scoring.rollout if self.command == "rollout" else scoring.eval_model
+        return job(config, self.dry_run, run.info()["held_out"] if run else None)
+
+    def _gate(self, result: Result) -> Result:
+        if self.min_accuracy is None or self.dry_run or result["accuracy"] >= self.min_accuracy:
+            return result
+        message = f"The accuracy, {result['accuracy']:.4f}, is below --min-accuracy {self.min_accuracy}."
+        return result | {"status": "below_min_accuracy", "error": message, "exit_code": 3}
+
+    def _sweep(self) -> Result:
+        jobs = sweep.expand(self._overrides)
+        named_dir = [argument for argument in self._overrides if argument.startswith("run.dir=")]
+        single = replace(self, sweep=False, index=None)
+
+        def invocation(job: sweep.Job, run_dir: list[str]) -> Invocation:
+            return replace(single, arguments=self._run_argument + job.arguments + run_dir)
+
+        if self.index is not None and self.index >= len(jobs):
+            raise UsageError(f"--index {self.index} is past the end: the sweep has {len(jobs)} jobs, counted from 0.")
+        jobs = jobs if self.index is None else [jobs[self.index]]
+        # All are checked first, so that a mistake in the last does not surface hours later.
+        configs = [invocation(job, named_dir)._compose() for job in jobs]
+        root = Path(configs[0].run.dir or default_run_dir(self.command, sweep=True))
+        invocations = {job.name: invocation(job, [f"run.dir={root / job.name}"]) for job in jobs}
+        if self.index is not None:
+            return invocations[jobs[0].name].run()
+        if "RANK" in os.environ:
+            raise UsageError("Under torchrun a sweep needs --index. Or let grpo start the ranks, with --nproc.")
+        return launch.in_turn({name: job._command_line() for name, job in invocations.items()}, root)
+
+    def _command_line(self) -> list[str]:
+        options = [("--config", file) for file in self.files] + [("--config-dir", path) for path in self.config_dirs]
+        single = {
+            "--checkpoint": self.checkpoint,
+            "--completions": self.completions,
+            "--min-accuracy": self.min_accuracy,
+        }
+        given = [f"{name}={value}" for name, value in [*options, *single.items()] if value is not None]
+        return [self.command, *self.arguments, *given, f"--nproc={self.nproc}", *["--dry-run"] * self.dry_run]
+
+
+def _run_layer(run: RunFolder, checkpoint: str | None) -> Layer:
+    layer = from_file(run.config_file)
+    layer.values["model.adapter"] = str(run.find_checkpoint(checkpoint or "last"))
+    # How the run sampled and logged belongs to the machine that it ran on.
+    layer.values = {key: value for key, value in layer.values.items() if not key.startswith(("sampler.", "logger."))}
+    return layer
+
+
+def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype: str) -> Result:
+    run = RunFolder.of_training(path)
+    config = compose(base=_run_layer(run, checkpoint))
+    from grpo_cli.jobs.export import export
+
+    return export(run, config, target, merge, dtype)
+
+
+def report(paths: list[Path], target: Path | None) -> Result:
+    from grpo_cli.tracking.report import write_report
+
+    def runs_in(path: Path) -> list[Path]:
+        inside = [file.parent for file in sorted(path.glob("*/run.json"))]
+        return [run for run in inside if RunFolder(run).info().get("command") == "train"] or [path]
+
+    found = dict.fromkeys(run.resolve() for path in paths if not path.is_file() for run in runs_in(path))
+    if not found:
+        raise UsageError(f"{paths[0]} is a file. Name a run's folder.")
+    folders = [RunFolder.of_training(run) for run in found]
+    default = paths[0] / "report.html" if len(paths) == 1 else Path("report.html")
+    return write_report(folders, (target or default).expanduser().absolute())

@@ -1,0 +1,81 @@
+"""Runs this program again: on several ranks, or once for each job of a sweep."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from grpo_cli.cli.outcome import RESULTS_FOLDER, Result, failure
+from grpo_cli.errors import Interrupted, RunError
+from grpo_cli.signals import STOP_SIGNALS, die_with_parent
+
+log = logging.getLogger(__name__)
+
+
+def on_ranks(arguments: list[str], count: int) -> Result:
+    """torchrun runs in this process, where it forwards the signals. It picks a free port on loopback."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import ChildFailedError, SignalException  # isort: skip
+
+    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
+    options = [
+        f"--nproc-per-node={count}",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    options.append(f"--signals-to-handle={','.join(number.name for number in STOP_SIGNALS)}")
+    ending: BaseException | None = None
+    with tempfile.TemporaryDirectory(prefix="grpo-") as scratch:
+        os.environ[RESULTS_FOLDER] = scratch
+        try:
+            torchrun.run(torchrun.parse_args([*options, f"--log-dir={scratch}", "-m", "grpo_cli", *arguments]))
+        except SignalException as error:
+            ending = Interrupted(f"stopped by {error.sigval.name}")
+        except ChildFailedError as error:
+            rank, first = error.get_first_failure()
+            ending = RunError(f"Rank {rank} died with code {first.exitcode}. Run the same command to resume.")
+        finally:
+            del os.environ[RESULTS_FOLDER]
+        results = {int(file.stem): json.loads(file.read_text()) for file in Path(scratch).glob("*.json")}
+    if ending is None:
+        return results[0]
+    if isinstance(ending, Interrupted):
+        return failure(ending)
+    # When one rank ends, the others see a broken connection or torchrun's SIGTERM. The cause is the odd one out.
+    ordered = [results[rank] for rank in sorted(results)]
+    explained = [r for r in ordered if "error" in r and "traceback" not in r and r["status"] != "interrupted"]
+    if explained or len(results) < count:
+        return explained[0] if explained else failure(ending)
+    crashes = [r for r in ordered if "traceback" in r and "gloo" not in r["error"].lower()]
+    return (crashes or [r for r in ordered if r.get("status") == "interrupted"] or [failure(ending)])[0]
+
+
+def in_turn(jobs: dict[str, list[str]], root: Path) -> Result:
+    """A job that fails does not stop the others. A signal stops them all, and the same command resumes."""
+    results = []
+    for number, (name, arguments) in enumerate(jobs.items()):
+        log.info("Job %d of 0 to %d: %s", number, len(jobs) - 1, name)
+        command = [sys.executable, "-m", "grpo_cli", *arguments, "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=die_with_parent) as process:
+            try:
+                output, _ = process.communicate()
+            except Interrupted:
+                process.send_signal(signal.SIGTERM)
+                process.communicate()
+                log.info("To resume the sweep, run the same command with run.dir=%s", root)
+                raise
+        died = RunError(f"It died with code {process.returncode}.")
+        results.append({"name": name} | (json.loads(output) if output.strip() else failure(died)))
+        if process.returncode == Interrupted.exit_code:
+            raise Interrupted(f"job {name} was stopped")
+    result: Result = {"status": "finished", "run_dir": str(root), "jobs": results}
+    if failed := [job for job in results if "error" in job]:
+        names = " ".join(job["name"] for job in failed)
+        code = min(job["exit_code"] for job in failed)
+        result |= {"status": "failed", "error": f"{len(failed)} of {len(jobs)} jobs failed: {names}", "exit_code": code}
+    return result

@@ -1,0 +1,75 @@
+"""Runs a command and reports how it ended: text or one JSON object on stdout, and the exit code."""
+
+import contextlib
+import errno
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from grpo_cli import signals
+from grpo_cli.cli import views
+from grpo_cli.errors import Interrupted, RunError, printable
+from grpo_cli.tracking import files
+from grpo_cli.tracking.console import start_logging
+
+log = logging.getLogger(__name__)
+
+Result = dict[str, Any]  # what --json prints
+# Where `--nproc` asks its ranks to leave their results, since torchrun loses their exit codes.
+RESULTS_FOLDER = "GRPO_RANK_RESULTS"
+
+
+def failure(error: BaseException) -> Result:
+    if isinstance(error, Interrupted):
+        return {"status": "interrupted", "error": str(error), "exit_code": error.exit_code}
+    if isinstance(error, RunError):
+        return {"status": "failed", "error": str(error).strip(), "exit_code": error.exit_code}
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        message = f"The disk is full ({error}). Free some space, and run the same command to resume."
+        return {"status": "failed", "error": message, "exit_code": 1}
+    details = "".join(traceback.format_exception(error))
+    return {"status": "failed", "error": f"{type(error).__name__}: {error}", "exit_code": 1, "traceback": details}
+
+
+def respond(command: str, work: Callable[[], Result], as_json: bool) -> int:
+    is_main, results_folder = os.environ.get("RANK", "0") == "0", os.environ.get(RESULTS_FOLDER)
+    start_logging(is_main)
+    if results_folder:
+        signals.die_with_parent()
+    try:
+        with signals.interruptible(), _stdout_to_stderr():
+            result = work()
+    except (Exception, Interrupted) as error:
+        result = failure(error)
+    if results_folder:
+        files.write_json(Path(results_folder, f"{os.environ['RANK']}.json"), result)
+        return result.get("exit_code", 0)
+    if "error" in result:
+        level = logging.WARNING if result["status"] == "interrupted" else logging.ERROR
+        log.log(level, "%s", result.pop("traceback", result["error"]))
+    if is_main and as_json:
+        print(json.dumps(result, default=str))
+    elif is_main and (text := views.render(command, result)):
+        encoding = sys.stdout.encoding or "utf-8"
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    return result.get("exit_code", 0)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """At the descriptor too: vLLM, gloo and users' code print, and stdout is for the result alone."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,172 @@
+"""Each command's result as plain text. Nothing here is read as terminal markup."""
+
+import itertools
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from grpo_cli.errors import shorten
+from grpo_cli.tracking import files
+from grpo_cli.tracking.comparison import as_table
+from grpo_cli.tracking.report import question_of
+from grpo_cli.tracking.run_folder import RunFolder
+
+Lines = Iterator[str]
+_SHOWN_GROUPS = 3
+
+
+def render(command: str, result: dict[str, Any]) -> str:
+    if "jobs" in result:
+        return "\n".join(_sweep(command, result))
+    if result.get("status") == "dry_run":
+        return "\n".join(_plan(result))
+    if result.get("status") not in ("finished", "below_min_accuracy"):
+        return ""
+    views = {"train": _train, "rollout": _rollout, "eval": _eval, "export": _export, "report": _report, "fetch": _fetch}
+    return "\n".join(views[command](result))
+
+
+def _table(rows: list[list[str]]) -> Lines:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _one_line(text: Any, limit: int = 100) -> str:
+    return shorten(" ".join(str(text).split()), limit)
+
+
+def _percent(value: float, interval: list[float]) -> str:
+    return f"{value:.1%} [{interval[0]:.1%}, {interval[1]:.1%}]"
+
+
+def _scores(summaries: dict[str, dict[str, Any]]) -> Lines:
+    """Evaluations side by side."""
+    last, rows = list(summaries.values())[-1], [["", *summaries]]
+    for name in last["intervals"]:
+        if name != "pass@1":
+            cells = [_percent(s[name], s["intervals"][name]) if name in s else "" for s in summaries.values()]
+            rows.append([name.replace("_", " "), *cells])
+    for name, form in ("reward", ".3f"), ("mean_length", ".1f"), ("cut_off", ".0%"):
+        if all(summary[name] is not None for summary in summaries.values()):
+            rows.append([name.replace("_", " "), *(f"{summary[name]:{form}}" for summary in summaries.values())])
+    yield f"{last['problems']} problems x {last['samples']}, with 95% intervals"
+    yield from filter(None, _table(rows))
+
+
+def _train(result: dict[str, Any]) -> Lines:
+    folder, path = RunFolder(Path(result["run_dir"])), shlex.quote(result["run_dir"])
+    evaluations = {name: result[f"eval_{name}"] for name in ("before", "after") if f"eval_{name}" in result}
+    if evaluations:
+        yield from _scores(evaluations)
+    if len(evaluations) == 2:
+        before, after = (files.read_rows(folder.eval_file(step, ".jsonl")) for step in (0, result["steps"]))
+        pairs = list(zip(before, after, strict=True))[:: result["eval_after"]["samples"]]
+        for old, new in pairs[:: max(len(pairs) // _SHOWN_GROUPS, 1)][:_SHOWN_GROUPS]:
+            yield f"\n{_one_line(question_of(new['prompt']))}"
+            for name, row in ("before", old), ("after ", new):
+                yield f"  {name} ({row['status'].replace('_', ' ')}): {_one_line(row['completion'])}"
+    yield f"\nTrained {result['steps']} steps. The adapter is {result['checkpoint']}"
+    if (folder.path / "report.html").exists():
+        yield f"The report is {folder.path / 'report.html'}"
+    yield f"Next:\n  grpo eval {path} eval.samples=8\n  grpo export {path} --to exported"
+
+
+def _rollout(result: dict[str, Any]) -> Lines:
+    samples = Path(result["run_dir"], "samples.jsonl")
+    groups = [list(rows) for _, rows in itertools.groupby(files.read_rows(samples), lambda row: row["group"])]
+    # Mixed groups first: they are what training learns from.
+    for rows in sorted(groups, key=lambda rows: len({row["reward"] for row in rows}) < 2)[:_SHOWN_GROUPS]:
+        yield _one_line(question_of(rows[0]["prompt"]), 300)
+        yield f"answer: {_one_line(rows[0]['answer'])}"
+        table = [["  reward", "advantage", "verdict", "response"]]
+        for row in rows:
+            reward, advantage = ("-" if row[key] is None else f"{row[key]:+.2f}" for key in ("reward", "advantage"))
+            verdict = row["status"].replace("_", " ") + ", cut off" * (row["finish"] == "length")
+            table.append([f"  {reward}", advantage, verdict, _one_line(row["completion"])])
+        yield from _table(table)
+        yield ""
+    if rates := [f"{rate:.0%}" for rate in result["pass_rates"] if rate is not None]:
+        yield f"Pass rate per prompt: {' '.join(rates)}"
+    shares = result["shares"]
+    kinds = [name for name in ("all_wrong", "all_right", "mixed", "tied") if name != "tied" or shares[name]]
+    yield f"Groups: {', '.join(f'{shares[name]:.0%} ' + name.replace('_', ' ') for name in kinds)}."
+    yield f"Responses: {shares['cut_off']:.0%} cut off." + " Raise rollout.max_new_tokens." * (shares["cut_off"] > 0.5)
+    if shares["mixed"] < 0.2:
+        data = "harder data" if shares["all_right"] > shares["all_wrong"] else "easier data or a stronger model"
+        yield f"Few groups are mixed, so there is little to learn from. Check the reward, or try {data}."
+    else:
+        yield "Mixed groups give a gradient, so training can work."
+    yield f"Every response is in {samples}"
+
+
+def _eval(result: dict[str, Any]) -> Lines:
+    yield from _scores({"": result})
+    if len(result["by_source"]) > 1:
+        yield ""
+        yield from _table(
+            [
+                [_one_line(source, 40), _percent(s["accuracy"], s["interval"]), f"{s['problems']} problems"]
+                for source, s in result["by_source"].items()
+            ]
+        )
+    yield "Verdicts: " + ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in result["verdicts"].items())
+    yield f"Every verdict is in {Path(result['run_dir'], 'samples.jsonl')}"
+
+
+def _plan(result: dict[str, Any]) -> Lines:
+    data = result["data"]
+    summary = f"{data['source']}: {data['problems']} problems, fingerprint {data['fingerprint']}"
+    if "example" not in data:
+        yield summary
+        return
+    config, lengths, trial = result["config"], data["prompt_tokens"], result["reward"]
+    left_out = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in data["left_out"].items())
+    yield f"The first prompt, as the model sees it:\n\n{shorten(data['example']['prompt'], 2000)}\n"
+    rows = [
+        ["Its answer", _one_line(data["example"]["answer"])],
+        ["Data", summary],
+        ["Split", f"{data['train']} to train on, {data['eval']} to evaluate, {data['overlap']} in both"],
+        ["Left out", left_out or "nothing"],
+        ["Columns", f"prompt: {data['prompt_column']}; answer: {data['answer_column'] or 'none'}"],
+        ["Prompt tokens", f"{lengths['min']} to {lengths['max']}, median {lengths['median']:g} (of {lengths['of']})"],
+        ["Reward", f"{trial['reward']} for the response {_one_line(trial['response'])}; parts: {trial['parts']}"],
+        ["Model", f"{config['model']['name']} on {result['device']}, sampled with {result['sampler']}"],
+        ["Algorithm", config["algo"]["name"]],
+        ["Batch", result["batch"]],
+        ["Memory, GiB", "about " + ", ".join(f"{size:g} {name}" for name, size in result["memory_gib"].items())],
+    ]
+    yield from _table(
+        rows + [["Resumes", f"from step {result.get('resumes_from')}"]] * bool(result.get("resumes_from"))
+    )
+
+
+def _sweep(command: str, result: dict[str, Any]) -> Lines:
+    rows = [["job", "status", "accuracy"]]
+    for job in result["jobs"]:
+        accuracy = job.get("eval_after", job).get("accuracy")
+        rows.append([job["name"], job["status"], "" if accuracy is None else f"{accuracy:.1%}"])
+    yield from _table(rows)
+    if command == "train" and Path(result["run_dir"]).exists():
+        yield f"Next:\n  grpo report {shlex.quote(result['run_dir'])}"
+
+
+def _export(result: dict[str, Any]) -> Lines:
+    yield f"Wrote {'a merged model' if result['merged'] else 'an adapter'} to {result['path']}"
+    yield (
+        f"Loaded again, its logits are within {result['logit_error']:.2g} of the trained policy's. "
+        f"Training moved them by up to {result['logit_change']:.2g}."
+    )
+    yield f"Serve it with:\n  {result['serve']}"
+
+
+def _report(result: dict[str, Any]) -> Lines:
+    yield from _table(as_table(result["runs"]))
+    yield "Brackets are 95% intervals over problems; differences are in points, paired on the same problems."
+    yield f"The page is {result['report']}"
+
+
+def _fetch(result: dict[str, Any]) -> Lines:
+    yield f"Ready: {', '.join(result['fetched'])}"
+    yield f"On a node without internet, set HF_HOME={shlex.quote(result['cache'])} HF_HUB_OFFLINE=1"

@@ -1,0 +1,1 @@
+"""Accuracy, pass@k, majority vote, intervals and paired comparison."""

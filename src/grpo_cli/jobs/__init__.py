@@ -1,0 +1,1 @@
+"""One function per command, which puts the other packages together."""

@@ -1,0 +1,107 @@
+"""`grpo export`: a checkpoint as an adapter or a merged model, proven by loading it again."""
+
+import contextlib
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from peft import AutoPeftModelForCausalLM, PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from grpo_cli.config.schema import Config
+from grpo_cli.errors import RunError, UsageError
+from grpo_cli.policy.model_info import read_model_info
+from grpo_cli.sampling.vllm_local import served_rank
+from grpo_cli.tracking.run_folder import RunFolder
+
+_PROBE = "What is 12 + 7? The answer is 19."
+# Of the largest logit. bfloat16 keeps about three digits of each weight.
+_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
+
+
+def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str) -> dict[str, Any]:
+    """`config.model.adapter` is the chosen checkpoint."""
+    target = target.expanduser().absolute()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UsageError(f"{target} is not empty. Choose another folder for --to.")
+    if dtype != "float32" and not merge:
+        raise UsageError("--dtype is for a merged model. Add --merge.")
+    checkpoint, info = Path(str(config.model.adapter)), read_model_info(config.model.name)
+    ids = torch.tensor([info.tokenizer.encode(_PROBE)])
+    # In float32: adding a small update to a bfloat16 weight rounds much of it away.
+    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
+    base_logits = _logits(model, ids)
+    model = PeftModel.from_pretrained(model, str(checkpoint))
+    trained_logits = _logits(model, ids)
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
+        partial = Path(scratch, "export")
+        partial.mkdir()
+        if merge:
+            model.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(partial)
+        else:
+            for file in checkpoint.glob("adapter_*"):
+                shutil.copy(file, partial)
+        del model
+        info.tokenizer.save_pretrained(partial)
+        # Without the base's sampling defaults: the policy was trained under none of them.
+        stops = GenerationConfig(eos_token_id=info.stop_ids, pad_token_id=info.tokenizer.pad_token_id)
+        stops.save_pretrained(partial)
+        (partial / "README.md").write_text(_model_card(run, config, checkpoint, merge), encoding="utf-8")
+
+        loader = AutoModelForCausalLM if merge else AutoPeftModelForCausalLM
+        error = float(
+            (_logits(loader.from_pretrained(str(partial), dtype=torch.float32), ids) - trained_logits).abs().max()
+        )
+        same_tokens = AutoTokenizer.from_pretrained(partial).encode(_PROBE) == ids[0].tolist()
+        if not same_tokens or not error <= _TOLERANCE[dtype] * float(trained_logits.abs().max()):
+            raise RunError(
+                f"Loaded again, the export differs from the policy (logits by {error:.2g}). Nothing was written."
+            )
+        with contextlib.suppress(FileNotFoundError):
+            target.rmdir()
+        partial.rename(target)
+
+    serve = ["vllm", "serve", str(target)]
+    if not merge:
+        rank = str(served_rank(config.model.lora.rank))
+        serve = ["vllm", "serve", config.model.name, "--enable-lora", "--max-lora-rank", rank]
+        serve += ["--lora-modules", f"policy={target}"]
+    return {
+        "status": "finished",
+        "path": str(target),
+        "checkpoint": str(checkpoint),
+        "merged": merge,
+        "logit_error": error,
+        "logit_change": float((trained_logits - base_logits).abs().max()),
+        "serve": shlex.join(serve),
+    }
+
+
+@torch.no_grad()
+def _logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    return model.eval()(input_ids=ids).logits
+
+
+def _model_card(run: RunFolder, config: Config, checkpoint: Path, merge: bool) -> str:
+    step, algo = int(checkpoint.name.removeprefix("step-")), config.algo.name
+    header = {"library_name": "transformers" if merge else "peft", "tags": ["reinforcement-learning", "grpo", algo]}
+    if not Path(config.model.name).is_absolute():  # the hub refuses a card whose base is a path
+        header["base_model"] = config.model.name
+    scores = "".join(
+        f"| {at} | {result['accuracy']:.1%} | {result['problems']} |\n"
+        for at, result in run.evaluations().items()
+        if at in (0, step) and result["accuracy"] is not None
+    )
+    table = f"| Step | Accuracy | Problems |\n|---|---|---|\n{scores}\n" if scores else ""
+    return (
+        f"---\n{yaml.safe_dump(header)}---\n\n# {run.path.name}\n\n"
+        f"{'A model merged from' if merge else 'A LoRA adapter for'} `{config.model.name}`, trained for {step} steps "
+        f"with `grpo train algo={algo}`. The base model's licence applies.\n\n{table}"
+        f"## Settings\n\n````yaml\n{run.config_file.read_text(encoding='utf-8')}````\n"
+    )

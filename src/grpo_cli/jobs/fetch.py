@@ -1,0 +1,32 @@
+"""`grpo fetch`: downloads the model and the data, for nodes that have no internet."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, list_repo_files, snapshot_download
+
+from grpo_cli.config.schema import Config
+from grpo_cli.data.sources import read_rows
+from grpo_cli.errors import UsageError, first_line
+
+
+def fetch(config: Config) -> dict[str, Any]:
+    fetched = []
+    for name in (config.model.name, config.model.adapter):
+        if name and not Path(name).exists():
+            try:
+                # Only the top folder: repositories often carry the same weights again in other formats.
+                wanted = [file for file in list_repo_files(name) if "/" not in file]
+                if any(file.endswith(".safetensors") for file in wanted):
+                    wanted = [
+                        file for file in wanted if not file.endswith((".bin", ".h5", ".msgpack", ".gguf", ".pth"))
+                    ]
+                snapshot_download(name, allow_patterns=wanted)
+            except Exception as error:
+                raise UsageError(f"{name} could not be downloaded: {first_line(error)}") from None
+            fetched.append(name)
+    for source, split in (config.data.train, "train"), (config.data.eval, "test"):
+        if source:
+            next(read_rows(source, split, config.data.encoding), None)
+            fetched.append(source)
+    return {"status": "finished", "fetched": fetched, "cache": constants.HF_HOME}

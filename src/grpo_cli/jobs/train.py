@@ -1,0 +1,90 @@
+"""`grpo train`."""
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+from grpo_cli.algorithms import parts
+from grpo_cli.config.schema import Config
+from grpo_cli.data.splits import Stream
+from grpo_cli.jobs import dry_run
+from grpo_cli.jobs.preflight import Prepared, prepare
+from grpo_cli.jobs.resuming import check_same_run, code_hashes
+from grpo_cli.jobs.session import Session, open_session
+from grpo_cli.tracking.report import write_report
+from grpo_cli.tracking.run_folder import RunFolder
+from grpo_cli.training import checkpoints
+from grpo_cli.training.collectors import Collector
+from grpo_cli.training.learner import Learner
+from grpo_cli.training.loop import Loop
+from grpo_cli.training.recorder import Recorder
+from grpo_cli.training.rollouts import Rollouts
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, dry: bool = False) -> dict[str, Any]:
+    with open_session("train", config) as session:
+        folder, ranks = session.folder, session.ranks
+        stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
+        # A resumed run keeps its training set, even if evaluation has been turned on or off since.
+        held_out = stored.get("held_out", config.eval.every > 0 and config.data.eval is None)
+        prepared = prepare(config, session.grader, train=True, evaluate=config.eval.every > 0, held_out=held_out)
+        parts.objective(config.algo)
+        parts.group_advantage(config.algo)
+        if config.algo.critic.init and not stored:
+            checkpoints.critic_file(config.algo.critic.init)
+        facts = {"data_fingerprint": prepared.fingerprint, "held_out": held_out, "code": code_hashes(config)}
+
+        if not dry:
+            session.lock_folder()
+        step = ranks.on_main(lambda: _resume_point(folder, config, facts))
+        if dry:
+            return dry_run.plan("train", config, prepared, ranks.device) | {"resumes_from": step or None}
+        if step > config.train.steps or (step == config.train.steps and stored.get("status") == "finished"):
+            log.info("%s already has %d steps. Raise train.steps to extend it.", folder.path, step)
+            return _result(folder)
+        with session.running(**facts):
+            ranks.on_main(lambda: folder.roll_back(step))
+            _run(session, prepared, step)
+        if ranks.is_main and config.logger.report:
+            write_report([folder], folder.path / "report.html")
+        return _result(folder) if ranks.is_main else {}
+
+
+def _resume_point(folder: RunFolder, config: Config, facts: dict[str, Any]) -> int:
+    """A run without a checkpoint has nothing to lose, so it starts again under any settings."""
+    folder.check_free_for("train")
+    if step := folder.last_step():
+        check_same_run(folder, config, facts)
+    return step
+
+
+def _run(session: Session, prepared: Prepared, step: int) -> None:
+    config, folder, ranks = session.config, session.folder, session.ranks
+    passes, generator = session.load_model(prepared)
+    learner, progress = Learner(config, passes), checkpoints.Progress()
+    if step:
+        log.info("Resuming from step %d.", step)
+        progress = checkpoints.restore(folder.checkpoint(step), learner)
+    elif config.algo.has_critic and config.algo.critic.init:
+        checkpoints.load_critic(config.algo.critic.init, passes.policy)
+    collector = Collector(config, Stream(prepared.train, config.seed), generator, progress.collector)
+    already_evaluated = ranks.on_main(folder.eval_file(step).exists)
+    with ExitStack() as stack:
+        recorder = stack.enter_context(Recorder(folder, config, learner)) if ranks.is_main else None
+        Loop(config, Rollouts(collector, config), learner, recorder, prepared.eval).run(progress, already_evaluated)
+    ranks.gather(None)  # no rank leaves before the last checkpoint is written
+
+
+def _result(folder: RunFolder) -> dict[str, Any]:
+    step, evaluations = folder.last_step(), folder.evaluations()
+    result = {
+        "status": "finished",
+        "run_dir": str(folder.path),
+        "steps": step,
+        "checkpoint": str(folder.checkpoint(step)),
+    }
+    return result | {
+        name: evaluations[at] for name, at in (("eval_before", 0), ("eval_after", step)) if at in evaluations
+    }

@@ -1,0 +1,1 @@
+"""The run folder, the console, wandb and the report."""

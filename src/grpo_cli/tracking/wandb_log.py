@@ -1,0 +1,97 @@
+"""A copy of the run in wandb. Nothing that goes wrong there stops the training."""
+
+import logging
+import netrc
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from grpo_cli.config.compose import resolved_settings
+from grpo_cli.config.schema import Config, nest
+from grpo_cli.errors import first_line
+from grpo_cli.tracking.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_TABLE_COLUMNS = ["prompt", "completion", "answer", "reward", "correct", "finish"]
+_TABLE_ROWS = 64
+
+
+def _has_key() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai").split("/")[2]
+    try:
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+class WandbLog:
+    """Does nothing unless logger=wandb."""
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self.settings = config.logger.wandb
+        self.run: Any = None
+        self._warned = False
+        if config.logger.backend != "wandb":
+            return
+        # The id is the folder's, so that a resumed run continues the same wandb run.
+        identity = folder.info().get("wandb_id") or secrets.token_hex(8)
+        folder.update_info(wandb_id=identity)
+        mode = self.settings.mode or os.environ.get("WANDB_MODE", "online")
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        with self._guarded():
+            if mode == "online" and not _has_key():  # it would ask for one, and a batch job would wait for ever
+                log.warning("wandb has no key, so it logs offline. Set WANDB_API_KEY, or upload with `wandb sync`.")
+                mode = "offline"
+            self._start(config, folder, identity, mode)
+        if self.run is None and mode == "online":
+            with self._guarded():
+                self._start(config, folder, identity, "offline")
+
+    def _start(self, config: Config, folder: RunFolder, identity: str, mode: str) -> None:
+        import wandb
+
+        wandb.teardown()  # a failed start leaves its mode behind
+        self.run = wandb.init(
+            id=identity,
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            project=self.settings.project,
+            entity=self.settings.entity,
+            name=self.settings.name or folder.path.name,
+            dir=folder.path,
+            config=nest(resolved_settings(config)),
+            settings=wandb.Settings(console="off", silent=True, init_timeout=30, finish_timeout=10),
+        )
+        # Our own axis: wandb's drops a step that a resumed run repeats.
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: dict[str, Any], samples: list[dict[str, Any]] | None = None) -> None:
+        if self.run is None:
+            return
+        with self._guarded():
+            import wandb
+
+            row = {name: value for name, value in metrics.items() if value is not None} | {"step": step}
+            if samples and self.settings.samples_every and (step - 1) % self.settings.samples_every == 0:
+                cells = [[str(sample[name]) for name in _TABLE_COLUMNS] for sample in samples[:_TABLE_ROWS]]
+                row["samples"] = wandb.Table(columns=_TABLE_COLUMNS, data=cells)
+            self.run.log(row)
+
+    def close(self, exit_code: int) -> None:
+        if self.run is not None:
+            with self._guarded():
+                self.run.finish(exit_code=exit_code)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                log.warning("wandb failed (%s). Training goes on, and the run folder has it all.", first_line(error))
+            self._warned = True

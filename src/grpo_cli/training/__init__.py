@@ -1,0 +1,1 @@
+"""Collectors, the estimate, the update, checkpoints and the loop."""

@@ -1,0 +1,118 @@
+"""A run's whole state: copied after each step, written atomically, and read without running pickled code."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from grpo_cli.errors import RunError, UsageError, first_line
+from grpo_cli.policy.adapters import write_adapter
+from grpo_cli.policy.policy import Policy, Role
+from grpo_cli.tracking import files
+from grpo_cli.tracking.run_folder import FORMAT, check_format
+from grpo_cli.training.learner import Learner
+
+_FILES: dict[Role, str] = {
+    "policy": "adapter_model.safetensors",
+    # In a subfolder, since some loaders take every safetensors file beside an adapter for part of it.
+    "critic": "state/critic.safetensors",
+    "reference": "state/reference.safetensors",
+}
+_OPTIMIZER, _PROGRESS = "state/optimizer.safetensors", "state/progress.json"
+_UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    num_tokens: int = 0
+    collector: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The last whole step, so that a stop between two updates has something consistent to save."""
+
+    progress: Progress
+    weights: dict[Role, dict[str, Tensor]]
+    optimizer: dict[str, Tensor]
+
+
+def take_snapshot(progress: Progress, learner: Learner) -> Snapshot:
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", copy=True)
+
+    policy = learner.policy
+    weights = {role: {n: copy(p) for n, p in policy.weights(role).items()} for role in _FILES if policy.has(role)}
+    moments = {
+        f"{role}/{name}/{key}": copy(value)
+        for role, optimizer in learner.optimizers.items()
+        for name, parameter in policy.weights(role).items()
+        for key, value in optimizer.state.get(parameter, {}).items()
+    }
+    return Snapshot(progress, weights, moments)
+
+
+def save(snapshot: Snapshot, target: Path, policy: Policy) -> None:
+    """The folder gets its name only when all of it is on disk."""
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        write_adapter(partial, policy, snapshot.weights["policy"])
+        files.write_json(partial / _PROGRESS, {"format_version": FORMAT} | vars(snapshot.progress))
+        for role, tensors in snapshot.weights.items():
+            if role != "policy":
+                save_file(tensors, partial / _FILES[role])
+        save_file(snapshot.optimizer, partial / _OPTIMIZER)
+        for path in [*partial.rglob("*"), partial]:
+            files.sync(path)
+        partial.rename(target)
+        files.sync(target.parent)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise RunError(
+            f"{target} could not be written: {first_line(error)}\n"
+            "Earlier checkpoints are whole. Free some disk space, and run the same command to resume."
+        ) from None
+
+
+def restore(source: Path, learner: Learner) -> Progress:
+    policy = learner.policy
+    try:
+        progress = json.loads((source / _PROGRESS).read_text())
+        check_format(progress, source)
+        for role, file in _FILES.items():
+            if policy.has(role):
+                policy.load_weights(role, load_file(source / file))
+        states: dict[tuple[str, str], dict[str, Tensor]] = {}
+        for key, tensor in load_file(source / _OPTIMIZER).items():
+            owner, name, moment = key.split("/")
+            states.setdefault((owner, name), {})[moment] = tensor.clone()
+    except _UNREADABLE as error:
+        raise RunError(
+            f"{source} is damaged: {first_line(error)}\nMove it away to resume from an earlier one."
+        ) from None
+    for role, optimizer in learner.optimizers.items():
+        own = {place: states[role, name] for place, name in enumerate(policy.weights(role)) if (role, name) in states}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": own})
+    return Progress(progress["step"], progress["num_tokens"], progress["collector"])
+
+
+def critic_file(checkpoint: str) -> Path:
+    file = Path(checkpoint, _FILES["critic"])
+    if not file.is_file():
+        raise UsageError(
+            f"algo.critic.init={checkpoint} holds no critic. Name RUN/checkpoints/step-N of a run with one."
+        )
+    return file
+
+
+def load_critic(checkpoint: str, policy: Policy) -> None:
+    try:
+        policy.load_weights("critic", load_file(critic_file(checkpoint)))
+    except _UNREADABLE as error:
+        raise UsageError(f"algo.critic.init={checkpoint} does not fit: {first_line(error)}.") from None

@@ -1,0 +1,49 @@
+"""Runs a batch that every rank holds through the model: each rank its own micro-batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from grpo_cli.policy.packing import micro_batches
+from grpo_cli.policy.policy import Policy, Role
+from grpo_cli.ranks import Ranks
+from grpo_cli.records import Span
+
+
+@dataclass(frozen=True)
+class Passes:
+    policy: Policy
+    ranks: Ranks
+    micro_batch_tokens: int
+
+    def own_batches(self, spans: Sequence[Span]) -> Iterator[list[int]]:
+        """Indices into `spans`. Use each batch before asking for the next."""
+        batches = micro_batches(spans, self.micro_batch_tokens, self.ranks.size)
+        for batch in batches[self.ranks.rank :: self.ranks.size]:
+            if batch:
+                yield batch
+            elif self.policy.sharded:  # the other ranks need this one's shards, in both directions
+                nothing = self.policy.logprobs([Span(0, [0], [0])])[0].sum() * 0
+                if nothing.requires_grad:
+                    nothing.backward()
+
+    def logprobs(self, role: Role, spans: Sequence[Span]) -> list[Tensor]:
+        return self._per_span(role, spans, lambda batch: self.policy.logprobs(batch)[0])
+
+    def values(self, spans: Sequence[Span]) -> list[Tensor]:
+        return self._per_span("critic", spans, self.policy.values)
+
+    @torch.no_grad()
+    def _per_span(self, role: Role, spans: Sequence[Span], function: Callable[[list[Span]], Tensor]) -> list[Tensor]:
+        """A CPU tensor for each span, on every rank."""
+        if not spans:
+            return []
+        share = {}
+        with self.policy.acting_as(role):
+            for batch in self.own_batches(spans):
+                result = function([spans[index] for index in batch]).cpu()
+                for index, part in zip(batch, result.split([len(spans[index]) for index in batch]), strict=True):
+                    share[index] = part.numpy()  # a tensor's view would be pickled with its whole storage
+        return [torch.from_numpy(part) for part in self.ranks.merge(share)]
