@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from grpo_cli.data.columns import PROMPT_NAMES
 from grpo_cli.data.text import MAX_ROW_CHARACTERS, read_lines, too_large
 from grpo_cli.errors import UsageError
 
@@ -70,10 +71,8 @@ def _is_json_lines(path: Path, encoding: str) -> bool:
 
 
 def json_rows(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
-    if (
-        (path.suffix.lower() != ".json"
-        and path.stat().st_size > 256 * MAX_ROW_CHARACTERS)
-        or _is_json_lines(path, encoding)
+    if (path.suffix.lower() != ".json" and path.stat().st_size > 256 * MAX_ROW_CHARACTERS) or _is_json_lines(
+        path, encoding
     ):
         for number, line in enumerate(read_lines(path, encoding), 1):
             if text := line.strip():
@@ -92,10 +91,10 @@ def _rows_of(document: Any, path: Path) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
-    tables = [key for key, value in lists.items() if isinstance(value[0], dict) and "role" not in value[0]]
+    tables = [key for key, value in lists.items() if isinstance(value[0], dict) and key not in PROMPT_NAMES]
     if len(tables) > 1:
         raise UsageError(f"{path} holds several lists of rows: {', '.join(tables)}. Save each in a file of its own.")
-    if tables:
+    if tables and "role" not in lists[tables[0]][0]:
         return lists[tables[0]]
     is_chat = any(isinstance(value[0], dict) for value in lists.values())
     if len(lists) == len(document) and len({len(value) for value in lists.values()}) == 1 and not is_chat:

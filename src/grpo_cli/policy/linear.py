@@ -1,6 +1,7 @@
 """The linear layers of the fast path: a frozen product and a LoRA product as one autograd node."""
 
 import platform
+from types import MethodType
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor
 
+_GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 _ONEDNN_MIN_WEIGHTS = 1 << 16  # below this, its cost per call outweighs its speed
 
@@ -25,29 +27,40 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    x: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    low_rank = F.linear(x, a)
-    return product(x, weight, bias).addmm_(low_rank, b.T, alpha=scale), low_rank
+    inputs = x if gate is None else F.silu(gate).mul_(x)
+    low_rank = F.linear(inputs, a)
+    return product(inputs, weight, bias).addmm_(low_rank, b.T, alpha=scale), low_rank
 
 
 class _LoraProduct(torch.autograd.Function):
-    """x W^T + scale x A^T B^T, accumulated in place. PEFT's own makes three more tensors of the output's size."""
+    """x W^T + scale x A^T B^T, accumulated in place. PEFT's own makes three more tensors of the output's size.
+
+    With a gate, the input is silu(gate) x. It is recomputed, which halves what an MLP keeps for the backward pass.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
-        output, low_rank = _forward(x, weight, bias, a, b, scale)
-        ctx.save_for_backward(x, weight, a, b, low_rank)
-        ctx.scale = scale
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        x, gate, weight, _, a, b, ctx.scale = arguments
+        output, low_rank = _forward(*arguments)
+        ctx.save_for_backward(x, gate, weight, a, b, low_rank)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, low_rank = ctx.saved_tensors
-        gradient = gradient.contiguous()
+        x, gate, weight, a, b, low_rank = ctx.saved_tensors
+        gradient, opening = gradient.contiguous(), None if gate is None else F.silu(gate)
         through_b = (gradient @ b).mul_(ctx.scale)
-        x_gradient = product(gradient, weight.T).addmm_(through_b, a) if ctx.needs_input_grad[0] else None
-        return x_gradient, None, None, through_b.T @ x, (low_rank.T @ gradient).mul_(ctx.scale).T, None
+        a_gradient = through_b.T @ (x if opening is None else opening * x)
+        b_gradient = (low_rank.T @ gradient).mul_(ctx.scale).T
+        x_gradient = gate_gradient = None
+        if any(ctx.needs_input_grad[:2]):
+            x_gradient = product(gradient, weight.T).addmm_(through_b, a)
+            if opening is not None:
+                gate_gradient = torch.ops.aten.silu_backward(x_gradient * x, gate)
+                x_gradient.mul_(opening)
+        return x_gradient, gate_gradient, None, None, a_gradient, b_gradient, None
 
 
 class FusedLinear(lora.Linear):
@@ -55,17 +68,18 @@ class FusedLinear(lora.Linear):
 
     fused = False
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not self.fused or (self.disable_adapters and torch.is_grad_enabled()):
+    def forward(self, x: Tensor, *args: Any, gate: Tensor | None = None, **kwargs: Any) -> Tensor:
+        if not self.fused:
             return super().forward(x, *args, **kwargs)
         base = self.base_layer
         weight, name = base.weight, self.active_adapters[0]
         rows = x.reshape(-1, x.shape[-1]).to(weight.dtype)
-        if self.disable_adapters:
-            output = product(rows, weight, base.bias)
+        gate = None if gate is None else gate.reshape(rows.shape).to(weight.dtype)
+        if self.disable_adapters:  # the reference, which never needs a gradient
+            output = product(rows if gate is None else F.silu(gate) * rows, weight, base.bias)
         else:
             a, b = self.lora_A[name].weight.to(weight.dtype), self.lora_B[name].weight.to(weight.dtype)
-            arguments = (rows, weight, base.bias, a, b, self.scaling[name])
+            arguments = (rows, gate, weight, base.bias, a, b, self.scaling[name])
             output = _LoraProduct.apply(*arguments) if torch.is_grad_enabled() else _forward(*arguments)[0]
         return output.view(*x.shape[:-1], -1)
 
@@ -74,3 +88,18 @@ class FusedLinear(lora.Linear):
         weight = self.base_layer.weight
         if uses_onednn(weight):
             weight.data = weight.data.T.contiguous().T
+
+
+def set_fused(model: Any, fused: bool) -> None:
+    """Switches between the fused layers and the model's own, which the start-up check compares them with."""
+    uses_silu = getattr(model.config, "hidden_act", None) == "silu"
+    for module in model.modules():
+        children = dict(module.named_children())
+        if isinstance(module, FusedLinear):
+            module.fused = fused
+        elif uses_silu and set(children) == _GATED_MLP and isinstance(children["down_proj"], FusedLinear):
+            module.forward = MethodType(_gated_mlp if fused else type(module).forward, module)
+
+
+def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
+    return mlp.down_proj(mlp.up_proj(x), gate=mlp.gate_proj(x))

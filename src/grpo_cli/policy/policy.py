@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from grpo_cli.policy import attention
 from grpo_cli.policy.attention import Layout, SdpaLayout, VarlenLayout, to_device
 from grpo_cli.policy.head import chunked_logprobs
-from grpo_cli.policy.linear import FusedLinear
+from grpo_cli.policy.linear import set_fused
 from grpo_cli.policy.packing import pack
 from grpo_cli.records import Span
 
@@ -58,9 +58,7 @@ class Policy:
     def use_layout(self, layout: type[SdpaLayout | VarlenLayout] | None) -> None:
         self.layout = layout
         self.base.set_attn_implementation(attention.IMPLEMENTATION if layout else self._plain_attention)
-        for module in self.model.modules():
-            if isinstance(module, FusedLinear):
-                module.fused = layout is not None
+        set_fused(self.base, layout is not None)
 
     @contextmanager
     def acting_as(self, role: Role) -> Iterator[None]:

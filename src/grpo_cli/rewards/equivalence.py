@@ -101,11 +101,6 @@ def _same(answer: str, gold: str) -> bool:
     answers, golds = _items(answer), _items(gold)
     if answers != [answer] or golds != [gold]:
         return len(answers) == len(golds) and _match_in_any_order(answers, golds)
-    if (answer[0] in "([" and "," in answer) or (gold[0] in "([" and "," in gold):
-        answers, golds = _split(answer[1:-1]), _split(gold[1:-1])
-        if answers and golds:  # a tuple or an interval; a union of them is Math-Verify's
-            same_shape = (answer[0], answer[-1], len(answers)) == (gold[0], gold[-1], len(golds))
-            return same_shape and all(map(_same, answers, golds))
     if ("=" in answer or r"\in " in answer) != ("=" in gold or r"\in " in gold):
         # Only an assignment gives a value. Math-Verify would take any equation's right side.
         named = _ASSIGNMENT.fullmatch(answer), _ASSIGNMENT.fullmatch(gold)
@@ -113,6 +108,11 @@ def _same(answer: str, gold: str) -> bool:
             return _same(*((m["value"].strip() if m else t) for m, t in zip(named, (answer, gold), strict=True)))
         if not re.search(r"\\[lg]eq?|[<>]", answer + gold):
             return False
+    if (answer[0] in "([" and "," in answer) or (gold[0] in "([" and "," in gold):
+        answers, golds = _split(answer[1:-1]), _split(gold[1:-1])
+        if answers and golds:  # a tuple or an interval; a union of them is Math-Verify's
+            same_shape = (answer[0], answer[-1], len(answers)) == (gold[0], gold[-1], len(golds))
+            return same_shape and all(map(_same, answers, golds))
     if re.fullmatch(r"[A-Za-z ]+", answer) and re.fullmatch(r"[A-Za-z ]+", gold):
         return answer.casefold() == gold.casefold()
     if numbers[1] is not None and _SUM.fullmatch(answer) and not re.fullmatch(r"\([^()+*]*\)", answer):

@@ -63,7 +63,7 @@ class EmbeddedSampler:
     def close(self) -> None:
         """The model is the policy's."""
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> Results:
         groups = [
             [

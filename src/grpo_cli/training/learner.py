@@ -13,6 +13,7 @@ from grpo_cli.algorithms.objectives import Tokens
 from grpo_cli.config.schema import Config
 from grpo_cli.errors import RunError
 from grpo_cli.policy.attention import to_device
+from grpo_cli.policy.memory import UpdateMemory, release_host_memory
 from grpo_cli.policy.policy import Role
 from grpo_cli.records import Metrics
 from grpo_cli.tracking.metrics import GAP
@@ -42,20 +43,6 @@ class _Tally:
         return {name: sum(s for s, _ in pairs) / (sum(n for _, n in pairs) or 1) for name, pairs in totals.items()}
 
 
-class _GpuMemory:
-    """What the updates allocate on top of the weights and the engine's reservation."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.before = torch.cuda.memory_allocated() if device.type == "cuda" else None
-        if self.before is not None:
-            torch.cuda.reset_peak_memory_stats()
-
-    def peak(self) -> Metrics:
-        if self.before is None:
-            return {}
-        return {"memory/update_gib": (torch.cuda.max_memory_allocated() - self.before) / 2**30}
-
-
 class Learner:
     def __init__(self, config: Config, passes: Passes) -> None:
         self.config, self.algo, self.passes, self.policy = config, config.algo, passes, passes.policy
@@ -69,8 +56,9 @@ class Learner:
         }
 
     def learn(self, plan: Plan, step: int) -> Metrics:
+        release_host_memory()
         train, algo, tally = self.config.train, self.algo, _Tally()
-        policy_step, memory = step - algo.pretrain_steps, _GpuMemory(self.policy.device)
+        policy_step, memory = step - algo.pretrain_steps, UpdateMemory(self.passes.ranks.device)
         rate = self._warmed_up(train.lr, policy_step)
         updates, norms = [rows for rows in plan.policy if rows], []
         for number, rows in enumerate(updates):

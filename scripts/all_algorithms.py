@@ -1,0 +1,77 @@
+"""Trains every algorithm on the quickstart task, prints the table and draws reward against sampled tokens.
+
+Each run is its preset with only sizes and learning rates scaled. Finished runs are reused.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from grpo_cli.config.presets import presets
+from grpo_cli.tracking.comparison import Run, compare, pool_runs
+from grpo_cli.tracking.run_folder import RunFolder
+
+SEED = 0
+SIZES = {"train.steps": 20, "eval.every": 1000}
+PRETRAINED = {"train.steps": 26, "algo.critic.pretrain_steps": 6}
+SCALED = {
+    "vc_ppo": PRETRAINED,
+    "vapo": PRETRAINED,
+    "t_ppo": {"train.steps": 36, "algo.critic.pretrain_steps": 8, "algo.window": 8},
+}
+
+
+def train(algo: str, folder: Path) -> Run:
+    sizes = [f"{key}={value}" for key, value in (SIZES | SCALED.get(algo, {})).items()]
+    arguments = ["recipe=quickstart", f"algo={algo}", f"seed={SEED}", *sizes, f"run.dir={folder}"]
+    if RunFolder(folder).info().get("status") != "finished":
+        subprocess.run([sys.executable, "-m", "grpo_cli", "train", *arguments], stdout=sys.stderr, check=True)
+    return Run.read(RunFolder(folder))
+
+
+def table_row(algo: str, run: Run) -> str:
+    [result] = compare(pool_runs([run]))
+    gain, notes = {name: 100 * value for name, value in result["gain"].items()}, []
+    if explained := [value for row in run.metrics if (value := row.get("critic/explained_variance")) is not None]:
+        notes.append(f"explained variance {fmean(explained[:3]):.2f} to {fmean(explained[-5:]):.2f}")
+    if carried := fmean(row["completions/carried"] for row in run.metrics):
+        notes.append(f"{carried:.0f} sequences carried per step")
+    accuracies = [f"{100 * result[when]['value']:.1f}" for when in ("before", "after")]
+    cells = [f"`{algo}`", result["steps"], f"{result['num_tokens']:,}", *accuracies]
+    cells += [f"{gain['value']:+.1f} [{gain['low']:+.0f}, {gain['high']:+.0f}]", "; ".join(notes)]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def draw(runs: dict[str, Run], target: Path) -> None:
+    figure = Figure(figsize=(11, 5.6), layout="constrained")
+    for axes, (algo, run) in zip(figure.subplots(3, 5, sharey=True).flat, runs.items(), strict=False):
+        rows = [row for row in run.metrics if row["reward"] is not None]
+        axes.plot([row["num_tokens"] for row in rows], [row["reward"] for row in rows], linewidth=1.4)
+        axes.set_title(algo, fontsize=10)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.2)
+    figure.supxlabel("sampled tokens", fontsize=10)
+    figure.supylabel("reward", fontsize=10)
+    figure.savefig(target, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algorithms", nargs="*", default=list(presets("algo")))
+    parser.add_argument("--runs", type=Path, default=Path("runs/all-algorithms"))
+    parser.add_argument("--picture", type=Path, default=Path("docs/images/algorithms.png"))
+    options = parser.parse_args()
+    runs = {algo: train(algo, options.runs / algo) for algo in options.algorithms}
+    print("| Algorithm | Steps | Sampled tokens | Before, % | After, % | Gain [95%] | |\n|---|---|---|---|---|---|---|")
+    print("\n".join(table_row(algo, run) for algo, run in runs.items()))
+    draw(runs, options.picture)
+
+
+if __name__ == "__main__":
+    main()

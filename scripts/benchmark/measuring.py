@@ -1,0 +1,85 @@
+"""Runs a trainer in its own process, and reads its steps and its peak memory."""
+
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from grpo_cli.data.sources import read_rows
+
+HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompts: int = 4
+    group_size: int = 8
+    max_new_tokens: int = 96
+    rank: int = 16
+    lr: float = 1e-5
+    steps: int = 1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    steps: list[dict[str, Any]]
+    peak_gib: float
+
+
+def write_questions(source: str, count: int, target: Path) -> Path:
+    """Exactly one step's prompts, so that every step of either trainer sees the same ones."""
+    rows = itertools.islice(read_rows(source, "train"), count)
+    lines = [{"prompt": [{"role": "user", "content": row["question"]}], "tie": n % 2 == 0} for n, row in rows]
+    target.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return target
+
+
+def measure(command: list[str], folder: Path) -> Measurement:
+    """Peak memory is the process's own peak resident size, plus the largest total seen for its children."""
+    folder.mkdir(parents=True)
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+        children = 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            with contextlib.suppress(psutil.Error):
+                family = psutil.Process(process.pid).children(recursive=True)
+                # Between fork and exec a child shows its parent's command and memory.
+                children = max(children, sum(c.memory_info().rss for c in family if c.cmdline() != command))
+            time.sleep(1)
+    if ended[1]:
+        sys.exit(f"{' '.join(command)} failed:\n{(folder / 'log').read_text()[-3000:]}")
+    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    for step, previous in zip(steps, [{"num_tokens": 0}, *steps], strict=False):
+        step["tokens"] = step["num_tokens"] - previous["num_tokens"]
+        step["update"] = step["step_time"] - step["time/sample"]
+    return Measurement(steps, (ended[2].ru_maxrss * 1024 + children) / 2**30)
+
+
+def run_ours(work: Work, data: Path, folder: Path, *overrides: str) -> Measurement:
+    settings = {
+        "model.name": work.model,
+        "model.lora.rank": work.rank,
+        "model.lora.alpha": work.rank,
+        "data.train": data,
+        "reward.fn": f"{HERE / 'parity.py'}:parity",
+        "rollout.prompts": work.prompts,
+        "rollout.group_size": work.group_size,
+        "rollout.max_new_tokens": work.max_new_tokens,
+        "train.steps": work.steps,
+        "train.updates": 1,
+        "train.lr": work.lr,
+        "eval.every": 0,
+        "logger.report": "false",
+        "run.dir": folder,
+    }
+    arguments = [f"{key}={value}" for key, value in settings.items()]
+    return measure([sys.executable, "-m", "grpo_cli", "train", *arguments, *overrides], folder)

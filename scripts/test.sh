@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Installs the test environment into .venv-test and runs the tests, on the CPU. Arguments go to pytest.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "$0")/environment.sh"
+cd "$ROOT"
+
+make_environment "$ROOT/.venv-test"
+# The real vLLM, without its CUDA-only dependencies and with plain-torch kernels in place of its own.
+uv pip install --quiet --constraint constraints.txt --overrides constraints-cpu.txt \
+  --excludes tests/support/vllm_on_cpu/excludes.txt --editable ".[vllm,dev]" tests/support/vllm_on_cpu
+pytest --quiet --numprocesses 2 --dist loadfile "$@"

@@ -1,0 +1,29 @@
+"""Memory housekeeping and measurement, for either kind of device."""
+
+import ctypes
+
+import torch
+
+from grpo_cli.records import Metrics
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
+
+
+def release_host_memory() -> None:
+    """glibc keeps freed blocks of one phase's sizes, which the next phase's tensors do not fit into."""
+    if _malloc_trim:
+        _malloc_trim(0)
+
+
+class UpdateMemory:
+    """What the updates allocate on a GPU, on top of the weights and the engine's reservation."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.before = torch.cuda.memory_allocated() if device.type == "cuda" else None
+        if self.before is not None:
+            torch.cuda.reset_peak_memory_stats()
+
+    def peak(self) -> Metrics:
+        if self.before is None:
+            return {}
+        return {"memory/update_gib": (torch.cuda.max_memory_allocated() - self.before) / 2**30}

@@ -1,0 +1,94 @@
+import json
+import logging
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before any library reads them. Nothing here may reach beyond loopback, and two test processes share two cores.
+os.environ |= {
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "VLLM_TARGET_DEVICE": "cpu",
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+os.environ.pop("SLURM_JOB_ID", None)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logger = logging.getLogger("grpo_cli")  # as it is before a command sets it up, so that caplog sees it
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.INFO)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from support.tiny import Models
+
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def tiny(models):
+    """Settings for a run of a second or so, on a task that the tiny model can learn."""
+    from support.tiny import task_file
+
+    return task_file(models.root, models["qwen2"])
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+    def refused(self, *phrases, code=2):
+        assert self.code == code, self.err
+        assert "Traceback (most recent call last)" not in self.err
+        for phrase in phrases:
+            assert phrase in self.err
+        return self
+
+
+@pytest.fixture
+def grpo(capfd):
+    """The command line, in this process."""
+    from grpo_cli.cli.app import run
+
+    def call(*arguments):
+        capfd.readouterr()
+        return Ran(run([str(argument) for argument in arguments]), *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def train(grpo, tiny):
+    return lambda *arguments: grpo("train", "--config", tiny, *arguments)

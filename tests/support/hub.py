@@ -1,0 +1,66 @@
+"""A stand-in for the Hugging Face hub on loopback, which serves local folders under real names."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlparse
+
+COMMIT = "0" * 39 + "1"
+
+
+def _entry(root, path):
+    entry = {"path": str(path.relative_to(root)), "oid": COMMIT, "type": "directory" if path.is_dir() else "file"}
+    return entry | {"size": path.stat().st_size}
+
+
+def _reply(repositories, url, form):
+    """The body, or else the hub's error code."""
+    match = re.fullmatch(
+        r"(/api)?(?:/models|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)(?:/[^/]+(?:/(.*))?)?)?", unquote(url.path)
+    )
+    if not match or match[2] not in repositories:
+        return "RepoNotFound"
+    root, action, path = repositories[match[2]], match[3], repositories[match[2]] / (match[4] or "")
+    if action == "resolve":
+        return path.read_bytes() if path.is_file() else "EntryNotFound"
+    if action == "tree":
+        inside = path.rglob("*") if "recursive=true" in url.query.lower() else path.glob("*")
+        return [_entry(root, child) for child in inside] if path.is_dir() else "EntryNotFound"
+    if action == "paths-info":
+        return [_entry(root, root / name) for name in form.get("paths", []) if (root / name).exists()]
+    siblings = [{"rfilename": str(file.relative_to(root))} for file in root.rglob("*") if file.is_file()]
+    return {"id": match[2], "sha": COMMIT, "siblings": siblings, "private": False}
+
+
+@contextlib.contextmanager
+def serve_hub(repositories, cache):
+    """Gives the environment of a client. The server is its proxy too, so no request can go anywhere else."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+            reply = _reply(repositories, urlparse(self.path), form)
+            body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            self.send_response(404 if isinstance(reply, str) else 200)
+            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+            for name, value in (headers | ({"X-Error-Code": reply} if isinstance(reply, str) else {})).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body * (self.command != "HEAD"))
+
+        do_GET = do_HEAD = do_POST = answer
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        hub = {"HF_ENDPOINT": url, "HF_HOME": str(cache), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
+        yield inherited | hub | {"http_proxy": url, "https_proxy": url}
+        server.shutdown()

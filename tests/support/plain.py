@@ -1,0 +1,218 @@
+"""An independent, slow version of the model's pass and of every algorithm, written from the formulas.
+
+It reads no preset and shares no arithmetic with the product.
+"""
+
+import math
+import random
+
+import torch
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from transformers import AutoModelForCausalLM
+
+from grpo_cli.records import Completion, Group, Problem, Rollout, Score
+from grpo_cli.seeds import derive_seed
+
+WITH_CRITIC = ("ppo", "vc_ppo", "vapo", "t_ppo")
+ALGORITHMS = (
+    "grpo",
+    "r1",
+    "dr_grpo",
+    "dapo",
+    "gpg",
+    "cispo",
+    "c3po",
+    "gspo",
+    "sapo",
+    "rloo",
+    "reinforce_pp",
+    *WITH_CRITIC,
+)
+
+
+class PlainModel:
+    """A separate stock transformers + PEFT model with one adapter, run a whole sequence at a time."""
+
+    def __init__(self, folder, weights=None, temperature=1.0):
+        self.temperature, weights = temperature, {k: v.detach().clone() for k, v in (weights or {}).items()}
+        self.head = {key: weights.pop(key).requires_grad_() for key in list(weights) if key.startswith("value_head")}
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        if weights:
+            self.model = get_peft_model(self.model, LoraConfig(r=4, lora_alpha=4, target_modules="all-linear"))
+            set_peft_model_state_dict(self.model, weights)
+        self.model.eval()
+
+    def _run(self, prompt, ids):
+        output = self.model(torch.tensor([prompt + ids]), output_hidden_states=True)
+        return output.logits[0, len(prompt) - 1 : -1], output.hidden_states[-1][0, len(prompt) - 1 : -1]
+
+    def logprobs(self, prompt, ids):
+        log_p = (self._run(prompt, ids)[0] / self.temperature).log_softmax(-1)
+        return log_p[range(len(ids)), ids], -(log_p.exp() * log_p).sum(-1)
+
+    def values(self, prompt, ids):
+        return self._run(prompt, ids)[1] @ self.head["value_head.weight"][0] + self.head["value_head.bias"]
+
+    def parameters(self):
+        return [p for p in self.model.parameters() if p.requires_grad] + list(self.head.values())
+
+
+def gradient_of(loss, parameters):
+    if not isinstance(loss, torch.Tensor):
+        return torch.zeros(sum(p.numel() for p in parameters))
+    parts = torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def assert_equal_gradients(ours, plain):
+    assert (ours - plain).norm() <= 1e-5 * plain.norm(), float((ours - plain).norm() / plain.norm())
+
+
+def random_rollout(seed, algo, sizes=(4, 3, 3, 4)):
+    """Unequal groups: the second tied, and one response unscored. For T-PPO some are carried or unfinished."""
+    draw, groups = random.Random(seed), []
+    for number, size in enumerate(sizes):
+        responses = []
+        for place in range(size):
+            ids = [draw.randrange(256) for _ in range(draw.randint(1, 6))]
+            reward = 0.7 if number == 1 else [1.0, 0.0, draw.choice([1.0, 0.0, 0.3]), None][place]
+            score = Score(reward, None if reward is None else reward >= 1)
+            response = Completion(ids, [], "stop", 0, score=score)
+            if algo == "t_ppo":
+                response.start = draw.randrange(len(ids))
+                if place == 1:
+                    response.finish, response.score = "window", Score()
+            responses.append(response)
+        prompt = [number, *(draw.randrange(256) for _ in range(draw.randint(1, 7)))]
+        groups.append(Group(number, Problem("q", "1", {}, "made up", number), prompt, responses))
+    return Rollout(groups, groups, token_budget=13 if algo == "c3po" else None)
+
+
+def gae(rewards, values, lam, finished):
+    """As the sum of discounted deltas, not by the recursion."""
+    following = [*values[1:], 0.0 if finished else values[-1]]
+    deltas = [reward + after - value for reward, after, value in zip(rewards, following, values, strict=True)]
+    return [sum(lam**k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
+
+
+def _group_advantages(algo, rewards):
+    mean = sum(rewards) / len(rewards)
+    std = math.sqrt(sum((reward - mean) ** 2 for reward in rewards) / len(rewards))
+    if len(set(rewards)) == 1:
+        return [0.0] * len(rewards)
+    if algo == "rloo":
+        return [reward - (sum(rewards) - reward) / (len(rewards) - 1) for reward in rewards]
+    if algo in ("dr_grpo", "gpg", "reinforce_pp"):
+        return [reward - mean for reward in rewards]
+    return [(reward - mean) / (std + 1e-6) for reward in rewards]
+
+
+def _term(algo, lp, old, sequence_ratio, advantage):
+    ratio = sequence_ratio if algo == "gspo" else (lp - old).exp()
+    if algo == "gpg":
+        return lp * advantage
+    if algo == "cispo":
+        return min(ratio.item(), 5.0) * advantage * lp
+    if algo == "sapo":
+        tau = 1.0 if advantage > 0 else 1.05
+        return 4 / tau / (1 + (-tau * (ratio - 1)).exp()) * advantage
+    low, high = (3e-4, 4e-4) if algo == "gspo" else (0.2, 0.28 if algo in ("dapo", "vapo", "t_ppo") else 0.2)
+    if (advantage > 0 and ratio > 1 + high) or (advantage < 0 and ratio < 1 - low):
+        return (1 + high if advantage > 0 else 1 - low) * advantage + 0 * lp
+    return ratio * advantage
+
+
+def losses(algo, rollout, tables, updates, limit, step, beta=None):
+    """The policy's and the critic's loss for each update.
+
+    `tables(prompt, ids)` gives a response's lp, entropy, old, reference, values and old_values.
+    """
+    beta = {"r1": 0.001, "c3po": 0.001}.get(algo, 0.0) if beta is None else beta
+    rows = []
+    for place, group in enumerate(rollout.kept):
+        members = [c for c in group.completions if c.reward is not None or c.finish == "window"]
+        shared = [] if algo in WITH_CRITIC else _group_advantages(algo, [c.reward for c in members])
+        for position, c in enumerate(members):
+            row = tables(group.prompt_ids, c.ids) | {"c": c, "update": place * updates // len(rollout.kept)}
+            row["tokens"], row["tied"] = list(range(c.start, len(c.ids))), not any(shared)
+            if algo in WITH_CRITIC:
+                finished, values = c.finish != "window", row["old_values"].tolist()
+                rewards = [0.0] * (len(c.ids) - 1) + [c.reward if finished else 0.0]
+                if algo != "t_ppo":
+                    rewards = [r - beta * float(row["old"][t] - row["reference"][t]) for t, r in enumerate(rewards)]
+                lam = max(0.95, 1 - 1 / (0.05 * len(c.ids))) if algo == "vapo" else 0.95
+                row["A"] = [None] * c.start + gae(rewards[c.start :], values[c.start :], lam, finished)
+                returns = [sum(rewards[t:]) for t in range(len(rewards))]
+                row["targets"] = [a + v for a, v in zip(row["A"], values, strict=True)] if algo == "ppo" else returns
+            else:
+                row["A"] = [shared[position]] * len(c.ids)
+            rows.append(row)
+
+    everything = [row["A"][t] for row in rows for t in row["tokens"]]
+    mean = sum(everything) / len(everything)
+    std = math.sqrt(sum((a - mean) ** 2 for a in everything) / len(everything))
+    for row in rows:
+        for t in row["tokens"]:
+            if algo in (*WITH_CRITIC, "reinforce_pp"):
+                row["A"][t] = (row["A"][t] - mean) / (std + 1e-6)
+            if algo == "gpg":
+                row["A"][t] *= len(rows) / (len(rows) - sum(other["tied"] for other in rows))
+
+    batches = [[row for row in rows if row["update"] == number] for number in range(updates)]
+    if algo == "c3po":
+        queue, batches = random.Random(derive_seed(0, "budget", step)).sample(rows, len(rows)), []
+        for _ in range(updates):
+            batches.append([])
+            while queue and (room := rollout.token_budget - sum(len(row["tokens"]) for row in batches[-1])):
+                batches[-1].append(queue.pop(0))
+                del batches[-1][-1]["tokens"][room:]
+    policy = [_policy_loss(algo, batch, n == 0, limit, rollout.token_budget, beta) for n, batch in enumerate(batches)]
+    return policy, [_value_loss(algo, batch) for batch in batches if algo in WITH_CRITIC]
+
+
+def _policy_loss(algo, batch, on_policy, limit, budget, beta):
+    loss, all_tokens = 0, sum(len(row["tokens"]) for row in batch)
+    correct_tokens = sum(len(row["tokens"]) for row in batch if row["c"].score.correct)
+    for row in batch:
+        lp, length = row["lp"], len(row["tokens"])
+        old = lp.detach() if on_policy and not (beta and algo in WITH_CRITIC[:3]) else row["old"]
+        sequence_ratio = (sum(lp[t] - old[t] for t in row["tokens"]) / length).exp()
+        denominator = {"c3po": budget, "dr_grpo": len(batch) * limit, "r1": len(batch), "rloo": len(batch)}.get(algo)
+        denominator = len(batch) * length if algo in ("grpo", "gspo", "sapo") else denominator or all_tokens
+        for t in row["tokens"]:
+            gain = min(math.exp(old[t] - row["c"].logprobs[t]), 2.0) * _term(
+                algo, lp[t], old[t], sequence_ratio, row["A"][t]
+            )
+            if beta and algo not in WITH_CRITIC[:3]:
+                d = lp[t] - row["reference"][t]
+                gain = gain - beta * ((-d).exp() + d - 1)
+            if algo == "c3po":
+                gain = gain + 5e-4 * row["entropy"][t]
+            loss = loss - gain / denominator
+            if algo == "vapo" and row["c"].score.correct:
+                loss = loss - 0.1 * lp[t] / correct_tokens
+    return loss
+
+
+def _value_loss(algo, batch):
+    errors = []
+    for row in (row for row in batch if row["c"].finish != "window"):
+        for value, old, target in zip(row["values"], row["old_values"], row["targets"], strict=True):
+            bounded = value if algo == "t_ppo" or abs(value - old) <= 0.2 else old + 0.2 * (value - old).sign().detach()
+            errors.append(0.5 * max((value - target) ** 2, (bounded - target) ** 2))
+    return sum(errors) / len(errors) if errors else 0
+
+
+def capture_gradients(learner, plan, step):
+    """Each update's gradient, by role, with the weights left as they are."""
+    captured = {"policy": [], "critic": []}
+
+    def capture(role, *_):
+        parameters = list(learner.policy.weights(role).values())
+        learner.passes.ranks.sum_gradients(parameters)
+        captured[role].append(torch.cat([p.grad.flatten() for p in parameters]))
+        learner.optimizers[role].zero_grad()
+        return 0.0
+
+    learner._apply = capture
+    return captured, learner.learn(plan, step)

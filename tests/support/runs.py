@@ -1,0 +1,58 @@
+"""Comparisons between run folders."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from support.plain import assert_equal_gradients
+from support.tiny import read_jsonl
+
+
+def assert_identical(first, second, step):
+    """Bit for bit: adapters, critic, reference, optimisers, collector, samples, evaluations, and metrics but times."""
+    for pattern in (
+        f"checkpoints/step-{step}/**/*.safetensors",
+        f"checkpoints/step-{step}/state/*.json",
+        "samples/*",
+        "eval/*",
+    ):
+        found = [
+            {str(path.relative_to(run)): path.read_bytes() for path in Path(run).glob(pattern)}
+            for run in (first, second)
+        ]
+        assert found[0] == found[1] and (found[0] or pattern == "eval/*"), pattern
+    metrics = [
+        [
+            {name: value for name, value in row.items() if "time" not in name.replace("timed", "")}
+            for row in read_jsonl(f"{run}/metrics.jsonl")
+        ]
+        for run in (first, second)
+    ]
+    assert metrics[0] == metrics[1] and [row["step"] for row in metrics[0]] == list(range(1, step + 1))
+
+
+def gradient(run, step, role):
+    """Of a step with one update, out of AdamW's first moment. The weights would hide a wrong scale."""
+
+    def moment(step):
+        tensors = load_file(f"{run}/checkpoints/step-{step}/state/optimizer.safetensors")
+        return torch.cat(
+            [t.flatten() for key, t in sorted(tensors.items()) if key.startswith(role) and key.endswith("avg")]
+        )
+
+    return (moment(step).double() - 0.9 * moment(step - 1).double()) / 0.1
+
+
+def assert_same_step(first, second, step, roles=("policy",)):
+    ids = [[row["completion_ids"] for row in read_jsonl(f"{run}/samples/step-{step}.jsonl")] for run in (first, second)]
+    assert ids[0] == ids[1]
+    for role in roles:
+        assert gradient(first, step, role).any()
+        assert_equal_gradients(gradient(second, step, role), gradient(first, step, role))
+
+
+def copies(run, *names):
+    for name in names:
+        shutil.copytree(run, name)

@@ -1,0 +1,116 @@
+"""Tiny random models with Qwen's traps, and a task that they can learn."""
+
+import json
+from pathlib import Path
+
+import torch
+import yaml
+from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
+from tokenizers.models import BPE
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+
+from grpo_cli.config.compose import compose
+from grpo_cli.policy.loading import load_policy
+from grpo_cli.policy.model_info import read_model_info
+from grpo_cli.ranks import Ranks
+
+END_OF_TEXT, TURN_START, TURN_END, BOS = range(256, 260)
+STOPS = [END_OF_TEXT, TURN_END]
+VOCABULARY, NO_TEXT = 272, 270  # the output layer is wider than the tokenizer
+CPU = Ranks(torch.device("cpu"))
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+REWARDS = """
+def starts_with_one(completions, **_):
+    return [float(text.startswith("1")) for text in completions]
+"""
+
+
+def tokenizer(bos=False, template=True):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(BPE({symbol: place for place, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>"])
+    if bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        bos_token="<s>" if bos else None,
+        chat_template="{{ bos_token }}" * bos + TEMPLATE if template else None,
+    )
+
+
+def build_model(folder, kind, **changes):
+    """Random, but leaning toward a few tokens, so that it stops by itself and is right some of the time."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+    traps = {"vocab_size": VOCABULARY, "attention_dropout": 0.1, "eos_token_id": TURN_END, "bos_token_id": None}
+    config = AutoConfig.for_model(kind, **sizes | traps | changes, initializer_range=0.08, tie_word_embeddings=False)
+    model, words = AutoModelForCausalLM.from_config(config), tokenizer(bos=kind == "llama")
+    with torch.no_grad():
+        model.get_input_embeddings().weight.normal_(0, 0.5)[:, 0] = 4
+        head = model.get_output_embeddings().weight
+        head[:, 0] = -1
+        head[[*words.encode("123 .", add_special_tokens=False), *STOPS, NO_TEXT], 0] = 1
+    model.generation_config = GenerationConfig(
+        eos_token_id=[TURN_END, END_OF_TEXT],
+        do_sample=True,
+        top_k=1,
+        top_p=0.8,
+        temperature=0.7,
+        repetition_penalty=2.0,
+    )
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+class Models:
+    def __init__(self, root):
+        self.root = root
+
+    def __getitem__(self, kind):
+        folder = self.root / kind
+        return folder if folder.exists() else build_model(folder, kind)
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path).absolute()
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def task_file(folder, model):
+    (folder / "rewards.py").write_text(REWARDS)
+    data = write_jsonl(folder / "task.jsonl", [{"question": f"Q{n}" + "?" * (n % 3), "answer": "1"} for n in range(14)])
+    settings = {
+        "model": {"name": str(model), "lora": {"rank": 4, "alpha": 4}},
+        "data": {"train": str(data)},
+        "reward": {"fn": f"{folder / 'rewards.py'}:starts_with_one", "workers": 1},
+        "rollout": {"prompts": 4, "group_size": 8, "max_new_tokens": 6},
+        "train": {"steps": 2, "lr": 5e-3, "warmup_steps": 0},
+        "eval": {"every": 0},
+        "logger": {"report": False},
+    }
+    (folder / "tiny.yaml").write_text(yaml.safe_dump(settings))
+    return folder / "tiny.yaml"
+
+
+def load(tiny, *overrides):
+    """A config and its policy, with every adapter and the value head away from zero."""
+    config = compose([str(override) for override in overrides], [tiny])
+    policy = load_policy(config, read_model_info(config.model.name), CPU)
+    generator = torch.Generator().manual_seed(1)
+    for role in ("policy", "reference", "critic"):
+        for name, weight in policy.weights(role).items():
+            if "lora_A" not in name:
+                weight.data.copy_(0.1 * torch.randn(weight.shape, generator=generator))
+    return config, policy

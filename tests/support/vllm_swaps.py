@@ -1,0 +1,43 @@
+"""In a process of its own, since vLLM changes torch's global state: vllm_swaps.py CONFIG."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from grpo_cli.policy.model_info import footprint, read_model_info
+from grpo_cli.sampling.protocol import Decoding, Request
+from grpo_cli.sampling.vllm_local import VllmSampler
+from support.plain import PlainModel
+from support.tiny import CPU, NO_TEXT, STOPS, load
+
+config, policy = load(Path(sys.argv[1]), "sampler.vllm.sleep=true", "sampler.vllm.max_num_seqs=32")
+info = read_model_info(config.model.name)
+sampler = VllmSampler(config, info, footprint(info, config, CPU.device), policy, CPU)
+block = sampler.engine.vllm_config.cache_config.block_size
+prompt = [n % 250 for n in range(2 * block + 20)] + [NO_TEXT]
+base_weights = {name: p.clone() for name, p in policy.base.named_parameters() if "lora_" not in name}
+earlier = PlainModel(config.model.name, temperature=0.6)
+
+for version in range(3):
+    for weight in policy.weights("policy").values():
+        weight.data.normal_(0, 0.15, generator=torch.Generator().manual_seed(version))
+    sampler.publish(version)
+    sampler.rest()
+    [(_, group)] = sampler.generate([Request(prompt, 32, version, 8)], Decoding(0.6))
+    stock, moved = PlainModel(config.model.name, policy.weights("policy"), 0.6), 0.0
+    for c in group[:6]:
+        assert c.logprobs == pytest.approx(stock.logprobs(prompt, c.ids)[0].tolist(), abs=2e-4)
+        moved = max(moved, (earlier.logprobs(prompt, c.ids)[0] - torch.tensor(c.logprobs)).abs().max().item())
+    assert moved > 0.1 and {c.version for c in group} == {version}
+    assert len({tuple(c.ids) for c in group}) > 4
+    assert all((c.finish == "stop") == (c.ids[-1] in STOPS) and not set(c.ids[:-1]) & set(STOPS) for c in group)
+    earlier = stock
+
+for version in range(100):
+    sampler.publish(version)
+assert len(sampler.engine.list_loras()) == len(list(Path(sampler.scratch.name).iterdir())) == 1
+assert all(torch.equal(p, base_weights[name]) for name, p in policy.base.named_parameters() if name in base_weights)
+sampler.close()
+print("matched")

@@ -1,0 +1,183 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from grpo_cli.config import sweep
+from grpo_cli.config.compose import compose, resolved_settings, to_yaml
+from grpo_cli.config.presets import CONF, GROUPS, presets
+from grpo_cli.config.rules import check_training
+from grpo_cli.config.schema import FIELDS, flatten
+from grpo_cli.errors import UsageError
+from support.plain import ALGORITHMS
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+    return Path(name)
+
+
+def test_every_setting_has_one_default_and_a_description():
+    assert set(flatten(yaml.safe_load((CONF / "defaults.yaml").read_text()))) == set(FIELDS)
+    assert all(field.description for field in FIELDS.values())
+    assert set(presets("algo")) == set(ALGORITHMS)
+
+
+@pytest.mark.parametrize("choice", [f"{group}={name}" for group in GROUPS for name in presets(group)])
+def test_every_preset_composes_and_its_saved_config_repeats_it(choice):
+    config = compose([choice])
+    check_training(config)
+    assert resolved_settings(compose(files=[write("saved.yaml", to_yaml(config))])) == resolved_settings(config)
+
+
+def test_precedence_does_not_depend_on_the_order_of_arguments():
+    first, second = write("a.yaml", "train: {lr: 1e-3, steps: 7}\nseed: 3"), write("b.yaml", "train.steps: 8")
+    for arguments in (["seed=5", "recipe=quickstart"], ["recipe=quickstart", "seed=5"]):
+        config = compose(arguments, [first, second])
+        assert (config.seed, config.train.steps, config.train.lr, config.rollout.max_new_tokens) == (5, 8, 1e-3, 16)
+    assert compose(["algo.clip.high=0.5", "algo=dapo"]).algo.clip.high == 0.5
+
+
+def test_naming_a_group_discards_what_lower_levels_set_under_it(caplog):
+    file = write("a.yaml", "defaults: [{algo: dapo}, _self_]\nalgo: {clip: {low: 0.1}}\ntrain: {steps: 3}")
+    assert (compose(files=[file]).algo.collector, compose(files=[file]).algo.clip.low) == ("dynamic", 0.1)
+    config = compose(["algo=grpo"], [file])
+    assert config.algo == compose().algo and config.train.steps == 3
+    assert "algo=grpo discards algo.clip.low from a.yaml" in caplog.text
+
+
+def test_an_algorithm_sets_nothing_else_but_the_default_of_updates():
+    def outside(name):
+        return {k: v for k, v in resolved_settings(compose([f"algo={name}"])).items() if not k.startswith("algo.")}
+
+    assert outside("vapo") == outside("grpo") == outside("gpg") | {"train.updates": 4}
+    assert compose(["rollout.prompts=2"]).updates == 2
+
+
+def test_users_presets_win_and_can_build_on_ours():
+    write("mine/algo/wide.yaml", "defaults: [dapo, _self_]\nclip: {high: 0.4}")
+    write("mine/model/qwen-0.5b.yaml", "name: my/mirror")
+    write("mine/recipe/night.yaml", "algo: wide\ntrain: {steps: 9}")
+    config = compose(["recipe=night"], config_dirs=[Path("mine")])
+    assert (config.algo.collector, config.algo.clip.high, config.model.name) == ("dynamic", 0.4, "my/mirror")
+    assert compose(files=[write("saved.yaml", to_yaml(config))]).algo == config.algo
+
+
+def test_shorthands_and_the_empty_data_preset():
+    config = compose(["model=org/name", "data=my.csv", "reward=r.py:score"])
+    assert (config.model.name, config.data.train, config.reward.fn) == (
+        "org/name",
+        "my.csv",
+        [f"{Path.cwd()}/r.py:score"],
+    )
+    assert (config.data.eval, config.data.instruction) == (None, None)
+    assert compose(["data=gsm8k", "data.train=my.csv"]).data.instruction
+    assert compose(["data.eval=my.csv"]).data.train == "openai/gsm8k:main@train"
+    assert compose(["reward=r1", "reward.fn=exact"]).reward.weights is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Think, then answer.", r"Use \boxed{}", "请逐步推理", "${HOME} and ${", "x#1", "2025_01", "a=b", "[red]x", "true"],
+)
+def test_typed_text_arrives_intact(text):
+    config = compose([f"data.instruction={text}"])
+    assert config.data.instruction == text
+    assert compose(files=[write("saved.yaml", to_yaml(config))]).data.instruction == text
+
+
+def test_typed_paths_arrive_intact(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = compose(["data.train=~/x.jsonl", "run.dir=my runs/lr=1,2", "logger.wandb.name=2025_01"])
+    assert (config.data.train, config.run.dir) == (f"{tmp_path}/x.jsonl", f"{tmp_path}/my runs/lr=1,2")
+    assert config.logger.wandb.name == "2025_01"
+    assert compose(["reward.fn=[math, length]", "reward.weights=[1,0.5]"]).reward.weights == [1, 0.5]
+    assert compose(["run.dir=/x/${seed}", "seed=4"]).run.dir == "/x/4"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train.step=3", "Did you mean train.steps"),
+        ("+train.stepz=3", "Did you mean train.steps"),
+        ("lr=3", "Did you mean train.lr"),
+        ("num_generations=3", "rollout.group_size"),
+        ("algo=dapoo", "Did you mean dapo"),
+        ("model=qwen-0.5", "Did you mean qwen-0.5b"),
+        ("algo.collector=dynamc", "Did you mean dynamic"),
+        ("train.lr=-1", "train.lr=-1: it should be greater than 0"),
+        ("train.lr=nan", "finite"),
+        ("train.steps=many", "integer"),
+        ("rollout.top_p=0.9", "eval.top_p"),
+        ("seed=1 seed=2", "twice"),
+        ("seed=1,2", "-m"),
+        ("reward.fn=math,length", "brackets"),
+        ("hydra.run.dir=x", "docs/configuration.md"),
+        ("hydra/launcher=joblib", "docs/configuration.md"),
+        ("steps", "KEY=VALUE"),
+        ("algo.critic.lr=1e-4", "ignores.*algo.advantage=gae.*train.lr"),
+        ("algo=gpg algo.clip.high=0.3", "ignores"),
+        ("algo.kl.estimator=k2", "algo.kl.beta"),
+        ("algo.objective.cap=2", "_target_"),
+        ("rollout.group_size=1", "group_size"),
+        ("algo=gpg train.updates=2", "no ratio"),
+        ("algo=gspo algo.mismatch.reuse_logprobs=true", "narrower"),
+        ("algo.collector=windowed", "needs a critic"),
+        ("algo.reduction=budget", "algo.collector=budget"),
+        ("algo=ppo algo.objective=sequence_clipped", "per response"),
+        ("algo.kl.beta=0.1 algo.kl.placement=reward", "needs a critic"),
+        ("algo=vapo reward.correct=null", "algo.nll"),
+        ("train.updates=33", "group of its own"),
+        ("train.fsdp=true", "vllm_server"),
+    ],
+)
+def test_a_mistake_is_refused_with_the_way_out(arguments, message):
+    with pytest.raises(UsageError, match=message):
+        check_training(compose(arguments.split()))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2", "twice"),
+        ("- a", "mapping"),
+        ("a: [", "line"),
+        ("trian: {lr: 1}", "train.lr"),
+        ("seed: yes", "true-or"),
+    ],
+)
+def test_a_broken_file_is_refused(text, message):
+    with pytest.raises(UsageError, match=message):
+        compose(files=[write("bad.yaml", text)])
+
+
+def test_idle_engines_keys_are_allowed_and_an_idle_clip_warns(caplog):
+    check_training(compose(["sampler=transformers", "sampler.vllm.sleep=true", "algo=ppo", "rollout.group_size=1"]))
+    assert not caplog.text
+    check_training(compose(["algo=dapo", "train.updates=1"]))
+    assert "cannot act" in caplog.text
+
+
+def test_sweeps_expand_as_in_hydra():
+    jobs = sweep.expand(["algo=grpo,dapo", "seed=range(0,2)", "data.instruction=a, b", "reward.fn=[math,length]"])
+    assert [job.name for job in jobs] == [f"algo={algo},seed={seed}" for algo in ("grpo", "dapo") for seed in (0, 1)]
+    assert jobs[3].arguments == ["algo=dapo", "seed=1", "data.instruction=a, b", "reward.fn=[math,length]"]
+    names = [job.name for job in sweep.expand(["model=a/b,a_b"])]
+    assert len(set(names)) == 2 and "/" not in names[0]
+
+
+def test_help_and_mistakes_need_no_torch():
+    script = "from grpo_cli.cli.app import run; import sys; print(run(['--help']), run(['train', 'x=1']), 'torch' in sys.modules)"
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert output.endswith("0 2 False\n") and "reinforce_pp" in output and "quickstart" in output
+
+
+@pytest.mark.parametrize(
+    "arguments", [["train", "x=1"], ["train", "--no-such-option"], ["eval", "--min-accuracy", "50"]]
+)
+def test_json_is_one_object_on_failure_too(arguments, grpo):
+    result = grpo(*arguments, "--json").refused().json
+    assert result["status"] == "failed" and result["error"]

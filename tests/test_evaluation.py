@@ -1,0 +1,100 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from grpo_cli.evaluation.statistics import majority_vote, paired_difference, pass_at_k, share
+from support.tiny import read_jsonl, write_jsonl
+
+TRIALS = 1500
+
+
+def coverage(intervals, truth):
+    return np.mean([interval["low"] <= truth <= interval["high"] for interval in intervals])
+
+
+@pytest.mark.parametrize(("problems", "samples"), [(20, 1), (200, 1), (30, 8), (200, 8)])
+@pytest.mark.parametrize(("a", "b"), [(0.5, 0.5), (0.2, 3), (8, 1)])
+def test_accuracy_intervals_cover_the_truth(problems, samples, a, b):
+    """Problems' pass rates come from a beta distribution, so the responses to one problem are correlated."""
+    draw = np.random.default_rng(0)
+    correct = draw.binomial(samples, draw.beta(a, b, (TRIALS, problems)))
+    intervals = [share((row / samples).tolist()) for row in correct]
+    assert coverage(intervals, a / (a + b)) >= 0.93
+    if problems == 200:  # and they are not wider than they need be
+        assert np.mean([i["high"] - i["low"] for i in intervals]) < 1.5 * 2 * 1.96 * (correct / samples).mean(1).std()
+
+
+@pytest.mark.parametrize("k", [1, 4, 8])
+def test_pass_at_k_is_unbiased_and_covered(k):
+    draw, a, b = np.random.default_rng(0), 0.5, 2
+    truth = 1 - np.prod([(b + i) / (a + b + i) for i in range(k)])
+    by_count = np.array([pass_at_k(8, count, k) for count in range(9)])
+    estimates = by_count[draw.binomial(8, draw.beta(a, b, (TRIALS, 100)))]
+    assert estimates.mean() == pytest.approx(truth, abs=0.004)
+    assert 0.93 <= coverage([share(row.tolist()) for row in estimates], truth) <= 0.985
+
+
+@pytest.mark.parametrize("problems", [30, 200])
+def test_paired_intervals_cover_the_true_difference(problems):
+    draw = np.random.default_rng(0)
+    rates = draw.beta(0.5, 0.5, (TRIALS, problems))
+    first, second = draw.binomial(1, 0.8 * rates), draw.binomial(1, rates)
+    intervals = [paired_difference(a.tolist(), b.tolist()) for a, b in zip(first, second, strict=True)]
+    assert 0.93 <= coverage(intervals, 0.1) <= 0.98
+
+
+def test_majority_vote():
+    assert majority_vote(["1", "1", "2", None, None, None], [True, True, False, False, False, False]) == 1
+    assert majority_vote(["1", "2"], [True, False]) == 0.5
+    assert majority_vote([None], [False]) == 0
+
+
+def test_saved_completions_are_graded_with_no_model(grpo):
+    texts = {"a": ["\\boxed{0.5}", "It is 1/2.", "\\boxed{3}", "Who knows."], "b": ["\\boxed{3}"] * 4}
+    rows = [{"prompt": p, "completion": t, "answer": "0.5", "source": p} for p, group in texts.items() for t in group]
+    file = write_jsonl("saved.jsonl", rows)
+    result = grpo("eval", "--completions", file, "--json").ok().json
+    figures = [result[name] for name in ("accuracy", "strict_accuracy", "pass@2", "pass@4", "majority")]
+    assert figures == pytest.approx([0.25, 0.125, 5 / 12, 0.5, 0.5])
+    assert (
+        result["verdicts"] == {"correct": 2, "wrong": 5, "no_answer": 1} and result["by_source"]["a"]["accuracy"] == 0.5
+    )
+    shown = grpo("eval", "--completions", file, "--min-accuracy", "0.25").ok().out
+    assert all(name in shown for name in ("strict accuracy", "lenient accuracy", "pass@4", "majority", "25.0% ["))
+    assert (
+        grpo("eval", "--completions", file, "--min-accuracy", "0.3", "--json").refused(code=3).json["accuracy"] == 0.25
+    )
+    grpo("eval", "--completions", write_jsonl("bad.jsonl", [{"answer": "1"}])).refused("row 1 has no completion")
+
+
+def test_eval_of_a_run_repeats_its_own_evaluation_and_changes_nothing(train, grpo):
+    trained = train("run.dir=run", "eval.every=2", "eval.samples=4", "data.holdout=0.3", "--json").ok().json
+    before = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
+    again = grpo("eval", "run", "--json").ok().json
+    assert {name: again[name] for name in trained["eval_after"]} == trained["eval_after"]
+    assert before == {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
+    samples = Path(again["run_dir"], "samples.jsonl")
+    rows = [row["row"] for row in read_jsonl(samples)]
+    assert len(rows) == 16 and rows == sorted(rows)
+    regraded = grpo("eval", "run", "--completions", samples, "--json").ok().json
+    assert (regraded["accuracy"], regraded["pass@4"]) == (again["accuracy"], again["pass@4"])
+    greedy = grpo("eval", "run", "eval.samples=3", "eval.top_k=1", "eval.limit=2", "--json").ok().json
+    assert greedy["problems"] == 2 and greedy["accuracy"] == pytest.approx(greedy["pass@3"])
+
+
+def test_eval_of_a_run_that_held_nothing_out_says_so(train, grpo):
+    train("run.dir=run").ok()
+    assert "overlap with the training set" in grpo("eval", "run").ok().err
+
+
+def test_rollout_shows_groups_and_shares(grpo, tiny):
+    hostile = "[bold]x\x1b[2J"
+    data = write_jsonl("data.jsonl", [{"question": f"{hostile}{n}", "answer": "1"} for n in range(4)])
+    shown = grpo("rollout", "--config", tiny, f"data.train={data}").ok().out
+    assert all(part in shown for part in ("advantage", "Pass rate per prompt", "all wrong", "cut off", "[bold]x\\x1b"))
+    assert "\x1b" not in shown
+    result = grpo("rollout", "--config", tiny, "--json").ok().json
+    assert len(result["pass_rates"]) == 4 and result["shares"]["mixed"] == np.mean(
+        [0 < r < 1 for r in result["pass_rates"]]
+    )

@@ -1,0 +1,215 @@
+"""The packed pass against a stock model's plain one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from grpo_cli.policy import attention, head, linear, self_check
+from grpo_cli.policy.packing import micro_batches, pack
+from grpo_cli.records import Span
+from grpo_cli.training import estimate as estimating
+from grpo_cli.training.learner import Learner, _Tally
+from grpo_cli.training.passes import Passes
+from support import plain
+from support.tiny import CPU, VOCABULARY, build_model, load
+
+
+def spans_of(rollout):
+    return [Span(g.id, g.prompt_ids, c.ids, c.start) for g in rollout.kept for c in g.completions]
+
+
+def assert_equals_plain(policy, folder, temperature, limit=1000):
+    spans = spans_of(plain.random_rollout(3, "t_ppo"))
+    stock = plain.PlainModel(folder, policy.weights("policy"), temperature)
+    expected = [[part[s.start :] for part in stock.logprobs(s.prompt_ids, s.ids)] for s in spans]
+    for batch in filter(None, micro_batches(spans, limit)):
+        logprobs, entropy = policy.logprobs([spans[index] for index in batch], entropy_gradient=True)
+        torch.testing.assert_close(logprobs, torch.cat([expected[i][0] for i in batch]), atol=2e-5, rtol=1e-5)
+        torch.testing.assert_close(entropy, torch.cat([expected[i][1] for i in batch]), atol=2e-5, rtol=1e-5)
+        (logprobs.sum() + 3 * entropy.sum()).backward()
+    ours = torch.cat([weight.grad.flatten() for weight in policy.weights("policy").values()])
+    loss = sum(logprobs.sum() + 3 * entropy.sum() for logprobs, entropy in expected)
+    plain.assert_equal_gradients(ours, plain.gradient_of(loss, stock.parameters()))
+    policy.model.zero_grad()
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "llama"])
+def test_logprobs_and_gradients_equal_the_plain_pass(kind, onednn, tiny, models, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * VOCABULARY)
+    if onednn:  # the kernel of real sizes
+        monkeypatch.setattr(linear, "_ONEDNN_MIN_WEIGHTS", 0)
+    _, policy = load(tiny, f"model.name={models[kind]}", "rollout.temperature=0.6")
+    assert policy.layout is attention.SdpaLayout
+    for limit in (1, 12, 25, 1000):
+        assert_equals_plain(policy, models[kind], 0.6, limit)
+
+
+def stock_tables(folder, policy, temperature):
+    stock = {
+        role: plain.PlainModel(folder, policy.weights(role), temperature) for role in ("policy", "reference", "critic")
+    }
+
+    def tables(prompt, ids):
+        lp, entropy = stock["policy"].logprobs(prompt, ids)
+        row = {"lp": lp, "old": lp.detach(), "entropy": entropy}
+        row["reference"] = stock["reference"].logprobs(prompt, ids)[0].detach()
+        if policy.has("critic"):
+            row["values"] = stock["critic"].values(prompt, ids)
+            row["old_values"] = row["values"].detach()
+        return row
+
+    return stock, tables
+
+
+def check_against_separate_models(tiny, folder, algo, *overrides, beta=None, limits=(1, 20, 1000)):
+    updates, step = 1 if algo == "gpg" else 2, 51
+    config, policy = load(tiny, f"algo={algo}", f"train.updates={updates}", "rollout.temperature=0.7", *overrides)
+    rollout, (stock, tables) = plain.random_rollout(5, algo), stock_tables(folder, policy, 0.7)
+    for group in rollout.kept:
+        for c in group.completions:
+            c.logprobs = (tables(group.prompt_ids, c.ids)["old"] + 0.03).tolist()
+    expected = dict(zip(("policy", "critic"), plain.losses(algo, rollout, tables, updates, 6, step, beta), strict=True))
+    for limit in limits:
+        passes = Passes(policy, CPU, limit)
+        plan = estimating.estimate(rollout, step, config, passes)
+        ours, metrics = plain.capture_gradients(Learner(config, passes), plan, step)
+        for role, role_losses in expected.items():
+            for gradient, loss in zip(ours[role], role_losses, strict=True):
+                plain.assert_equal_gradients(gradient, plain.gradient_of(loss, stock[role].parameters()))
+    return metrics
+
+
+@pytest.mark.parametrize("algo", plain.ALGORITHMS)
+def test_gradient_depends_on_no_split_and_no_skipping(algo, tiny, models):
+    """The plain version runs every response, one at a time."""
+    check_against_separate_models(tiny, models["qwen2"], algo)
+
+
+def test_tied_responses_are_not_run(tiny, models):
+    usable = [c for g in plain.random_rollout(5, "grpo").kept if not g.tied for c in g.scored]
+    metrics = check_against_separate_models(tiny, models["qwen2"], "grpo", limits=[99])
+    assert metrics["trained_tokens"] == sum(len(c.ids) for c in usable)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("algo", "reference"), [("ppo", 0), ("ppo", 400), ("t_ppo", 400)])
+def test_critic_and_kl_equal_separate_models(algo, reference, checkpointing, tiny, models):
+    overrides = (
+        "algo.kl.beta=0.1",
+        f"algo.kl.refresh_every={reference}",
+        f"train.activation_checkpointing={checkpointing}",
+    )
+    check_against_separate_models(tiny, models["qwen2"], algo, *overrides, beta=0.1)
+
+
+def test_the_plain_path_trains_alike(tiny, models):
+    check_against_separate_models(tiny, models["qwen2"], "vapo", "model.fast_path=false", limits=[20])
+
+
+def test_checkpointing_really_runs_layers_twice(tiny):
+    _, policy = load(tiny, "train.activation_checkpointing=true")
+    calls = []
+    policy.decoder.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    policy.logprobs([Span(0, [1, 2], [3, 4])])[0].sum().backward()
+    assert len(calls) == 2
+
+
+def test_bfloat16_keeps_adapters_and_logprobs_in_float32(tiny):
+    (_, exact), (_, rounded) = load(tiny), load(tiny, "model.dtype=bfloat16")
+    assert rounded.layout and rounded.head.weight.dtype == torch.bfloat16
+    assert {weight.dtype for weight in rounded.weights("policy").values()} == {torch.float32}
+    spans = self_check.probe_spans(VOCABULARY)
+    measured = self_check.measure(rounded, spans)
+    assert measured[0].dtype == torch.float32
+    found = self_check.difference(measured, self_check.measure(exact, spans))
+    assert found.logprobs > 0 and found.within(self_check.Difference(0.05, 0.05))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [("mistral", {"sliding_window": 4}, "sliding window"), ("gemma2", {}, "sliding_attention")],
+)
+def test_a_model_that_does_not_fit_takes_the_plain_path(kind, changes, reason, tiny, tmp_path, caplog, train):
+    folder = build_model(tmp_path / kind, kind, **changes)
+    _, policy = load(tiny, f"model.name={folder}")
+    assert policy.layout is None and reason in caplog.text
+    assert reason in train(f"model.name={folder}", "train.steps=1").ok().err
+
+
+def test_a_wrong_kernel_fails_the_check_and_falls_back(tiny, models, monkeypatch, caplog):
+    monkeypatch.setattr(attention, "causal_lower_right", lambda q, k: torch.ones(q, k, dtype=torch.bool).tril())
+    _, policy = load(tiny)
+    assert policy.layout is None and "failed its check" in caplog.text
+    assert_equals_plain(policy, models["qwen2"], 1.0)
+
+
+def test_the_varlen_layout_gives_its_kernel_the_right_segments(tiny, models, monkeypatch):
+    """The kernel runs on CUDA alone, so a loop with its documented meaning stands in. The start-up check tries it."""
+
+    def kernel(
+        query, key, value, query_offsets, key_offsets, longest_query, longest_key, *, scale, window_size, enable_gqa
+    ):
+        assert window_size == (-1, 0) and query_offsets.dtype == torch.int32
+        assert (longest_query, longest_key) == (query_offsets.diff().max(), key_offsets.diff().max())
+        outputs, query_sizes, key_sizes = [], query_offsets.diff().tolist(), key_offsets.diff().tolist()
+        for q, k, v in zip(query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True):
+            mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+            q, k, v = (tensor.transpose(0, 1) for tensor in (q, k, v))
+            outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa))
+        return torch.cat(outputs, dim=1).transpose(0, 1)
+
+    monkeypatch.setattr(attention.varlen, "varlen_attn", kernel)
+    _, policy = load(tiny)
+    policy.use_layout(attention.VarlenLayout)
+    assert_equals_plain(policy, models["qwen2"], 1.0)
+
+
+class Watch(TorchDispatchMode):
+    """Notes the most rows of logits in any tensor, and every read of a tensor's value by the host."""
+
+    logit_rows = reads = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.reads += function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+        if isinstance(result, torch.Tensor) and result.shape[-1:] == (VOCABULARY,) and result.is_contiguous():
+            self.logit_rows = max(self.logit_rows, result.numel() // VOCABULARY)
+        return result
+
+
+def test_a_micro_batch_holds_a_chunk_of_logits_and_never_waits_for_the_device(tiny, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 4 * VOCABULARY)
+    monkeypatch.setattr("grpo_cli.training.learner.GAP_LIMIT", float("inf"))
+    config, policy = load(tiny, "algo=c3po", "train.updates=1")
+    rollout, passes = plain.random_rollout(0, "c3po"), Passes(policy, CPU, 1000)
+    for c in (c for group in rollout.kept for c in group.completions):
+        c.logprobs = [-1.0] * len(c.ids)
+    [rows] = estimating.estimate(rollout, 1, config, passes).policy
+    # The same mask as a plain tensor: torch cannot build its subclass while it is watched.
+    monkeypatch.setattr(attention, "causal_lower_right", lambda q, k: torch.ones(q, k, dtype=torch.bool).tril(k - q))
+
+    with Watch() as watch:
+        Learner(config, passes)._backward_policy(rows, _Tally(), is_first=True)
+    assert (watch.logit_rows, watch.reads) == (4, 0)
+
+
+def test_a_prompt_is_packed_once_and_nothing_is_padded():
+    packed = pack([Span(0, [7, 8, 9], [1, 2, 3]), Span(0, [7, 8, 9], [4]), Span(1, [6], [5, 5], start=1)])
+    assert packed.ids == [7, 8, 9, 1, 2, 6, 5]
+    assert packed.positions == [0, 1, 2, 3, 4, 0, 1]
+    assert packed.predictors == [2, 3, 4, 2, 6]
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(1, 30)), max_size=40), st.integers(1, 120), st.integers(1, 3))
+def test_micro_batches_hold_each_response_once_within_the_limit(shapes, limit, ranks):
+    spans = [Span(group, [0] * (3 + 2 * group), [0] * length) for group, length in shapes]
+    batches = micro_batches(spans, limit, ranks)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(spans)))
+    assert len(batches) % ranks == 0
+    for batch in batches:
+        running = [spans[index] for index in batch if len(spans[index].ids) > 1]
+        assert len(running) <= 1 or len(pack([spans[index] for index in batch]).ids) <= limit

@@ -1,0 +1,83 @@
+"""Two gloo ranks, through the real torchrun."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import processes
+from support.plain import ALGORITHMS, WITH_CRITIC
+from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
+from support.runs import assert_same_step, copies
+from support.tiny import read_jsonl
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, tiny):
+    """Three prompts, so the ranks' work is unequal; and one prompt, so that a rank has none."""
+    cases = {algo: [f"algo={algo}", "rollout.prompts=3"] for algo in ALGORITHMS}
+    cases["idle"] = ["algo=ppo", "rollout.prompts=1", "algo.kl.beta=0.1"]
+    on_two = []
+    for name, options in cases.items():
+        options += ["algo.critic.pretrain_steps=0"] * (name in WITH_CRITIC)
+        command = ["train", "--config", str(tiny), *options, "train.updates=1", "train.max_grad_norm=1e9"]
+        grpo(*command, "train.steps=1", f"run.dir={name}-one").ok()
+        copies(f"{name}-one", f"{name}-two")
+        grpo(*command, f"run.dir={name}-one").ok()
+        on_two.append([*command, f"run.dir={name}-two"])
+    evaluation = ["eval", "grpo-one", "eval.samples=4", "data.holdout=0.4"]
+    grpo(*evaluation, "run.dir=eval-one").ok()
+    processes.run(
+        [*TORCHRUN, TESTS / "support/many_on_ranks.py", json.dumps([*on_two, [*evaluation, "run.dir=eval-two"]])]
+    )
+
+    for name in cases:
+        assert_same_step(f"{name}-one", f"{name}-two", 2, ["policy"] + ["critic"] * (name in (*WITH_CRITIC, "idle")))
+    assert Path("eval-one/summary.json").read_text() == Path("eval-two/summary.json").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_a_signal_to_two_ranks_ends_in_75_and_one_rank_resumes(number, tiny, train):
+    command = [*GRPO, "train", "--config", tiny, "train.steps=9999", "run.dir=run", "--nproc", "2", "--json"]
+    with started(command, "log") as launcher:
+        wait_until(lambda: steps_done("run") >= 2, launcher)
+        members = family(launcher)
+        launcher.send_signal(number)
+        output, _ = launcher.communicate(timeout=60)
+    assert (launcher.returncode, json.loads(output)["status"]) == (75, "interrupted")
+    assert len(members) == 5 and all(map(is_gone, members))
+    assert json.loads(Path("run/run.json").read_text())["status"] == "interrupted"
+    done = steps_done("run")
+    assert f"Resuming from step {done}" in train("run.dir=run", f"train.steps={done + 1}").ok().err
+
+
+def test_a_rank_that_fails_ends_them_all_with_its_own_error(tiny):
+    Path("own.py").write_text(
+        "import os\n"
+        "calls = []\n"
+        "def objective(tokens):\n"
+        "    calls.append(1)\n"
+        "    assert os.environ['RANK'] == '0' or len(calls) < 3, 'rank one is unwell'\n"
+        "    return tokens.ratio * tokens.advantages\n"
+    )
+    options = "algo.objective._target_=own.py:objective", "train.updates=1", "train.steps=9", "run.dir=run"
+    with started([*GRPO, "train", "--config", tiny, *options, "--nproc", "2", "--json"], "log") as launcher:
+        output, _ = launcher.communicate(timeout=200)
+    assert launcher.returncode == 1 and "rank one is unwell" in json.loads(output)["error"]
+    assert Path("run/checkpoints/step-2").exists()
+
+
+def test_a_sweep_runs_each_job_in_its_own_folder(grpo, train, tiny):
+    sweep = "-m", "algo=grpo,dapo", "seed=0,1", "run.dir=sweep", "eval.every=2", "data.holdout=0.3"
+    train(*sweep, "--index", "4").refused("4 jobs")
+    train("-m", "algo=grpo,dapoo").refused("Did you mean dapo")
+    assert train(*sweep, "--index", "3", "--json").ok().json["run_dir"].endswith("sweep/algo=dapo,seed=1")
+    assert [path.name for path in Path("sweep").iterdir()] == ["algo=dapo,seed=1"]
+    jobs = train("-m", "seed=0,1", "run.dir=seeds", "--json").ok().json["jobs"]
+    assert [(job["name"], job["status"]) for job in jobs] == [("seed=0", "finished"), ("seed=1", "finished")]
+    assert read_jsonl("seeds/seed=0/samples/step-1.jsonl") != read_jsonl("seeds/seed=1/samples/step-1.jsonl")
+    grpo("eval", "sweep/algo=dapo,seed=1").ok()

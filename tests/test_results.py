@@ -1,0 +1,126 @@
+"""Warnings, the report, wandb and export."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from grpo_cli.config.compose import compose
+from grpo_cli.tracking.health import symptoms
+from grpo_cli.tracking.metrics import GAP
+from support import processes
+from support.tiny import STOPS, read_jsonl, tokenizer, write_jsonl
+
+HEALTHY = {"reward": 0.5, "reward_std": 0.5, "rewards/math/mean": 0.5, "entropy": 1.0, GAP: 0.02, "accuracy": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("change", "setting"),
+    [
+        ({}, None),
+        ({"rewards/math/mean": 0.0}, "reward.fn"),
+        ({"frac_reward_zero_std": 0.9}, "rollout.group_size"),
+        ({"completions/clipped_ratio": 0.7}, "rollout.max_new_tokens"),
+        ({"entropy": 0.05}, "algo.entropy"),
+        ({GAP: 0.08}, "model.dtype"),
+    ],
+)
+def test_each_warning_names_its_setting(change, setting):
+    messages = [message for _, message in symptoms([HEALTHY] * 5 + [HEALTHY | change] * 5, compose())]
+    assert len(messages) == bool(setting) and all(setting in message for message in messages)
+
+
+def test_a_report_pools_seeds_pairs_problems_and_keeps_text_as_text(train, grpo):
+    script = "<script>alert(1)</script>"
+    data = write_jsonl("data.jsonl", [{"question": f"{script}{n}", "answer": "1"} for n in range(20)])
+    sweep = "-m", "train.lr=1e-6,0.02", "seed=0,1", "train.steps=4", f"data.train={data}", "run.dir=sweep"
+    accuracies = [
+        train(*sweep, "eval.every=4", "eval.samples=4", "data.holdout=0.5", "--index", n, "--json")
+        .ok()
+        .json["eval_after"]["accuracy"]
+        for n in range(4)
+    ]
+    slow, fast = f"sweep/train.lr=1e-6,seed=", "sweep/train.lr=0.02,seed="
+    result = grpo("report", f"{slow}0", f"{slow}1", f"{fast}0", f"{fast}1", "--json").ok().json
+    assert result["differing_settings"] == {"train.lr": [1e-6, 0.02]}
+    first, second = result["runs"]
+    assert (first["label"], len(first["runs"]), second["against_first"]["problems"]) == ("train.lr=1e-06", 2, 10)
+    assert second["against_first"]["value"] == pytest.approx((sum(accuracies[2:]) - sum(accuracies[:2])) / 2)
+    assert second["against_first"]["low"] > 0
+    assert second["seed_spread"] == pytest.approx(abs(accuracies[2] - accuracies[3]) / 2**0.5)
+    page = Path(result["report"]).read_text()
+    assert "<script" not in page and "&lt;script&gt;" in page and "Late, worst" in page
+    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert "against the first" in grpo("report", "sweep").ok().out and Path("sweep/report.html").exists()
+
+
+def test_a_report_of_a_run_in_the_middle_of_a_write(train, grpo):
+    train("run.dir=run").ok()
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "rew')
+    assert grpo("report", "run", "--json").ok().json["runs"][0]["steps"] == 2
+    grpo("report", "nowhere").refused("no training run")
+
+
+def test_wandb_is_one_run_across_resumes_and_never_asks_to_log_in(train, monkeypatch, tmp_path):
+    for name in ("HOME", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    train("logger=wandb", "run.dir=run", "eval.every=2").ok()
+    assert "no key" in train("logger=wandb", "logger.wandb.mode=online", "run.dir=run", "train.steps=3").ok().err
+    identity = json.loads(Path("run/run.json").read_text())["wandb_id"]
+    logs = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    assert {log.name for log in logs} == {f"run-{identity}.wandb"}
+    stored = b"".join(log.read_bytes() for log in logs)
+    assert all(name in stored for name in (b"grad_norm", b"eval/accuracy", b"group_size"))
+    assert repr(read_jsonl("run/metrics.jsonl")[2]["grad_norm"]).encode() in stored
+    [table] = Path("run/wandb").glob("offline-run-*/files/media/table/*")
+    assert len(json.loads(table.read_text())["data"]) == 32
+
+
+def test_a_wandb_failure_never_stops_training(train, monkeypatch):
+    import wandb
+
+    monkeypatch.setattr(wandb.Run, "log", lambda *_: 1 / 0)
+    assert train("logger=wandb").ok().err.count("wandb failed") == 1
+
+
+LOAD_WITH_STOCK_LIBRARIES = """
+import json, sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+ids = torch.tensor([json.loads(sys.argv[1])])
+for folder in sys.argv[2:]:
+    logits = AutoModelForCausalLM.from_pretrained(folder)(ids).logits[0, :-1]
+    logprobs = logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist()
+    stops = GenerationConfig.from_pretrained(folder).eos_token_id
+    print(json.dumps([logprobs, AutoTokenizer.from_pretrained(folder).chat_template, stops]))
+"""
+
+
+def test_an_export_is_the_trained_policy_under_stock_libraries(train, grpo, models):
+    train("run.dir=run", "train.steps=3", "train.save_every=1", "train.lr=0.02").ok()
+    adapter = grpo("export", "run", "--to", "an adapter", "--checkpoint", "2", "--json").ok().json
+    assert (
+        shlex.split(adapter["serve"])[-1] == f"policy={Path('an adapter').absolute()}" and adapter["logit_change"] > 0.1
+    )
+    assert "vllm serve" in grpo("export", "run", "--to", "merged", "--merge", "--checkpoint", "2").ok().out
+    grpo("export", "run", "--to", "merged").refused("not empty")
+    grpo("export", "run", "--to", "half", "--merge", "--dtype", "bfloat16").ok()
+    assert "algo=grpo" in Path("merged/README.md").read_text() and not Path("merged/adapter_config.json").exists()
+
+    row = read_jsonl("run/samples/step-3.jsonl")[0]  # sampled by the policy of checkpoint 2
+    ids = json.dumps(row["prompt_ids"] + row["completion_ids"])
+    output = processes.run(
+        [sys.executable, "-c", LOAD_WITH_STOCK_LIBRARIES, ids, "an adapter", "merged", models["qwen2"]]
+    )
+    *exports, base = map(json.loads, output.stdout.splitlines())
+    tail = -len(row["logprobs"])
+    for logprobs, template, stops in exports:
+        assert logprobs[tail:] == pytest.approx(row["logprobs"], abs=1e-4)
+        assert (template, stops) == (tokenizer().chat_template, STOPS)
+    assert not torch.allclose(torch.tensor(base[0][tail:]), torch.tensor(row["logprobs"]), atol=0.01)

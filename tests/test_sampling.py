@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+from grpo_cli.config.compose import compose
+from grpo_cli.errors import RunError, UsageError
+from grpo_cli.policy.model_info import GIB, Footprint
+from grpo_cli.sampling import engines
+from grpo_cli.sampling.embedded import EmbeddedSampler, pick_tokens
+from grpo_cli.sampling.protocol import Decoding, Request
+from grpo_cli.sampling.vllm_local import plan_memory, served_rank
+from support.plain import PlainModel
+from support.tiny import NO_TEXT, STOPS, load
+
+REQUESTS = [Request([1 + n, STOPS[0], *range(10, 10 + 3 * n)], 1 + n % 4 * 2, 100 * n, 3 + 2 * n) for n in range(7)]
+
+
+def sample(policy, max_rows=64, requests=REQUESTS, temperature=0.6):
+    results = dict(EmbeddedSampler(policy, STOPS, max_rows).generate(requests, Decoding(temperature)))
+    return [results[index] for index in range(len(requests))]
+
+
+def ids(groups):
+    return [[c.ids for c in group] for group in groups]
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "llama"])
+def test_logprobs_are_the_plain_models_at_the_temperature(kind, tiny, models):
+    _, policy = load(tiny, f"model.name={models[kind]}")
+    stock = PlainModel(models[kind], policy.weights("policy"), 0.6)
+    for request, group in zip(REQUESTS, sample(policy, max_rows=5), strict=True):
+        assert len(group) == request.n
+        for c in group:
+            assert c.logprobs == pytest.approx(stock.logprobs(request.prompt_ids, c.ids)[0].tolist(), abs=5e-5)
+
+
+def test_samples_depend_on_their_seed_and_not_on_their_neighbours(tiny):
+    _, policy = load(tiny, "train.activation_checkpointing=true")
+    expected = ids(sample(policy))
+    assert all(ids(sample(policy, max_rows)) == expected for max_rows in (1, 3, 8))
+    assert ids(sample(policy, requests=REQUESTS[3:4])) == expected[3:4]
+    policy.use_layout(None)
+    assert ids(sample(policy)) == expected
+
+
+def test_each_stop_id_ends_a_response_and_the_models_own_defaults_do_not_apply(tiny):
+    [group] = sample(load(tiny)[1], requests=[Request([1, 2], 64, 0, 5)], temperature=1.0)
+    assert {c.ids[-1] for c in group if c.finish == "stop"} == set(STOPS)
+    assert all(not set(c.ids[:-1]) & set(STOPS) for c in group)
+    assert all(len(c.ids) == 5 and c.ids[-1] not in STOPS for c in group if c.finish == "length")
+    assert len({tuple(c.ids) for c in group}) > 20  # generation_config.json has top_k=1
+    assert any(NO_TEXT in c.ids for c in group)
+
+
+@pytest.mark.parametrize(
+    ("decoding", "expected"),
+    [
+        (Decoding(1.0), [0, 0.5, 0.2, 0.3]),
+        (Decoding(0.5), [0, 25 / 38, 4 / 38, 9 / 38]),
+        (Decoding(1.0, top_k=2), [0, 5 / 8, 0, 3 / 8]),
+        (Decoding(1.0, top_p=0.6), [0, 5 / 8, 0, 3 / 8]),
+        (Decoding(0.0), [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_follow_the_distribution(decoding, expected):
+    logits = torch.tensor([0, 0.5, 0.2, 0.3]).log().expand(2000, -1)
+    tokens, logprobs = pick_tokens(logits, torch.arange(2000, dtype=torch.float64) / 2000, decoding)
+    assert (tokens.bincount(minlength=4) / 2000).tolist() == pytest.approx(expected, abs=1e-3)
+    assert logprobs.isfinite().all()
+
+
+def test_an_engine_that_ignores_the_adapter_is_caught(tiny):
+    (_, policy), (_, other) = load(tiny), load(tiny)
+    engines.check_adapter_reaches(EmbeddedSampler(policy, STOPS, 8), policy, [1, 2, 3], 6)
+    with pytest.raises(RunError, match="does not follow the trainer"):
+        engines.check_adapter_reaches(EmbeddedSampler(other, STOPS, 8), policy, [1, 2, 3], 6)
+
+
+def test_auto_on_cuda_says_what_to_install(monkeypatch):
+    config = compose()
+    assert engines.engine_name(config, torch.device("cpu")) == "transformers"
+    assert engines.engine_name(config, torch.device("cuda")) == "vllm"
+    monkeypatch.setattr(engines.importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UsageError, match=r"\[vllm\]"):
+        engines.engine_name(config, torch.device("cuda"))
+
+
+def test_vllm_sleeps_only_when_both_do_not_fit():
+    sizes, settings = Footprint(15 * GIB, GIB, 8 * GIB, 56 << 10, 1024), compose().sampler.vllm
+    roomy, tight = (plan_memory(free * GIB, sizes, 1536, 256, settings) for free in (64, 30))
+    assert (roomy.sleep, roomy.cache) == (False, 256 * 1536 * (56 << 10))
+    assert (tight.sleep, tight.cache) == (True, 12 * GIB)
+    with pytest.raises(UsageError, match="no cache"):
+        plan_memory(17 * GIB, sizes, 1536, 256, settings)
+    assert [served_rank(rank) for rank in (1, 4, 32, 300)] == [1, 8, 32, 320]

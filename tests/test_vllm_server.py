@@ -1,0 +1,118 @@
+"""A real `vllm serve` on loopback."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import requests
+
+from grpo_cli.tracking.metrics import GAP
+from support import processes
+from support.processes import GRPO, started, steps_done, wait_until
+from support.runs import assert_same_step, copies
+from support.tiny import read_jsonl
+
+KEY = "a-test-key"
+
+
+class Server(contextlib.ExitStack):
+    def __init__(self, model, log):
+        super().__init__()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url, self.log = f"http://127.0.0.1:{port}", log
+        self.options = "sampler=vllm_server", f"sampler.server.urls={self.url}"
+        self.command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host=127.0.0.1", f"--port={port}"]
+        self.command += ["--enable-lora", "--max-lora-rank=8", "--logprobs-mode=processed_logprobs", f"--api-key={KEY}"]
+        self.command += ["--dtype=float32", "--enforce-eager", "--max-model-len=256", "--max-num-seqs=32"]
+        self.command += [f"--kv-cache-memory-bytes={1 << 27}", "--gpu-memory-utilization=0.1"]
+
+    def start(self):
+        environment = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+        process = self.enter_context(started(self.command, self.log, env=environment, stdout=self.log.open("a")))
+        wait_until(self.models, process)
+
+    def models(self):
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"{self.url}/v1/models", headers={"Authorization": f"Bearer {KEY}"}, timeout=60).json()[
+                "data"
+            ]
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    with Server(models["qwen2"], models.root / "server.log") as running:
+        running.start()
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def api_key(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+
+
+def assert_learnt(run):
+    metrics = read_jsonl(f"{run}/metrics.jsonl")
+    assert fmean(row["reward"] for row in metrics[-2:]) > metrics[0]["reward"] + 0.3
+    return metrics
+
+
+def test_training_learns_and_survives_the_servers_restart(server, tiny):
+    command = [
+        *GRPO,
+        "train",
+        "--config",
+        tiny,
+        *server.options,
+        "train.steps=10",
+        "train.lr=0.01",
+        "run.dir=run",
+        "--json",
+    ]
+    with started(command, "log") as trainer:
+        wait_until(lambda: steps_done("run") >= 2, trainer)
+        server.close()
+        assert steps_done("run") < 10
+        server.start()
+        output, _ = trainer.communicate(timeout=200)
+    assert json.loads(output)["status"] == "finished"
+    assert all(row[GAP] < 1e-4 for row in assert_learnt("run"))
+    assert len(server.models()) == 1 and not list(Path("run/adapters").iterdir())
+    assert KEY not in Path("run/config.yaml").read_text()
+
+
+def test_overlapped_sampling_is_one_step_stale_and_learns(server, train):
+    train(*server.options, "sampler.server.overlap=true", "train.steps=12", "eval.every=5", "run.dir=run").ok()
+    assert max(row[GAP] for row in assert_learnt("run")) > 1e-3
+    versions = [{row["adapter_version"] for row in read_jsonl(f"run/samples/step-{n}.jsonl")} for n in range(1, 13)]
+    assert versions == [{max(step - 2, 0)} for step in range(1, 13)]
+
+
+def test_sharded_ranks_give_the_ids_and_gradients_of_one(server, train, tiny):
+    options = [*server.options, "algo=ppo", "algo.kl.beta=0.1", "rollout.prompts=3", "train.updates=1"]
+    options += ["train.max_grad_norm=1e9", "train.activation_checkpointing=true", "train.micro_batch_tokens=100"]
+    train(*options, "train.steps=1", "run.dir=one").ok()
+    copies("one", "two")
+    train(*options, "run.dir=one").ok()
+    processes.run([*GRPO, "train", "--config", tiny, *options, "run.dir=two", "train.fsdp=true", "--nproc", "2"])
+    assert_same_step("one", "two", 2, ["policy", "critic"])
+
+
+def test_a_wrong_key_or_another_model_is_refused(server, train, models, monkeypatch):
+    train(*server.options, f"model.name={models['qwen3']}").refused("does not follow the trainer", code=1)
+    monkeypatch.setenv("VLLM_API_KEY", "another")
+    train(*server.options).refused("refused the API key")
+
+
+def test_retries_are_bounded_and_go_to_the_next_server(server, train):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # ours, and not listening
+        dead = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        options = "sampler=vllm_server", "sampler.server.retries=1", "train.steps=1"
+        train(*options, f"sampler.server.urls={dead}").refused("failed 2 times", "vllm serve", code=1)
+        train(*options, f"sampler.server.urls=[{dead},{server.url}]").ok()
