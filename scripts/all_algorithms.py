@@ -17,12 +17,13 @@ from grpo_cli.tracking.comparison import Run, compare, pool_runs
 from grpo_cli.tracking.run_folder import RunFolder
 
 SEED = 0
-SIZES = {"train.steps": 20, "eval.every": 1000}
-PRETRAINED = {"train.steps": 26, "algo.critic.pretrain_steps": 6}
+SIZES = {"train.steps": 12, "eval.every": 1000}
+PRETRAINED = {"train.steps": 16, "algo.critic.pretrain_steps": 4}
 SCALED = {
+    "ppo": {"train.steps": 20},
     "vc_ppo": PRETRAINED,
     "vapo": PRETRAINED,
-    "t_ppo": {"train.steps": 36, "algo.critic.pretrain_steps": 8, "algo.window": 8},
+    "t_ppo": {"train.steps": 24, "algo.critic.pretrain_steps": 6, "algo.window": 8},
 }
 
 

@@ -43,7 +43,10 @@ class Size:
 
 
 TINY = Size(300, 64, 96, 2, 4)
-REWARD = "def low_ids(completion_ids, **_):\n    return [sum(t < {half} for t in ids) / len(ids) for ids in completion_ids]\n"
+REWARD = """
+def low_ids(completion_ids, **_):
+    return [sum(token < {half} for token in ids) / len(ids) for ids in completion_ids]
+"""
 
 
 def write_model(folder: Path, size: Size) -> None:
@@ -64,7 +67,9 @@ def ragged_groups(vocabulary: int, groups: int, longest: int) -> list[Span]:
         return draw.choices(range(vocabulary), k=draw.randint(low, high))
 
     prompts = [tokens(longest // 8, longest // 3) for _ in range(groups)]
-    return [Span(group, prompt, tokens(longest // 4, longest)) for group, prompt in enumerate(prompts) for _ in range(8)]
+    return [
+        Span(group, prompt, tokens(longest // 4, longest)) for group, prompt in enumerate(prompts) for _ in range(8)
+    ]
 
 
 def padded_update(policy: Policy, spans: list[Span]) -> None:
@@ -94,7 +99,10 @@ def speed(update: Callable[[], None], tokens: int, cuda: bool) -> dict[str, floa
     if cuda:
         torch.cuda.synchronize()
     rate = round(tokens / (time.perf_counter() - start))
-    return {"tokens_per_second": rate, "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2) if cuda else None}
+    return {
+        "tokens_per_second": rate,
+        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2) if cuda else None,
+    }
 
 
 def check_paths(settings: list[str], size: Size, longest: int) -> dict[str, dict]:
@@ -121,7 +129,13 @@ def check_paths(settings: list[str], size: Size, longest: int) -> dict[str, dict
 def check_learning(settings: list[str], size: Size, scratch: Path, lr: float) -> dict[str, float]:
     (scratch / "reward.py").write_text(REWARD.format(half=size.vocab_size // 2))
     task = ["data=arithmetic", f"reward={scratch / 'reward.py'}:low_ids", "reward.correct=null", "sampler=transformers"]
-    sizes = ["rollout.prompts=4", "rollout.max_new_tokens=8", "train.steps=15", f"train.lr={lr}", "train.warmup_steps=0"]
+    sizes = [
+        "rollout.prompts=4",
+        "rollout.max_new_tokens=8",
+        "train.steps=15",
+        f"train.lr={lr}",
+        "train.warmup_steps=0",
+    ]
     train(compose([*settings, *task, *sizes, "eval.every=0", "logger.report=false", f"run.dir={scratch / 'run'}"]))
     rewards = [row["reward"] for row in read_rows(scratch / "run" / "metrics.jsonl")]
     early, late = fmean(rewards[:2]), fmean(rewards[-3:])
@@ -145,5 +159,7 @@ if __name__ == "__main__":
     if not at_tiny_size and not torch.cuda.is_available():
         sys.exit("There is no CUDA device. Add --tiny to try the logic on a CPU.")
     report = check(at_tiny_size)
-    print(json.dumps({"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"} | report, indent=2))
+    print(
+        json.dumps({"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"} | report, indent=2)
+    )
     sys.exit(0 if all(part.get("ok", True) for part in report.values()) else 1)

@@ -29,7 +29,9 @@ def page() -> str:
         for key in keys:
             allowed = ", ".join(choices(FIELDS[key].annotation))
             default = defaults[key] if isinstance(defaults[key], str) else json.dumps(defaults[key])
-            lines.append(f"| `{key}` | `{default}` | {FIELDS[key].description}{f' One of {allowed}.' * bool(allowed)} |")
+            lines.append(
+                f"| `{key}` | `{default}` | {FIELDS[key].description}{f' One of {allowed}.' * bool(allowed)} |"
+            )
         lines.append("")
     return "\n".join(lines)
 

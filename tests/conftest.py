@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import socket
 from dataclasses import dataclass
 
 import pytest
@@ -53,6 +54,14 @@ def tiny(models):
     from support.tiny import task_file
 
     return task_file(models.root, models["qwen2"])
+
+
+@pytest.fixture
+def dead_url():
+    """A port of our own that does not listen."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{closed.getsockname()[1]}"
 
 
 @dataclass

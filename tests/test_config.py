@@ -170,7 +170,8 @@ def test_sweeps_expand_as_in_hydra():
 
 
 def test_help_and_mistakes_need_no_torch():
-    script = "from grpo_cli.cli.app import run; import sys; print(run(['--help']), run(['train', 'x=1']), 'torch' in sys.modules)"
+    script = "from grpo_cli.cli.app import run; import sys\n"
+    script += "print(run(['--help']), run(['train', 'x=1']), 'torch' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert output.endswith("0 2 False\n") and "reinforce_pp" in output and "quickstart" in output
 

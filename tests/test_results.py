@@ -44,7 +44,7 @@ def test_a_report_pools_seeds_pairs_problems_and_keeps_text_as_text(train, grpo)
         .json["eval_after"]["accuracy"]
         for n in range(4)
     ]
-    slow, fast = f"sweep/train.lr=1e-6,seed=", "sweep/train.lr=0.02,seed="
+    slow, fast = "sweep/train.lr=1e-6,seed=", "sweep/train.lr=0.02,seed="
     result = grpo("report", f"{slow}0", f"{slow}1", f"{fast}0", f"{fast}1", "--json").ok().json
     assert result["differing_settings"] == {"train.lr": [1e-6, 0.02]}
     first, second = result["runs"]
@@ -66,10 +66,10 @@ def test_a_report_of_a_run_in_the_middle_of_a_write(train, grpo):
     grpo("report", "nowhere").refused("no training run")
 
 
-def test_wandb_is_one_run_across_resumes_and_never_asks_to_log_in(train, monkeypatch, tmp_path):
+def test_wandb_is_one_run_across_resumes_and_never_asks_to_log_in(train, monkeypatch, tmp_path, dead_url):
     for name in ("HOME", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("WANDB_BASE_URL", dead_url)
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     train("logger=wandb", "run.dir=run", "eval.every=2").ok()
     assert "no key" in train("logger=wandb", "logger.wandb.mode=online", "run.dir=run", "train.steps=3").ok().err

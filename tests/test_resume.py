@@ -67,7 +67,7 @@ def test_signals_save_the_last_whole_step(train, tiny):
     train(*options, "run.dir=whole").ok()
     command = ["train", "--config", tiny, *options, "run.dir=run"]
     stops = [
-        (DECODE, 13, signal.SIGTERM),
+        (DECODE, 18, signal.SIGTERM),
         (APPLY, 6, signal.SIGUSR1),
         (SYNC, 5, signal.SIGINT),
         (EVALUATE, 1, signal.SIGTERM),

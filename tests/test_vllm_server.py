@@ -15,7 +15,7 @@ from grpo_cli.tracking.metrics import GAP
 from support import processes
 from support.processes import GRPO, started, steps_done, wait_until
 from support.runs import assert_same_step, copies
-from support.tiny import read_jsonl
+from support.tiny import build_model, read_jsonl
 
 KEY = "a-test-key"
 
@@ -104,15 +104,14 @@ def test_sharded_ranks_give_the_ids_and_gradients_of_one(server, train, tiny):
 
 
 def test_a_wrong_key_or_another_model_is_refused(server, train, models, monkeypatch):
-    train(*server.options, f"model.name={models['qwen3']}").refused("does not follow the trainer", code=1)
+    train(*server.options, f"model.name={models['qwen3']}").refused("could not load the adapter")
+    other = build_model(Path("other"), "qwen2", rms_norm_eps=1.0)
+    train(*server.options, f"model.name={other}").refused("does not follow the trainer", code=1)
     monkeypatch.setenv("VLLM_API_KEY", "another")
     train(*server.options).refused("refused the API key")
 
 
-def test_retries_are_bounded_and_go_to_the_next_server(server, train):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))  # ours, and not listening
-        dead = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        options = "sampler=vllm_server", "sampler.server.retries=1", "train.steps=1"
-        train(*options, f"sampler.server.urls={dead}").refused("failed 2 times", "vllm serve", code=1)
-        train(*options, f"sampler.server.urls=[{dead},{server.url}]").ok()
+def test_retries_are_bounded_and_go_to_the_next_server(server, train, dead_url):
+    options = "sampler=vllm_server", "sampler.server.retries=1", "train.steps=1"
+    train(*options, f"sampler.server.urls={dead_url}").refused("failed 2 times", "vllm serve", code=1)
+    train(*options, f"sampler.server.urls=[{dead_url},{server.url}]").ok()

@@ -39,7 +39,9 @@ def count(useful_share: float, adaptive: bool) -> str:
 
 
 if __name__ == "__main__":
-    print("| Useful groups | Adaptive: rounds a step | tokens a kept group | Fixed: rounds a step | tokens a kept group |")
+    print(
+        "| Useful groups | Adaptive: rounds a step | tokens a kept group | Fixed: rounds a step | tokens a kept group |"
+    )
     print("|---|---|---|---|---|")
     for share in (0.3, 0.5, 0.7, 0.9):
         print(f"| {share:.0%} | {count(share, True)} | {count(share, False)} |")

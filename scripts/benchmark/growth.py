@@ -28,10 +28,14 @@ def with_vocabulary(source: str, scratch: Path) -> None:
     AutoModelForCausalLM.from_config(config).save_pretrained(scratch / "model")
     AutoTokenizer.from_pretrained(Work.model).save_pretrained(scratch / "model")
     questions = write_questions(source, 4, scratch / "questions.jsonl")
-    print("| Response tokens | train.micro_batch_tokens | Peak memory, GiB | Their logits alone, GiB |\n|---|---|---|---|")
+    print(
+        "| Response tokens | train.micro_batch_tokens | Peak memory, GiB | Their logits alone, GiB |\n|---|---|---|---|"
+    )
     for prompts, limit in (4, 1024), (16, 1024), (16, 8192):
         work = Work(str(scratch / "model"), prompts, max_new_tokens=64)
-        run = run_ours(work, questions, scratch / f"{prompts}-{limit}", f"train.micro_batch_tokens={limit}", "sampler.max_rows=32")
+        run = run_ours(
+            work, questions, scratch / f"{prompts}-{limit}", f"train.micro_batch_tokens={limit}", "sampler.max_rows=32"
+        )
         tokens = run.steps[0]["tokens"]
         print(f"| {tokens:,} | {limit:,} | {run.peak_gib:.2f} | {tokens * config.vocab_size * 4 / 2**30:.2f} |")
 

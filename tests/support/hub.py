@@ -44,7 +44,8 @@ def serve_hub(repositories, cache):
         def answer(self):
             form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
             reply = _reply(repositories, urlparse(self.path), form)
-            body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            content = {"error": reply} if isinstance(reply, str) else reply
+            body = reply if isinstance(reply, bytes) else json.dumps(content).encode()
             self.send_response(404 if isinstance(reply, str) else 200)
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
             for name, value in (headers | ({"X-Error-Code": reply} if isinstance(reply, str) else {})).items():

@@ -49,6 +49,8 @@ def build_model(folder, kind, **changes):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+    if kind == "qwen2":  # vLLM takes its head size from the hidden size
+        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     traps = {"vocab_size": VOCABULARY, "attention_dropout": 0.1, "eos_token_id": TURN_END, "bos_token_id": None}
     config = AutoConfig.for_model(kind, **sizes | traps | changes, initializer_range=0.08, tie_word_embeddings=False)
     model, words = AutoModelForCausalLM.from_config(config), tokenizer(bos=kind == "llama")

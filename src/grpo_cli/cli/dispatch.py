@@ -60,7 +60,9 @@ class Invocation:
         run = self._run_folder
         if self.checkpoint and not run:
             raise UsageError("--checkpoint picks one of a run's checkpoints. Name the run folder first.")
-        base = from_file(run.config_file) if run and self.completions else run and _run_layer(run, self.checkpoint)
+        base = None
+        if run:
+            base = from_file(run.config_file) if self.completions else _run_layer(run, self.checkpoint)
         config = compose(self._overrides, self.files, self.config_dirs, base)
         if self.command == "train":
             check_training(config)
@@ -122,7 +124,8 @@ class Invocation:
             "--min-accuracy": self.min_accuracy,
         }
         given = [f"{name}={value}" for name, value in [*options, *single.items()] if value is not None]
-        return [self.command, *self.arguments, *given, f"--nproc={self.nproc}", *["--dry-run"] * self.dry_run]
+        flags = [f"--nproc={self.nproc}"] * (self.nproc > 1) + ["--dry-run"] * self.dry_run
+        return [self.command, *self.arguments, *given, *flags]
 
 
 def _run_layer(run: RunFolder, checkpoint: str | None) -> Layer:

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 def on_ranks(arguments: list[str], count: int) -> Result:
     """torchrun runs in this process, where it forwards the signals. It picks a free port on loopback."""
     from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import ChildFailedError, SignalException  # isort: skip
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     options = [

@@ -97,7 +97,7 @@ def _refusals(config: Config) -> Iterator[str]:
     if algo.collector == "windowed" and not algo.has_critic:
         yield "An unfinished window has no reward, so algo.collector=windowed needs a critic: algo.advantage=gae."
     if algo.collector == "windowed" and algo.overlong.mask:
-        yield "Earlier windows train before a response is cut off, so it cannot be masked. Set algo.overlong.mask=false."
+        yield "Windows train before a response is cut off, so it cannot be masked. Set algo.overlong.mask=false."
     if algo.rescale and algo.has_critic:
         yield "algo.rescale makes up for tied groups, which a critic does learn from. Set algo.rescale=false."
     if algo.rescale and algo.whiten:
@@ -105,7 +105,7 @@ def _refusals(config: Config) -> Iterator[str]:
     if algo.kl.beta and algo.kl.placement == "reward" and (not algo.has_critic or algo.collector == "windowed"):
         yield "A KL term in the reward needs a critic and whole responses. Set algo.kl.placement=loss."
     if algo.nll and config.reward.correct is None:
-        yield "algo.nll trains on correct responses, but reward.correct is null. Name a reward there, or set algo.nll=0."
+        yield "algo.nll trains on correct responses, but reward.correct is null. Name a reward, or set algo.nll=0."
     on_server = config.sampler.engine == "vllm_server"
     if config.train.fsdp and not on_server:
         yield "train.fsdp leaves no rank with a whole model to sample from. Add sampler=vllm_server."

@@ -66,7 +66,7 @@ def csv_rows(path: Path, encoding: str, names: Collection[str]) -> Iterator[tupl
             elif len(cells) < needed or "".join(cells[needed:]).strip():
                 raise UsageError(
                     f"{path}, row {line + skipped} has {len(cells)} cells, and the header has {needed}.\n"
-                    f"Put a cell that holds {delimiter!r} or a line break in double quotes, and remove notes and totals."
+                    f"Put a cell with {delimiter!r} or a line break in double quotes, and remove notes and totals."
                 )
             else:
                 yield line + skipped, dict(zip(header[:needed], cells, strict=False))

@@ -154,12 +154,12 @@ def _parse(problem: Problem, columns: Columns, settings: Data) -> None:
 def _messages(value: Any, place: str) -> Messages:
     turns = []
     for turn in value if isinstance(value, list) else [None]:
-        content = turn.get("content") if isinstance(turn, dict) else None
+        role, content = (turn.get("role"), turn.get("content")) if isinstance(turn, dict) else (None, None)
         if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
             content = "".join(part["text"] for part in content)
-        if not isinstance(content, str) or not isinstance(turn.get("role"), str):
+        if not isinstance(content, str) or not isinstance(role, str):
             raise UsageError(f'{place}: a prompt is text, or a list of {{"role": ..., "content": text}} turns.')
-        turns.append({"role": turn["role"], "content": content})
+        turns.append({"role": role, "content": content})
     return turns
 
 

@@ -56,6 +56,7 @@ class Prompter:
     def longer_than(self, problem: Problem, limit: int) -> bool:
         """A token is at least a byte, so most prompts need no tokenising."""
         prompt = problem.prompt
+        roles: tuple[str, ...]
         if isinstance(prompt, str):
             roles, size = (), len(prompt.encode())
         else:

@@ -54,7 +54,8 @@ def plan(command: str, config: Config, prepared: Prepared, device: torch.device)
 def _batch_sentence(command: str, config: Config, prepared: Prepared, micro_batch_tokens: int) -> str:
     rollout, steps = config.rollout, config.train.steps
     if command == "eval":
-        return f"{len(prepared.eval)} problems x {config.eval.samples} responses of up to {config.eval_max_new_tokens} tokens."
+        responses = f"{config.eval.samples} responses of up to {config.eval_max_new_tokens} tokens"
+        return f"{len(prepared.eval)} problems x {responses}."
     sampling = (
         f"{rollout.prompts} prompts x {rollout.group_size} = {rollout.prompts * rollout.group_size} responses "
         f"of up to {rollout.max_new_tokens} tokens"

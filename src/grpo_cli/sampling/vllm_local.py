@@ -105,7 +105,6 @@ class VllmSampler:
             self.llm = vllm.LLM(
                 config.model.name,
                 dtype=str(policy.dtype).removeprefix("torch."),
-                skip_tokenizer_init=True,
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # the default ignores the temperature
                 max_model_len=sequence,

@@ -52,7 +52,7 @@ class WandbLog:
             with self._guarded():
                 self._start(config, folder, identity, "offline")
 
-    def _start(self, config: Config, folder: RunFolder, identity: str, mode: str) -> None:
+    def _start(self, config: Config, folder: RunFolder, identity: str, mode: Any) -> None:
         import wandb
 
         wandb.teardown()  # a failed start leaves its mode behind

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -98,7 +99,8 @@ def estimate(rollout: Rollout, step: int, config: Config, passes: Passes) -> Pla
 
 def group_advantages(groups: list[Group], algo: Algo) -> list[tuple[Completion, float]]:
     """Each scored response with its advantage within its group; none where a critic gives the advantages."""
-    function, pairs = parts.group_advantage(algo), []
+    function = parts.group_advantage(algo)
+    pairs: list[tuple[Completion, float]] = []
     useful = sum(len(group.scored) for group in groups if not group.tied)
     alpha = sum(len(group.scored) for group in groups) / max(useful, 1) if algo.rescale else 1.0
     for group in groups:
@@ -147,8 +149,8 @@ def _split_by_budget(rows: list[Row], budget: int, updates: int, seed: int) -> l
     shuffled = random.Random(seed).sample(rows, len(rows))
 
     def cut(row: Row, tokens: int) -> Row:
-        tensors = {name: value[:tokens] for name, value in vars(row).items() if isinstance(value, Tensor)}
-        return Row(**vars(row) | tensors | {"span": replace(row.span, ids=row.span.ids[:tokens])})
+        tensors: dict[str, Any] = {name: v[:tokens] for name, v in vars(row).items() if isinstance(v, Tensor)}
+        return replace(row, span=replace(row.span, ids=row.span.ids[:tokens]), **tensors)
 
     filled = fill_budgets([len(row.span) for row in shuffled], budget, updates)
     return [[cut(shuffled[index], tokens) for index, tokens in update] for update in filled]
