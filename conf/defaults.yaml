@@ -35,6 +35,7 @@ data:
   eval: null
   prompt_column: null
   answer_column: null
+  raw_answer: false
   system_prompt: null
   instruction: null
   chat_template: true

@@ -63,6 +63,8 @@ FORMS = {
     "list.json": json.dumps(ROWS, indent=2),
     "list.jsonl": json.dumps(ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "pandas.json": json.dumps({key: {str(n): row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}),
+    "pandas_split.json": json.dumps({"columns": list(ROWS[0]), "index": [0, 1, 2, 3], "data": PAIRS}),
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
 }
 
@@ -94,6 +96,9 @@ SHAPES = {
         ("{Q} ${x}", r"\frac{1}{2}"),
     ),
     "math_bare_box": ({"problem": "Q", "solution": r"So $\boxed 9$."}, ("Q", "9")),
+    "math_two_boxes": ({"problem": "Q", "solution": r"$x=\boxed{2}$ or $x=\boxed{3}$"}, ("Q", "2, 3")),
+    "verl_through_pandas": ({key: str(value) for key, value in VERL.items()}, (CHAT, "-7")),
+    "test_cases": ({"prompt": "Q", "ground_truth": '["#### 1"]'}, ("Q", '["#### 1"]')),
     "math_500": ({"problem": "Q", "solution": r"\boxed{1}", "answer": r"\pi", "level": 2}, ("Q", r"\pi")),
     "aime": ({"Problem": "Q", "Answer": 27.0}, ("Q", "27.0")),
     "verl_and_dapo": (VERL, (CHAT, "-7")),
@@ -127,6 +132,15 @@ def test_columns_can_be_named_and_an_answer_can_be_absent():
     assert pairs(source, prompt_column="Frage", needs_answer=False) == [("Q", None)]
 
 
+def test_an_answer_can_stay_raw_and_a_float32_stays_short():
+    source = write_jsonl("a.jsonl", [{"question": "Q", "answer": "3+4\n#### 7"}, {"question": "R", "answer": 7}])
+    assert pairs(source, raw_answer=True) == [("Q", "3+4\n#### 7"), ("R", 7)]
+    pyarrow.parquet.write_table(
+        pyarrow.table({"question": ["Q"], "answer": pyarrow.array([0.1], "float32")}), "a.parquet"
+    )
+    assert pairs("a.parquet") == [("Q", "0.1")]
+
+
 def test_a_final_assistant_turn_is_never_guessed():
     reply = {"role": "assistant", "content": "4"}
     source = write_jsonl("a.jsonl", [{"messages": [*CHAT, reply], "solution": "5"}])
@@ -140,13 +154,14 @@ BROKEN = {
     "german.csv": ("id,Frage,Lösung\n1,a,b\n", "data.prompt_column=Frage data.answer_column=Lösung"),
     "two.csv": ("question,prompt,answer\na,b,c\n", "several columns that could be the prompt"),
     "golds.csv": ("question,label,answer\na,b,c\n", "several columns that could be the answer"),
+    "headless.csv": ("What is 1+1?,2\nWhat is 2+2?,4\n", "not a header"),
     "twice.csv": ("question,answer,Answer\na,b,c\n", "two columns called answer"),
     "ragged.csv": ("question,answer\na,1\nb,c,2\n", "row 3 has 3 cells"),
     "quote.csv": ('question,answer\na,1\n"b,2\nc,3\n', "row 3 is not valid CSV"),
     "empty.csv": ("", "no rows"),
     "mixed.csv": ("question,answer\né,1\n".encode() + b"\xe9,2\n", "row 3 is not UTF-8"),
     "book.csv": (b"PK\x03\x04", "spreadsheet"),
-    "cut.jsonl": ('{"question": "a", "answer": 1}\n{"question": "b', "row 2 is not valid JSON"),
+    "cut.jsonl": ('{"question": "a", "answer": 1}\n{"question": "b', "line 2 is not valid JSON"),
     "escape.jsonl": ('{"question": "\\sqrt{2}", "answer": 1}', "doubled"),
     "list.jsonl": ("[1, 2]", "row 1 is no object"),
     "half.jsonl": ('{"question": "\\ud800", "answer": 1}', "half of a Unicode"),

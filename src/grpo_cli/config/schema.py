@@ -190,6 +190,8 @@ class Data(Section):
     """The prompt's column or dotted path; null finds it by its name."""
     answer_column: str | None
     """The answer's column or dotted path; null finds it by its name."""
+    raw_answer: bool
+    """Give rewards the answer's cell as it is, with its type, not the final answer in it as text."""
     system_prompt: str | None
     """A system turn for prompts that have none."""
     instruction: str | None

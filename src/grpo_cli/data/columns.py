@@ -1,5 +1,7 @@
 """Finds the prompt's and the answer's column, by their usual names or by the user's."""
 
+import ast
+import contextlib
 import json
 import re
 from dataclasses import dataclass
@@ -38,12 +40,11 @@ def header_names(settings: Data) -> set[str]:
 
 
 def structured(value: Any, opening: str) -> Any:
-    """A structure that a conversion to CSV left as JSON text."""
+    """A structure that a conversion to CSV left as text: JSON, or Python's own form, as pandas writes it."""
     if isinstance(value, str) and value.startswith(opening):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            return value
+        for parse in (json.loads, ast.literal_eval)[: 1 + value.startswith(("[{'", "{'"))]:
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
     return value
 
 
@@ -87,9 +88,8 @@ def choose_columns(row: dict[str, Any], file: str, settings: Data, needs_answer:
         )
 
     prompts = find("prompt", settings.prompt_column, (PROMPT_NAMES,), [_resolve(row, settings.answer_column or "")])
-    context = None
-    if [plain_name(path[0]) for path in prompts] == ["input", "instruction"]:
-        context = prompts.pop(0)
+    context = _resolve(row, "input") if prompts and plain_name(prompts[-1][0]) == "instruction" else None
+    prompts = [path for path in prompts if path != context]
     if len(prompts) > 1:
         raise ask("prompt", prompts)
     answers = find("answer", settings.answer_column, ANSWER_NAMES, list(prompts))
@@ -104,5 +104,7 @@ def choose_columns(row: dict[str, Any], file: str, settings: Data, needs_answer:
         advice = f"Name {'them' if len(missing) > 1 else 'it'} with {example}"
         if missing == ["answer"] and isinstance(value_at(row, prompts[0]), list):
             advice += ", or take the final assistant turn with data.last_assistant=answer"
+        if any(name.strip().isdigit() or name.endswith("?") for name in row):
+            advice = "That looks like a problem, not a header. Add a first row such as: question,answer"
         raise UsageError(f"{file} has no {' or '.join(missing)} column. {listing}\n{advice}")
     return Columns(prompts[0], answers[0] if len(answers) == 1 else None, context)

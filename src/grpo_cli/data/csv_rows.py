@@ -74,5 +74,7 @@ def csv_rows(path: Path, encoding: str, names: Collection[str]) -> Iterator[tupl
         line, cause = error.args
         if "field limit" in cause:
             raise too_large(f"{path}, row {line + skipped}") from None
-        advice = 'Close each quote, and write a quote inside a cell as "".'
-        raise UsageError(f"{path}, row {line + skipped} is not valid CSV: {cause}. {advice}") from None
+        advice = 'Put a cell that holds a quote in quotes, and double that quote: "say ""hi""".'
+        raise UsageError(
+            f"{path}, row {line + skipped} is not valid CSV: {cause.replace(chr(9), 'tab')}. {advice}"
+        ) from None

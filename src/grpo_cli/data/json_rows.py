@@ -1,6 +1,7 @@
 """Rows from JSON Lines and JSON."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ class WrittenFloat(float):
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
-        raise ValueError("a key is given twice")
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]} is given twice in a row")
     return row
 
 
@@ -56,9 +57,9 @@ def _parse(text: str, path: Path, first_row: int) -> Any:
     except json.JSONDecodeError as error:
         advice = " A backslash must be doubled in JSON." * ("escape" in error.msg)
         row = first_row + error.lineno - 1
-        raise UsageError(f"{path}, row {row} is not valid JSON: {error.msg} (column {error.colno}).{advice}") from None
+        raise UsageError(f"{path}, line {row} is not valid JSON: {error.msg} (column {error.colno}).{advice}") from None
     except ValueError as error:
-        raise UsageError(f"{path}, from row {first_row}, is not valid JSON: {error}.") from None
+        raise UsageError(f"{path}, from line {first_row}, is not valid JSON: {error}.") from None
     except RecursionError:
         raise _too_deep(f"{path}, row {first_row}") from None
 
@@ -90,6 +91,13 @@ def _rows_of(document: Any, path: Path) -> list[Any]:
     """A list of rows, a mapping around one, a mapping of equally long columns, or a single row."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):  # pandas' "split"
+        return [
+            dict(zip(map(str, document["columns"]), r, strict=False)) if isinstance(r, list) else r
+            for r in document["data"]
+        ]
+    if all(isinstance(cells, dict) and all(map(str.isdigit, cells)) for cells in document.values()):  # and its default
+        document = {name: list(cells.values()) for name, cells in document.items()}
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
     tables = [key for key, value in lists.items() if isinstance(value[0], dict) and key not in PROMPT_NAMES]
     if len(tables) > 1:

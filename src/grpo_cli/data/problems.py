@@ -22,8 +22,10 @@ from grpo_cli.records import Messages, Problem
 log = logging.getLogger(__name__)
 
 # What \frac, \boxed, \times and \right become when JSON is written with single backslashes.
-_LOST_BACKSLASH = re.compile("[\b\f]|\t(?:imes|ext|heta|an\\b)|\r(?:ight|ho\\b)")
+_LOST_BACKSLASH = re.compile("[\b\f]|\t(?:imes|ext|heta|riangle|(?:an|o)\\b)|\r(?:ight|ho\\b)|\neq\\b")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_BETWEEN_PARTS = re.compile(r"(?:[\s$,]|and|or|[a-z] ?=){0,16}")  # boxes that are one answer together
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d{1,2}")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
 
 
@@ -120,6 +122,9 @@ def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, 
         else:
             seen.add(identity)
             loaded.problems.append(problem)
+    commas = [p.row for p in loaded.problems[:1000] if isinstance(p.answer, str) and _DECIMAL_COMMA.fullmatch(p.answer)]
+    if commas:
+        log.warning("%s, row %d: an answer like 4,5 is a list. Write a decimal as 4.5.", loaded.source, commas[0])
     if mangled:
         log.warning(
             "%s: %d rows hold control characters (first, row %d). In JSON, write \\frac as \\\\frac.",
@@ -130,7 +135,7 @@ def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, 
 def _parse(problem: Problem, columns: Columns, settings: Data) -> None:
     prompt = value_at(problem.columns, columns.prompt)
     answer = value_at(problem.columns, columns.answer) if columns.answer else None
-    if isinstance(prompt, str) and prompt.startswith("[") and '"role"' in prompt:
+    if isinstance(prompt, str) and prompt.startswith("[") and "role" in prompt:
         prompt = structured(prompt, "[")
     if isinstance(prompt, list | dict):
         problem.prompt = _messages(prompt, problem.place)
@@ -148,7 +153,7 @@ def _parse(problem: Problem, columns: Columns, settings: Data) -> None:
         problem.prompt = str(prompt).strip() if settings.chat_template else str(prompt)
         if columns.context and (context := value_at(problem.columns, columns.context)):
             problem.prompt += f"\n\n{context}"
-    problem.answer = final_gold(answer)
+    problem.answer = answer if settings.raw_answer else final_gold(answer)
 
 
 def _messages(value: Any, place: str) -> Messages:
@@ -170,8 +175,15 @@ def final_gold(value: Any) -> Any:
     if value is None or value != value:
         return None
     text = (value.text if isinstance(value, WrittenFloat) else str(value)).strip()
+    if isinstance(structured(text, "[" if text[:1] == "[" else "{"), list | dict):
+        return text  # such as test cases, for a user's reward
     if "####" in text and "\n" not in (marked := text.rpartition("####")[2].strip()):
         return (marked.replace(",", "") if _THOUSANDS.fullmatch(marked) else marked) or None
     if "box" in text and (found := list(boxes(text))) and found[-1][2] is not None:
-        return found[-1][2].strip() or None
+        parts = [found[-1][2].strip()]
+        for (_, end, content), (start, _, _) in reversed(list(itertools.pairwise(found))):
+            if not _BETWEEN_PARTS.fullmatch(text, end, start):
+                break
+            parts.insert(0, str(content).strip())
+        return ", ".join(dict.fromkeys(parts)) or None
     return text or None

@@ -60,8 +60,14 @@ def _file_rows(path: Path, encoding: str | None, names: Collection[str]) -> Rows
 
 
 def _arrow_rows(batches: Iterable[Any], name: str) -> Rows:
+    import pyarrow
+
     number = 0
     for batch in batches:
+        # Through text: widened, a float32 of 0.1 would be 0.10000000149.
+        for place, column in enumerate(batch.columns):
+            if column.type == pyarrow.float32():
+                batch = batch.set_column(place, batch.schema.names[place], column.cast("string").cast("float64"))
         for place, row in enumerate(batch.to_pylist()):
             number += 1
             # Rows share one schema, so one tells the nesting. Only a large batch can hold a large row.

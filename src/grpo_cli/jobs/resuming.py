@@ -30,7 +30,7 @@ def code_hashes(config: Config) -> list[dict[str, str]]:
 
 def check_same_run(folder: RunFolder, config: Config, facts: dict[str, Any]) -> None:
     before, now, info = (
-        flatten(yaml.safe_load(folder.config_file.read_text())),
+        flatten(yaml.safe_load(folder.config_file.read_text(encoding="utf-8"))),
         resolved_settings(config),
         folder.info(),
     )

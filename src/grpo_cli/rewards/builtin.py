@@ -41,7 +41,8 @@ def math(response: Completion, answer: Any, config: Config) -> Verdict:
 def exact(response: Completion, answer: Any, config: Config) -> Verdict:
     """The whole response after any thinking, or its marked answer, is the answer, letter for letter."""
     whole, found = after_reasoning(response.text).strip(), final_answer(response.text, response.finish == "stop")
-    given = found.text if found and found.marked and whole not in _golds(answer) else whole
+    given = found.written if found and found.marked and whole not in _golds(answer) else whole
+    given = given if given in _golds(answer) else given.removesuffix(".")
     return Verdict(float(given in _golds(answer)), bool(given), given or None)
 
 
@@ -50,7 +51,7 @@ _LETTER = re.compile(r"(?i:option |choice )?\(?([A-J]|[a-j](?=\)|$))(?:$|[).:]|(
 
 def _letter(text: str) -> str | None:
     match = _LETTER.fullmatch(normalise(text[:400]))
-    hedges = match and re.search(r"^\W*[A-J]\W*$|(?:\bor|\band|[,/]) ?\(?[A-J]\b|\s\(?[A-J]\)", match[2])
+    hedges = match and re.search(r"^\W*[A-J]\W*$|(?i:\bor|\band|maybe|[,/]) ?\(?[A-J]\b|\s\(?[A-J][).]", match[2])
     return match[1].upper() if match and not hedges else None
 
 
@@ -59,7 +60,8 @@ def choice(response: Completion, answer: Any, config: Config) -> Verdict:
     text = after_reasoning(response.text).strip()
     found = final_answer(text, response.finish == "stop")
     stated = re.findall(r"(?i:answer is):?\s*([^\n]{1,200})", text)
-    letter = (found and _letter(found.text)) or _letter(stated[0] if len(set(stated)) == 1 else text)
+    letter = _letter(found.written) if found else None
+    letter = letter or _letter(stated[0] if len(set(stated)) == 1 else text)
     return Verdict(float(letter is not None and letter in map(_letter, _golds(answer))), letter is not None, letter)
 
 

@@ -11,13 +11,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from grpo_cli.config.schema import Config
-from grpo_cli.data.columns import plain_name, structured
+from grpo_cli.data.columns import plain_name, structured, value_at
 from grpo_cli.errors import UsageError, shorten
 from grpo_cli.plugins import load_function
 from grpo_cli.records import Completion, Problem
 from grpo_cli.rewards.builtin import BUILT_IN, NEED_ANSWER, Verdict
 from grpo_cli.rewards.equivalence import symbolic_judge
 
+_VERL_ANSWER = ("reward_model", "ground_truth")
 _ANSWER_KEYWORDS = ("answer", "solution", "ground_truth")
 
 
@@ -31,18 +32,21 @@ class Call:
 class LoadedReward:
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config
-        self.needs_answer = name in NEED_ANSWER
+        self.needs_answer, self.is_verl = name in NEED_ANSWER, False
         if name == "math":
             symbolic_judge()  # its import must not count against a response's time limit
         if name not in BUILT_IN:
             self.function = load_function(name)
             self.parameters = inspect.signature(self.function).parameters
             self.needs_answer = any(keyword in self.parameters for keyword in _ANSWER_KEYWORDS)
+            # By name too, since a decorator may hide the parameters.
+            named_so = name.endswith("compute_score") and "completions" not in self.parameters
+            self.is_verl = "solution_str" in self.parameters or named_so
 
     def __call__(self, call: Call) -> list[Verdict]:
         if self.name in BUILT_IN:
             return [BUILT_IN[self.name](response, call.problem.answer, self.config) for response in call.responses]
-        if "solution_str" in self.parameters:
+        if self.is_verl:
             return [_verdict(self._invoke(_verl_keywords(call.problem, response))) for response in call.responses]
         logged: dict[str, list[Any]] = {}
         results = self._invoke(self._trl_keywords(call, logged))
@@ -62,12 +66,13 @@ class LoadedReward:
         cells |= {plain_name(name): value for name, value in problem.columns.items()} | problem.columns
         if problem.answer is not None:
             cells["answer"] = problem.answer
+        steps, done = self.config.train.steps, max(call.step - 1, 0)
         chat = not isinstance(problem.prompt, str)
         return {name: [value] * count for name, value in cells.items() if name != "prompt"} | {
             "prompts": [problem.prompt] * count,
             "completions": [[{"role": "assistant", "content": text}] for text in texts] if chat else texts,
             "completion_ids": [response.ids for response in call.responses],
-            "trainer_state": SimpleNamespace(global_step=max(call.step - 1, 0), max_steps=self.config.train.steps),
+            "trainer_state": SimpleNamespace(global_step=done, max_steps=steps, epoch=None),
             "log_extra": lambda column, values: logged.update({column: list(values)}),
             "log_metric": lambda name, value: logged.update({name: [value] * count}),
         }
@@ -96,7 +101,7 @@ def _verl_keywords(problem: Problem, response: Completion) -> dict[str, Any]:
     return {
         "data_source": problem.source,
         "solution_str": response.text,
-        "ground_truth": problem.answer,
+        "ground_truth": problem.answer if (own := value_at(problem.columns, _VERL_ANSWER)) is None else own,
         "extra_info": structured(problem.columns.get("extra_info"), "{") or problem.columns,
     }
 

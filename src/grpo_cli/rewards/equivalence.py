@@ -13,22 +13,27 @@ from grpo_cli.latex import closing_brace
 MAX_ANSWER_CHARACTERS = 400
 
 _SYMBOLS = {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm ", "⁄": "/"}
-_SCALES = "hundred|thousand|million|billion|trillion|pi|or|and|not|sqrt|squared|cubed|sin|cos|tan|log|ln"
-_TEXT = r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox)\s*"
+_NOT_UNITS = (
+    "(?i:(?:hundred|thousand|million|billion|trillion|dozen|third|fourth|quarter|fifth|sixth|eighth|tenth)s?"
+    "|half|halves|and|not|sqrt|squared|cubed|sin|cos|tan|log|exp)"
+)
+_UNIT_WORD = rf"(?!{_NOT_UNITS}\b)(?:(?:[a-z]-)?[A-Za-z]{{3,}}|[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|yd|sq|of|[mgshlL]|[\u4e00-\u9fff]+)"
 _REWRITES = [
-    (r"\\(?:left|right|displaystyle)(?![a-z])|\\[!()\[\]]|\*\*|\\?\$|[€£]", ""),
+    (r"\\(?:left|right|displaystyle)(?![a-z])|\\[!()\[\]]|\*\*|\\?\$|[€£₹¥]", ""),
     (r"\\[dt]frac", r"\\frac"),
     (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
     (r"\{,\}", ","),
-    (r"\^\s*\{?\\circ\}?|°", ""),
     (r"\\%", "%"),
     (r"√\s*(\d+)", r"\\sqrt{\1}"),
     (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
-    # A unit after a number, unless it is a constant or changes the number's size.
-    (rf"(?<=[\d}}])\s*{_TEXT}\{{\s*(?!(?:{_SCALES}|[ei])\b)[A-Za-z][A-Za-z ./]*\}}(?:\^\{{?\d\}}?)?\s*$", ""),
-    (rf"{_TEXT}\{{([^{{}}]*)\}}", r" \1 "),
-    (rf"(?<=\d)(?:\s+(?!(?:{_SCALES})\b)[A-Za-z]{{2,}})+[\s.]*$", ""),
+    (r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox|boldsymbol)\s*\{([^{}]*)\}", r" \1 "),
     (r"\s+", " "),
+    (r"(?:\^ ?\{?\\circ\}?|°)(?: ?[CF]\b)?", ""),
+    # Units after a number. A letter that touches it is a variable, as are two letters that are no unit.
+    (
+        rf"(?<=[\d}}])(?: |(?=[ckm][mg]\b|[\u4e00-\u9fff])){_UNIT_WORD}(?:[ /]{_UNIT_WORD}){{0,4}} ?(?:\^\{{?\d\}}?)?[ .]*$",
+        "",
+    ),
 ]
 _DECIMAL = r"(?:\d{1,3}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _RATIONAL = re.compile(
@@ -37,7 +42,10 @@ _RATIONAL = re.compile(
     rf"|(?P<plain>{_DECIMAL})(?: ?/ ?(?P<divisor>{_DECIMAL}))?)"
     r"(?:(?:[eE]| ?\\(?:times|cdot) ?10\^\{?)(?P<exponent>[-+]?\d{1,3})\}?)? ?(?P<percent>%?)"
 )
-_ASSIGNMENT = re.compile(r"(?:\\?[A-Za-z]+(?:_\{?\w+\}?)?(?:\([a-z]\))? ?(?:=|\\in\b)|[\d\s+*/().-]+=)(?P<value>[^=]+)")
+_ASSIGNMENT = re.compile(
+    r"(?:(?:\\?[A-Za-z]+(?:_\{?\w+\}?)?(?:\([a-z]\))?|\([a-z, ]+\)) ?(?:=|\\in\b)"
+    r"|(?:[\d\s+*/().-]|\\times|\\cdot|\\div)+=)(?P<value>[^=]+)"
+)
 _SUM = re.compile(r"(?:[\d\s+*/().-]|\\times|\\cdot|\\div)+")
 _SEPARATOR = re.compile(r"[({\[]|[)}\]]|[,;]|\bor\b|\band\b")
 
@@ -79,8 +87,9 @@ def is_readable(gold: str) -> bool:
     if len(gold) > MAX_ANSWER_CHARACTERS or closing_brace(f"{{{gold}}}", 0) != len(gold) + 1:
         return False
     text = normalise(gold)
-    words = re.findall(r"(?<![\\A-Za-z{])[A-Za-z]{2,}", text)
-    return text.casefold() not in ("", "nan", "null", "n/a", "#n/a", "?", "-") and len(words) < 6
+    words = len(re.findall(r"(?<![\\A-Za-z{])[A-Za-z]{2,}", gold))
+    is_working = words >= 6 or (words >= 3 and "=" in text and gold.endswith("."))
+    return not is_working and not re.fullmatch(r"|nan|null|none|n/?a|tbd|[?-]|#[a-z/0]+[!?]?", text.casefold())
 
 
 def equivalent(answer: str, gold: str) -> bool:
@@ -117,7 +126,14 @@ def _same(answer: str, gold: str) -> bool:
         return answer.casefold() == gold.casefold()
     if numbers[1] is not None and _SUM.fullmatch(answer) and not re.fullmatch(r"\([^()+*]*\)", answer):
         return False  # repeating the question's sum is not answering it
-    return symbolic_judge()(answer, gold)
+    if re.search(r"\d_", answer + gold):  # Math-Verify would drop a number's base
+        return re.sub("[{} ]", "", answer) == re.sub("[{} ]", "", gold)
+    # As fractions, since it rounds decimals.
+    exact = (
+        t if n is None else f"\\frac{{{n.numerator}}}{{{n.denominator}}}"
+        for t, n in zip((answer, gold), numbers, strict=True)
+    )
+    return symbolic_judge()(*exact)
 
 
 def _split(text: str) -> list[str]:
@@ -170,4 +186,13 @@ def symbolic_judge() -> Callable[[str, str], bool]:
     def read(text: str) -> Any:
         return parse(f"${text}$", [latex], "no_fallback", "first_match", parsing_timeout=None)
 
-    return lambda answer, gold: bool(verify(read(gold), read(answer), 15, 30, timeout_seconds=None))
+    def judge(answer: str, gold: str) -> bool:
+        given, wanted = read(answer), read(gold)
+        if not verify(wanted, given, 15, 30, timeout_seconds=None):
+            return False
+        if not all(getattr(value, "is_number", False) for value in (given[0], wanted[0])) or given[0] == wanted[0]:
+            return True
+        a, b = given[0].doit().evalf(30), wanted[0].doit().evalf(30)  # it takes any two tiny numbers for equal
+        return a == b or not (a.is_finite and b.is_finite) or bool(abs(a - b) <= 1e-12 * abs(b))
+
+    return judge

@@ -61,7 +61,7 @@ class Grader:
         self._workers: dict[int, Worker] = {}  # by thread
         self._lock, self._closed = threading.Lock(), False
         self._recent: deque[str | None] = deque(maxlen=_RECENT)
-        self.needs_answer = False
+        self.needs_answer, self._singly = False, list[bool]()
 
     def __enter__(self) -> Self:
         try:
@@ -100,7 +100,7 @@ class Grader:
                 if self._closed:
                     raise RunError("Grading has stopped.")
                 worker = self._workers[threading.get_ident()] = Worker()
-            self.needs_answer = worker.load(self.config)
+            self.needs_answer, self._singly = worker.load(self.config)
         return worker
 
     def _score(self, call: Call) -> None:
@@ -110,12 +110,13 @@ class Grader:
                 response.score = self._combine(response, verdicts)
 
     def _verdicts(self, reward: int, call: Call) -> list[Verdict]:
-        reply = self._worker().grade(reward, call, self.settings.timeout)
-        if isinstance(reply, list):
-            return reply
-        if len(call.responses) == 1:
-            return [reply]
-        # One at a time, to find the response that did it and to spare the others.
+        if len(call.responses) == 1 or not self._singly[reward]:
+            reply = self._worker().grade(reward, call, self.settings.timeout)
+            if isinstance(reply, list):
+                return reply
+            if len(call.responses) == 1:
+                return [reply]
+        # One at a time. After a failure, this finds the response that did it and spares the others.
         return [self._verdicts(reward, replace(call, responses=[response]))[0] for response in call.responses]
 
     def _combine(self, response: Completion, verdicts: list[Verdict]) -> Score:

@@ -33,8 +33,8 @@ class Worker:
         )
         theirs.close()
 
-    def load(self, config: Config) -> bool:
-        """Whether any of the rewards needs an answer."""
+    def load(self, config: Config) -> tuple[bool, list[bool]]:
+        """Whether any of the rewards needs an answer, and which of them take one response at a time."""
         reply = self._ask(config, LOAD_SECONDS)
         if isinstance(reply, Verdict):
             raise UsageError(f"reward.fn could not be loaded: {reply.error}")
@@ -78,7 +78,7 @@ def _serve(connection: Connection) -> None:
     except Exception as error:
         connection.send(_failure(error))
         return
-    connection.send(any(reward.needs_answer for reward in rewards))
+    connection.send((any(reward.needs_answer for reward in rewards), [reward.is_verl for reward in rewards]))
     while True:
         index, call = connection.recv()
         try:

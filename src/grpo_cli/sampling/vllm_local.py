@@ -115,6 +115,8 @@ class VllmSampler:
                 enforce_eager=settings.enforce_eager or not on_gpu,
                 enable_sleep_mode=plan.sleep and on_gpu,
                 enable_lora=True,
+                # Otherwise every token also pays for an empty adapter on the embeddings and on all logits.
+                lora_target_modules=sorted({name.split(".")[-3] for name in policy.weights("policy")}),
                 max_lora_rank=served_rank(config.model.lora.rank),
                 distributed_executor_backend="external_launcher" if ranks.size > 1 else None,
             )
@@ -150,7 +152,7 @@ class VllmSampler:
             for index, request in enumerate(requests):
                 fields = sampling_fields(request, decoding, self.stop_ids)
                 params = SamplingParams(**fields, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
-                prompt = {"prompt_token_ids": request.prompt_ids}
+                prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
                 self.engine.add_request(f"{call}-{index}", prompt, params, lora_request=self.adapter)
             while self.engine.has_unfinished_requests():
                 for result in self.engine.step():
