@@ -95,4 +95,4 @@ eval:
 logger:
   backend: local
   report: true
-  wandb: {project: grpo, entity: null, name: null, mode: null, samples_every: 10}
+  wandb: {project: null, entity: null, name: null, mode: null, samples_every: 10}

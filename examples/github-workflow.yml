@@ -9,7 +9,8 @@ jobs:
       GRPO: docker run --rm -v ${{ github.workspace }}/work:/workspace -v ${{ github.workspace }}/cache:/cache
     steps:
       - uses: actions/checkout@v4
-      - run: docker build --target cpu -t grpo:cpu .
+      # Set the repository variable to the index of torch's CPU builds; the image is several GB larger without it.
+      - run: docker build --target cpu --build-arg "PIP_EXTRA_INDEX_URL=${{ vars.TORCH_CPU_INDEX }}" -t grpo:cpu .
       - run: mkdir -p work cache
       - name: Train
         run: $GRPO --user "$(id -u):$(id -g)" grpo:cpu train recipe=quickstart run.dir=run

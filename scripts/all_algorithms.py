@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from grpo_cli.config.presets import presets
-from grpo_cli.tracking.comparison import Run, compare, pool_runs
+from grpo_cli.tracking.comparison import StoredRun, compare, pool_runs
 from grpo_cli.tracking.run_folder import RunFolder
 
 SEED = 0
@@ -27,15 +27,14 @@ SCALED = {
 }
 
 
-def train(algo: str, folder: Path) -> Run:
+def train(algo: str, folder: Path) -> StoredRun:
     sizes = [f"{key}={value}" for key, value in (SIZES | SCALED.get(algo, {})).items()]
     arguments = ["recipe=quickstart", f"algo={algo}", f"seed={SEED}", *sizes, f"run.dir={folder}"]
-    if RunFolder(folder).info().get("status") != "finished":
-        subprocess.run([sys.executable, "-m", "grpo_cli", "train", *arguments], stdout=sys.stderr, check=True)
-    return Run.read(RunFolder(folder))
+    subprocess.run([sys.executable, "-m", "grpo_cli", "train", *arguments], stdout=sys.stderr, check=True)
+    return StoredRun.read(RunFolder(folder))
 
 
-def table_row(algo: str, run: Run) -> str:
+def table_row(algo: str, run: StoredRun) -> str:
     [result] = compare(pool_runs([run]))
     gain, notes = {name: 100 * value for name, value in result["gain"].items()}, []
     if explained := [value for row in run.metrics if (value := row.get("critic/explained_variance")) is not None]:
@@ -48,7 +47,7 @@ def table_row(algo: str, run: Run) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
 
-def draw(runs: dict[str, Run], target: Path) -> None:
+def draw(runs: dict[str, StoredRun], target: Path) -> None:
     figure = Figure(figsize=(11, 5.6), layout="constrained")
     for axes, (algo, run) in zip(figure.subplots(3, 5, sharey=True).flat, runs.items(), strict=False):
         rows = [row for row in run.metrics if row["reward"] is not None]

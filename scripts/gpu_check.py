@@ -120,7 +120,9 @@ def check_paths(settings: list[str], size: Size, longest: int) -> dict[str, dict
             try:
                 found = self_check.difference(self_check.measure(policy, probe), plain)
                 result = vars(found) | speed(lambda: packed_update(passes, work), tokens, cuda)
-                results[layout.__name__] = result | {"ok": found.within(self_check.TOLERANCE[policy.dtype])}
+                kernel = self_check.kernel_error(layout, ranks.device, policy.dtype)
+                ok = found.within(self_check.TOLERANCE[policy.dtype]) and kernel <= self_check.KERNEL_TOLERANCE
+                results[layout.__name__] = result | {"kernel_error": kernel, "ok": ok}
             except RuntimeError as error:
                 results[layout.__name__] = {"error": str(error), "ok": False}
     return results

@@ -88,6 +88,16 @@ def test_eval_of_a_run_that_held_nothing_out_says_so(train, grpo):
     assert "overlap with the training set" in grpo("eval", "run").ok().err
 
 
+def test_eval_of_a_run_on_other_problems(train, grpo):
+    train("run.dir=run", "eval.every=2", "data.holdout=0.5").ok()
+    assert "overlap" not in grpo("eval", "run", "--dry-run").ok().err
+    assert grpo("eval", "run", "data.holdout=0.9", "--dry-run", "--json").ok().json["data"]["overlap"] == 6
+    mine = write_jsonl("mine.jsonl", [{"question": f"New {n}", "answer": "1"} for n in range(5)])
+    grpo("eval", "run", f"data={mine}").refused(f"data.eval={mine}")
+    assert grpo("eval", "run", f"data.eval={mine}", "--json").ok().json["problems"] == 5
+    grpo("eval", "run", "eval.samples=2", "eval.temperature=0").refused("Greedy")
+
+
 def test_rollout_shows_groups_and_shares(grpo, tiny):
     hostile = "[bold]x\x1b[2J"
     data = write_jsonl("data.jsonl", [{"question": f"{hostile}{n}", "answer": "1"} for n in range(4)])

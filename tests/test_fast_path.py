@@ -147,6 +147,14 @@ def test_a_wrong_kernel_fails_the_check_and_falls_back(tiny, models, monkeypatch
     assert_equals_plain(policy, models["qwen2"], 1.0)
 
 
+def test_in_bfloat16_a_kernel_with_a_wrong_backward_pass_is_caught(tiny, monkeypatch, caplog):
+    attend = attention.SdpaLayout.attend
+    monkeypatch.setattr(
+        attention.SdpaLayout, "attend", lambda self, n, q, k, *rest: attend(self, n, q, k.detach(), *rest)
+    )
+    assert load(tiny, "model.dtype=bfloat16")[1].layout is None and "attention is off" in caplog.text
+
+
 def test_the_varlen_layout_gives_its_kernel_the_right_segments(tiny, models, monkeypatch):
     """The kernel runs on CUDA alone, so a loop with its documented meaning stands in. The start-up check tries it."""
 
@@ -165,6 +173,7 @@ def test_the_varlen_layout_gives_its_kernel_the_right_segments(tiny, models, mon
     monkeypatch.setattr(attention.varlen, "varlen_attn", kernel)
     _, policy = load(tiny)
     policy.use_layout(attention.VarlenLayout)
+    assert self_check.kernel_error(attention.VarlenLayout, CPU.device, torch.float32) < 1e-5
     assert_equals_plain(policy, models["qwen2"], 1.0)
 
 

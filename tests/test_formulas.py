@@ -78,7 +78,7 @@ def test_worked_example(arguments, expected, monkeypatch):
 class Tabular:
     """A policy whose log-probs and values are its own parameters, so that any ratio can be set."""
 
-    device, sharded = torch.device("cpu"), False
+    device, sharded, layout = torch.device("cpu"), False, True
     # On both sides of 0.8, 1.2, 1.28 and 5, and for GSPO of 1 - 3e-4 and 1 + 4e-4.
     RATIOS = ((0.5, 0.79, 0.81, 1.0, 1.19, 1.21, 1.27, 1.29, 4.9, 5.1), (0.9996,), (0.9998,), (1.0003,), (1.0005,))
 

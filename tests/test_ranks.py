@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,9 @@ def test_a_signal_to_two_ranks_ends_in_75_and_one_rank_resumes(number, tiny, tra
     with started(command, "log") as launcher:
         wait_until(lambda: steps_done("run") >= 2, launcher)
         members = family(launcher)
-        launcher.send_signal(number)
+        for _ in range(4):  # people, and schedulers, signal more than once
+            launcher.send_signal(number)
+            time.sleep(0.02)
         output, _ = launcher.communicate(timeout=60)
     assert (launcher.returncode, json.loads(output)["status"]) == (75, "interrupted")
     assert len(members) == 5 and all(map(is_gone, members))
@@ -69,6 +72,19 @@ def test_a_rank_that_fails_ends_them_all_with_its_own_error(tiny):
         output, _ = launcher.communicate(timeout=200)
     assert launcher.returncode == 1 and "rank one is unwell" in json.loads(output)["error"]
     assert Path("run/checkpoints/step-2").exists()
+    stored = json.loads(Path("run/run.json").read_text())
+    assert stored["status"] == "failed" and "rank one is unwell" in stored["error"]
+
+
+def test_a_signal_stops_a_sweep_and_a_failed_job_does_not(tiny):
+    sweep = "-m", f"data.train=gone.csv,{tiny.with_name('task.jsonl')}", "train.steps=9999", "run.dir=sweep", "--json"
+    with started([*GRPO, "train", "--config", tiny, *sweep], "log") as launcher:
+        wait_until(lambda: any(map(steps_done, Path("sweep").glob("*"))), launcher)
+        members = family(launcher)
+        launcher.send_signal(signal.SIGTERM)
+        launcher.communicate(timeout=60)
+    assert launcher.returncode == 75 and all(map(is_gone, members)) and list(Path("sweep").glob("*/checkpoints/*"))
+    assert "no file gone.csv" in Path("log").read_text()
 
 
 def test_a_sweep_runs_each_job_in_its_own_folder(grpo, train, tiny):

@@ -22,15 +22,22 @@ HEALTHY = {"reward": 0.5, "reward_std": 0.5, "rewards/math/mean": 0.5, "entropy"
     ("change", "setting"),
     [
         ({}, None),
-        ({"rewards/math/mean": 0.0}, "reward.fn"),
+        ({"rewards/math/std": 0.0}, "reward.fn"),
+        ({"reward": None, "grading/unscored": 8}, "not None"),
+        ({"rewards/math/std": 0.0, "accuracy": 1.0, "frac_reward_zero_std": 1.0}, "harder"),
         ({"frac_reward_zero_std": 0.9}, "rollout.group_size"),
         ({"completions/clipped_ratio": 0.7}, "rollout.max_new_tokens"),
         ({"entropy": 0.05}, "algo.entropy"),
-        ({GAP: 0.08}, "model.dtype"),
+        ({GAP: 0.08}, "train.lr"),
     ],
 )
 def test_each_warning_names_its_setting(change, setting):
-    messages = [message for _, message in symptoms([HEALTHY] * 5 + [HEALTHY | change] * 5, compose())]
+    messages = [
+        message
+        for _, message in symptoms(
+            [HEALTHY | {"entropy": None}] * 5 + [HEALTHY] * 5 + [HEALTHY | change] * 5, compose()
+        )
+    ]
     assert len(messages) == bool(setting) and all(setting in message for message in messages)
 
 
@@ -56,6 +63,16 @@ def test_a_report_pools_seeds_pairs_problems_and_keeps_text_as_text(train, grpo)
     assert "<script" not in page and "&lt;script&gt;" in page and "Late, worst" in page
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "against the first" in grpo("report", "sweep").ok().out and Path("sweep/report.html").exists()
+
+
+def test_a_report_of_a_running_sweep_without_accuracy_uses_one_step(train, grpo):
+    options = "reward.correct=null", "eval.every=1"
+    train(*options, "run.dir=sweep/a").ok()
+    train(*options, "run.dir=sweep/b", "seed=1", "train.micro_batch_tokens=99", "train.steps=2").ok()
+    Path("sweep/b/eval/step-2.json").unlink()
+    [row] = grpo("report", "sweep", "--to", "sweep/a", "--json").ok().json["runs"]
+    assert (row["eval_step"], row["after"]) == (1, None) and None not in row["reward"]
+    assert "Evaluation reward" in Path("sweep/a/report.html").read_text()
 
 
 def test_a_report_of_a_run_in_the_middle_of_a_write(train, grpo):
@@ -110,6 +127,8 @@ def test_an_export_is_the_trained_policy_under_stock_libraries(train, grpo, mode
     )
     assert "vllm serve" in grpo("export", "run", "--to", "merged", "--merge", "--checkpoint", "2").ok().out
     grpo("export", "run", "--to", "merged").refused("not empty")
+    grpo("export", "run", "--to", "merged/README.md/x").refused("cannot be made")
+    assert str(models.root) not in Path("merged/README.md").read_text()
     grpo("export", "run", "--to", "half", "--merge", "--dtype", "bfloat16").ok()
     assert "algo=grpo" in Path("merged/README.md").read_text() and not Path("merged/adapter_config.json").exists()
 
@@ -124,3 +143,12 @@ def test_an_export_is_the_trained_policy_under_stock_libraries(train, grpo, mode
         assert logprobs[tail:] == pytest.approx(row["logprobs"], abs=1e-4)
         assert (template, stops) == (tokenizer().chat_template, STOPS)
     assert not torch.allclose(torch.tensor(base[0][tail:]), torch.tensor(row["logprobs"]), atol=0.01)
+
+
+def test_an_export_that_loads_differently_is_not_written(train, grpo, monkeypatch):
+    from peft import LoraModel
+
+    train("run.dir=run", "train.lr=0.02").ok()
+    monkeypatch.setattr(LoraModel, "merge_and_unload", LoraModel.unload)
+    grpo("export", "run", "--to", "merged", "--merge").refused("differs from the policy", code=1)
+    assert not list(Path("merged").iterdir())

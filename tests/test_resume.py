@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from grpo_cli.tracking.run_folder import RunFolder, default_run_dir
+from grpo_cli.tracking.run_folder import RunFolder, choose_run_dir
 from grpo_cli.training import checkpoints
 from grpo_cli.training.learner import Learner
 from support.processes import run_forked, steps_done
@@ -119,6 +119,10 @@ def test_the_last_few_and_the_best_checkpoints_are_kept(train, grpo):
         plan = grpo("eval", "run", "--checkpoint", which, "--dry-run", "--json").ok().json
         assert plan["config"]["model"]["adapter"].endswith(f"step-{step}")
     grpo("eval", "run", "--checkpoint", "3").refused("1, 4, 5")
+    train("run.dir=run", "train.steps=6", "eval.every=1", "eval.samples=2", "train.keep_checkpoints=1").ok()
+    assert RunFolder(Path("run")).steps_in("checkpoints") == [1, 6]
+    shutil.rmtree("run/checkpoints")
+    train("run.dir=run").refused("checkpoints are gone")
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(train, monkeypatch):
@@ -129,7 +133,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(train, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "save_file", full)
+        patch.setattr(checkpoints, "save_tensors", full)
         train("run.dir=run").refused("No space left", "resume", code=1)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-1"]
     train("run.dir=run").ok()
@@ -163,10 +167,13 @@ def test_a_folder_has_one_writer_and_one_purpose(train, grpo):
 
 
 def test_default_folders_differ_except_for_one_slurm_job(monkeypatch):
-    assert len({default_run_dir("train") for _ in range(20)}) == 20
+    assert len({choose_run_dir(None, "train") for _ in range(20)}) == 20
     monkeypatch.setenv("SLURM_JOB_ID", "41")
     monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "40")
-    assert (default_run_dir("train").name, default_run_dir("train", sweep=True).name) == ("slurm-41", "slurm-40")
+    assert (choose_run_dir(None, "train").name, choose_run_dir(None, "train", sweep=True).name) == (
+        "slurm-41",
+        "slurm-40",
+    )
 
 
 def test_a_stored_run_of_format_1_resumes_and_reports(train, grpo, tiny, models):

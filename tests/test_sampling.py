@@ -7,7 +7,8 @@ from grpo_cli.policy.model_info import GIB, Footprint
 from grpo_cli.sampling import engines
 from grpo_cli.sampling.embedded import EmbeddedSampler, pick_tokens
 from grpo_cli.sampling.protocol import Decoding, Request
-from grpo_cli.sampling.vllm_local import plan_memory, served_rank
+from grpo_cli.sampling.vllm_local import engine_dtype, plan_memory
+from grpo_cli.sampling.vllm_terms import served_rank
 from support.plain import PlainModel
 from support.tiny import NO_TEXT, STOPS, load
 
@@ -90,5 +91,14 @@ def test_vllm_sleeps_only_when_both_do_not_fit():
     assert (roomy.sleep, roomy.cache) == (False, 256 * 1536 * (56 << 10))
     assert (tight.sleep, tight.cache) == (True, 12 * GIB)
     with pytest.raises(UsageError, match="no cache"):
+        plan_memory(18 * GIB + 1, sizes, 1536, 256, settings)
+    with pytest.raises(UsageError, match="copy of the weights"):
         plan_memory(17 * GIB, sizes, 1536, 256, settings)
     assert [served_rank(rank) for rank in (1, 4, 32, 300)] == [1, 8, 32, 320]
+
+
+@pytest.mark.parametrize(("has_bfloat16", "expected"), [(True, "bfloat16"), (False, "float16")])
+def test_vllm_on_cuda_never_gets_float32(has_bfloat16, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda _: has_bfloat16)
+    assert engine_dtype(torch.float32, torch.device("cuda")) == expected
+    assert engine_dtype(torch.float32, torch.device("cpu")) == "float32"

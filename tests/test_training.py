@@ -176,6 +176,13 @@ def test_the_reference_is_the_starting_adapter_and_can_be_refreshed(train, grpo)
     assert plan.json["config"]["model"]["lora"]["rank"] == 4 and plan.json["config"]["model"]["name"].endswith("qwen2")
 
 
+def test_an_adapter_that_changes_its_base_is_refused(train):
+    train("run.dir=run").ok()
+    file = Path("run/checkpoints/step-2/adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_lora_weights": "pissa"}))
+    train(f"model.adapter={file.parent}").refused("pissa, which changes the base")
+
+
 def test_reusing_the_samplers_logprobs_gives_the_same_gradient(train):
     train("run.dir=run", "train.steps=1").ok()
     train("run.dir=reused", "train.steps=1", "algo.mismatch.reuse_logprobs=true").ok()
@@ -218,7 +225,7 @@ def test_a_large_sampler_gap_stops_the_run(train, monkeypatch):
             yield index, group
 
     monkeypatch.setattr(EmbeddedSampler, "generate", drifting)
-    train("train.steps=5", "run.dir=run").refused("has grown to 0.300", "differ from the trainer's by 0.60", code=1)
+    train("train.steps=5", "run.dir=run").refused("are 0.300 from", "differ from the trainer's by 0.60", code=1)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-2"]
 
 

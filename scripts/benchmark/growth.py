@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 def with_prompts(source: str, scratch: Path) -> None:
     """The same questions ten times over, so that the work is ten times as large."""
-    work = Work(max_new_tokens=48, steps=2)
+    work = Work(max_new_tokens=24, steps=2)
     questions, runs = write_questions(source, work.prompts, scratch / "questions.jsonl"), []
     for factor in (1, 10):
-        more = replace(work, prompts=factor * work.prompts, steps=2 if factor == 1 else 1)
+        more = replace(work, prompts=factor * work.prompts)
         runs.append(run_ours(more, questions, scratch / f"prompts-{factor}", "sampler.max_rows=32"))
         print(f"{more.prompts} prompts: {runs[-1].steps[-1]['step_time']:.1f} s a step, {runs[-1].peak_gib:.2f} GiB")
     time = runs[1].steps[-1]["step_time"] / runs[0].steps[-1]["step_time"]

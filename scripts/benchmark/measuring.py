@@ -82,4 +82,9 @@ def run_ours(work: Work, data: Path, folder: Path, *overrides: str) -> Measureme
         "run.dir": folder,
     }
     arguments = [f"{key}={value}" for key, value in settings.items()]
-    return measure([sys.executable, "-m", "grpo_cli", "train", *arguments, *overrides], folder)
+    run = measure([sys.executable, "-m", "grpo_cli", "train", *arguments, *overrides], folder)
+    # step_time leaves out recording a step. The time between two steps' files leaves out nothing.
+    written = [(folder / "samples" / f"step-{step['step']}.jsonl").stat().st_mtime for step in run.steps]
+    for step, (start, end) in zip(run.steps[1:], itertools.pairwise(written), strict=True):
+        step["step_time"] = end - start
+    return run

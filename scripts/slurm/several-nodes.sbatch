@@ -9,12 +9,16 @@ set -uo pipefail
 run_dir=${RUN_DIR:-runs/slurm-$SLURM_JOB_ID}
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 port=$((20000 + SLURM_JOB_ID % 10000))
+started=$(mktemp)
 
 srun torchrun --nnodes="$SLURM_NNODES" --nproc-per-node=gpu \
   --rdzv-backend=c10d --rdzv-endpoint="$head_node:$port" --rdzv-id="$SLURM_JOB_ID" \
-  --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 \
+  --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout=120 \
   -m grpo_cli train "run.dir=$run_dir" "$@"
 code=$?
-# torchrun turns 75 into 1, so the status comes from the run's folder.
-if grep -qs '"status": "interrupted"' "$run_dir/run.json"; then scontrol requeue "$SLURM_JOB_ID"; fi
+# torchrun turns 75 into 1, so the status comes from the run's folder, if this attempt wrote it.
+if [ "$run_dir/run.json" -nt "$started" ] && grep -qs '"status": "interrupted"' "$run_dir/run.json"; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+rm -f "$started"
 exit "$code"

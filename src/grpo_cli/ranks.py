@@ -61,6 +61,8 @@ class Ranks:
         if self.size > 1:
             gradients = [p.grad for p in parameters if p.grad is not None]
             flat = torch.cat([gradient.flatten() for gradient in gradients])
+            # A rank that waits inside NCCL for a peer that has stopped sees no signal, and could not save.
+            self.gather(None)
             dist.all_reduce(flat)
             for gradient, summed in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
                 gradient.copy_(summed.view_as(gradient))

@@ -9,6 +9,11 @@ Finish = Literal["stop", "length", "window"]
 Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_out", "failed"]
 
 
+def prompt_text(prompt: str | Messages) -> str:
+    """For people to read."""
+    return prompt if isinstance(prompt, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+
+
 @dataclass(slots=True)
 class Problem:
     prompt: str | Messages

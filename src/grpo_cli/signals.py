@@ -23,7 +23,7 @@ _state = _State()
 
 
 def raise_if_signalled() -> None:
-    """Also called between steps, since Python drops an exception that is raised inside a finaliser."""
+    """Also called between units of work, since Python drops an exception that is raised inside a finaliser."""
     if _state.received and not _state.holds:
         raise Interrupted(f"stopped by {_state.received}")
 
@@ -60,8 +60,8 @@ def held() -> Iterator[None]:
     raise_if_signalled()
 
 
-def die_with_parent() -> None:
-    """Leaves no orphan after the parent is killed outright, even if this process is stuck in C code."""
+def die_with_parent(by: signal.Signals = signal.SIGTERM) -> None:
+    """Leaves no orphan after the parent is killed outright. SIGTERM lets a run save first."""
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
-        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, by)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from grpo_cli.errors import RunError
 from grpo_cli.policy.model_info import footprint, read_model_info
 from grpo_cli.sampling.protocol import Decoding, Request
 from grpo_cli.sampling.vllm_local import VllmSampler
@@ -39,5 +40,8 @@ for version in range(100):
     sampler.publish(version)
 assert len(sampler.engine.list_loras()) == len(list(Path(sampler.scratch.name).iterdir())) == 1
 assert all(torch.equal(p, base_weights[name]) for name, p in policy.base.named_parameters() if name in base_weights)
+sampler.engine.step = lambda: 1 / 0
+with pytest.raises(RunError, match="vLLM failed while sampling"):
+    list(sampler.generate([Request(prompt, 1, 0, 2)], Decoding(1.0)))
 sampler.close()
 print("matched")

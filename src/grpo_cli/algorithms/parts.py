@@ -29,7 +29,7 @@ def group_advantage(algo: Algo) -> Callable[[Tensor], Tensor] | None:
         "centred": advantages.centred,
         "leave_one_out": advantages.leave_one_out,
     }
-    return built_in.get(algo.advantage)
+    return None if algo.has_critic else built_in[algo.advantage]
 
 
 def _checked(plugin: Plugin, shaped_like: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:

@@ -9,10 +9,10 @@ from grpo_cli.cli.outcome import Result
 from grpo_cli.config import sweep
 from grpo_cli.config.compose import compose
 from grpo_cli.config.layers import Layer, from_file
-from grpo_cli.config.rules import check_training
+from grpo_cli.config.rules import check_evaluation, check_training
 from grpo_cli.config.schema import Config
 from grpo_cli.errors import UsageError
-from grpo_cli.tracking.run_folder import RunFolder, default_run_dir
+from grpo_cli.tracking.run_folder import RunFolder, choose_run_dir
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class Invocation:
         if run:
             base = from_file(run.config_file) if self.completions else _run_layer(run, self.checkpoint)
         config = compose(self._overrides, self.files, self.config_dirs, base)
+        check_evaluation(config)
         if self.command == "train":
             check_training(config)
         if self.min_accuracy is not None and config.reward.correct is None:
@@ -85,13 +86,12 @@ class Invocation:
 
         if self.command == "train":
             return train.train(config, self.dry_run)
-        run = self._run_folder
         job = scoring.rollout if self.command == "rollout" else scoring.eval_model
-        return job(config, self.dry_run, run.info()["held_out"] if run else None)
+        return job(config, self.dry_run, self._run_folder)
 
     def _gate(self, result: Result) -> Result:
-        if self.min_accuracy is None or self.dry_run or result["accuracy"] >= self.min_accuracy:
-            return result
+        if self.min_accuracy is None or result.get("accuracy", 1) >= self.min_accuracy:
+            return result  # a dry run has no accuracy, nor has any rank but the first
         message = f"The accuracy, {result['accuracy']:.4f}, is below --min-accuracy {self.min_accuracy}."
         return result | {"status": "below_min_accuracy", "error": message, "exit_code": 3}
 
@@ -108,7 +108,7 @@ class Invocation:
         jobs = jobs if self.index is None else [jobs[self.index]]
         # All are checked first, so that a mistake in the last does not surface hours later.
         configs = [invocation(job, named_dir)._compose() for job in jobs]
-        root = Path(configs[0].run.dir or default_run_dir(self.command, sweep=True))
+        root = choose_run_dir(configs[0].run.dir, self.command, sweep=True)
         invocations = {job.name: invocation(job, [f"run.dir={root / job.name}"]) for job in jobs}
         if self.index is not None:
             return invocations[jobs[0].name].run()
@@ -148,7 +148,7 @@ def report(paths: list[Path], target: Path | None) -> Result:
     from grpo_cli.tracking.report import write_report
 
     def runs_in(path: Path) -> list[Path]:
-        inside = [file.parent for file in sorted(path.glob("*/run.json"))]
+        inside = [file.parent for file in sorted(path.glob("*/run.json"))]  # a sweep's
         return [run for run in inside if RunFolder(run).info().get("command") == "train"] or [path]
 
     found = dict.fromkeys(run.resolve() for path in paths if not path.is_file() for run in runs_in(path))
@@ -156,4 +156,8 @@ def report(paths: list[Path], target: Path | None) -> Result:
         raise UsageError(f"{paths[0]} is a file. Name a run's folder.")
     folders = [RunFolder.of_training(run) for run in found]
     default = paths[0] / "report.html" if len(paths) == 1 else Path("report.html")
-    return write_report(folders, (target or default).expanduser().absolute())
+    target = (target or default).expanduser().absolute()
+    try:
+        return write_report(folders, target / "report.html" if target.is_dir() else target)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise UsageError(f"{target} cannot be written: {error.strerror}. Name another file with --to.") from None

@@ -1,5 +1,6 @@
 """Runs this program again: on several ranks, or once for each job of a sweep."""
 
+import contextlib
 import json
 import logging
 import os
@@ -15,6 +16,8 @@ from grpo_cli.signals import STOP_SIGNALS, die_with_parent
 
 log = logging.getLogger(__name__)
 
+SAVE_SECONDS = 120  # before torchrun kills a rank that it has asked to stop
+
 
 def on_ranks(arguments: list[str], count: int) -> Result:
     """torchrun runs in this process, where it forwards the signals. It picks a free port on loopback."""
@@ -28,6 +31,7 @@ def on_ranks(arguments: list[str], count: int) -> Result:
         "--rdzv-backend=c10d",
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
+        f"--shutdown-timeout={SAVE_SECONDS}",
     ]
     options.append(f"--signals-to-handle={','.join(number.name for number in STOP_SIGNALS)}")
     ending: BaseException | None = None
@@ -36,6 +40,7 @@ def on_ranks(arguments: list[str], count: int) -> Result:
         try:
             torchrun.run(torchrun.parse_args([*options, f"--log-dir={scratch}", "-m", "grpo_cli", *arguments]))
         except SignalException as error:
+            _wait_for_ranks()
             ending = Interrupted(f"stopped by {error.sigval.name}")
         except ChildFailedError as error:
             rank, first = error.get_first_failure()
@@ -54,6 +59,15 @@ def on_ranks(arguments: list[str], count: int) -> Result:
         return explained[0] if explained else failure(ending)
     crashes = [r for r in ordered if "traceback" in r and "gloo" not in r["error"].lower()]
     return (crashes or [r for r in ordered if r.get("status") == "interrupted"] or [failure(ending)])[0]
+
+
+def _wait_for_ranks() -> None:
+    """Repeated signals make torchrun stop waiting, while rank 0 may still be saving."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
 
 
 def in_turn(jobs: dict[str, list[str]], root: Path) -> Result:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from grpo_cli.errors import shorten
+from grpo_cli.records import prompt_text
 from grpo_cli.tracking import files
 from grpo_cli.tracking.comparison import as_table
-from grpo_cli.tracking.report import question_of
 from grpo_cli.tracking.run_folder import RunFolder
 
 Lines = Iterator[str]
@@ -64,7 +64,7 @@ def _train(result: dict[str, Any]) -> Lines:
         before, after = (files.read_rows(folder.eval_file(step, ".jsonl")) for step in (0, result["steps"]))
         pairs = list(zip(before, after, strict=True))[:: result["eval_after"]["samples"]]
         for old, new in pairs[:: max(len(pairs) // _SHOWN_GROUPS, 1)][:_SHOWN_GROUPS]:
-            yield f"\n{_one_line(question_of(new['prompt']))}"
+            yield f"\n{_one_line(prompt_text(new['prompt']))}"
             for name, row in ("before", old), ("after ", new):
                 yield f"  {name} ({row['status'].replace('_', ' ')}): {_one_line(row['completion'])}"
     yield f"\nTrained {result['steps']} steps. The adapter is {result['checkpoint']}"
@@ -78,7 +78,7 @@ def _rollout(result: dict[str, Any]) -> Lines:
     groups = [list(rows) for _, rows in itertools.groupby(files.read_rows(samples), lambda row: row["group"])]
     # Mixed groups first: they are what training learns from.
     for rows in sorted(groups, key=lambda rows: len({row["reward"] for row in rows}) < 2)[:_SHOWN_GROUPS]:
-        yield _one_line(question_of(rows[0]["prompt"]), 300)
+        yield _one_line(prompt_text(rows[0]["prompt"]), 300)
         yield f"answer: {_one_line(rows[0]['answer'])}"
         table = [["  reward", "advantage", "verdict", "response"]]
         for row in rows:
@@ -93,15 +93,19 @@ def _rollout(result: dict[str, Any]) -> Lines:
     kinds = [name for name in ("all_wrong", "all_right", "mixed", "tied") if name != "tied" or shares[name]]
     yield f"Groups: {', '.join(f'{shares[name]:.0%} ' + name.replace('_', ' ') for name in kinds)}."
     yield f"Responses: {shares['cut_off']:.0%} cut off." + " Raise rollout.max_new_tokens." * (shares["cut_off"] > 0.5)
-    if shares["mixed"] < 0.2:
+    if shares["useful"] is not None and shares["useful"] < 0.2:
         data = "harder data" if shares["all_right"] > shares["all_wrong"] else "easier data or a stronger model"
-        yield f"Few groups are mixed, so there is little to learn from. Check the reward, or try {data}."
-    else:
-        yield "Mixed groups give a gradient, so training can work."
+        yield f"Few groups give a gradient, so there is little to learn from. Check the reward, or try {data}."
+    elif shares["useful"] is not None:
+        yield f"{shares['useful']:.0%} of groups give a gradient, so training can work."
+    if shares["all_wrong"] == 1 and any(len({row["reward"] for row in rows}) > 1 for rows in groups):
+        yield "Rewards vary but none reaches 1. If yours has no notion of correctness, set reward.correct=null."
     yield f"Every response is in {samples}"
 
 
 def _eval(result: dict[str, Any]) -> Lines:
+    if "model" in result:
+        yield f"{result['model']} with {result['adapter'] or 'no adapter'}"
     yield from _scores({"": result})
     if len(result["by_source"]) > 1:
         yield ""
@@ -158,6 +162,9 @@ def _export(result: dict[str, Any]) -> Lines:
         f"Loaded again, its logits are within {result['logit_error']:.2g} of the trained policy's. "
         f"Training moved them by up to {result['logit_change']:.2g}."
     )
+    for name in ("system_prompt", "instruction"):
+        if result[name]:
+            yield f"It was trained with this {name.replace('_', ' ')}: {result[name]}"
     yield f"Serve it with:\n  {result['serve']}"
 
 

@@ -30,6 +30,12 @@ _SCALED_BY = {
     "algo.kl.refresh_every": "algo.kl.beta",
     "algo.overlong.start": "algo.overlong.factor",
 }
+# A key -> the key that replaces it, unless that has one of these values.
+_REPLACED_BY = {
+    "algo.budget.share": ("algo.budget.tokens", ("none",)),
+    "algo.mismatch.cap": ("algo.mismatch.reuse_logprobs", ("false", "0", "no", "off")),
+    "algo.kl.estimator": ("algo.kl.placement", ("loss",)),
+}
 
 
 def why_ignored(key: str, settings: Settings) -> str | None:
@@ -43,6 +49,8 @@ def why_ignored(key: str, settings: Settings) -> str | None:
             return f"It acts with {part}={' or '.join(readers)}. {nearest(key, namesakes or acting)}"
     if key in _SCALED_BY and not str(settings[_SCALED_BY[key]]).strip("0."):
         return f"It acts when {_SCALED_BY[key]} is above 0."
+    if key in _REPLACED_BY and str(settings[other := _REPLACED_BY[key][0]]).lower() not in _REPLACED_BY[key][1]:
+        return f"{other}={settings[other]} takes its place."
     return None
 
 
@@ -63,6 +71,14 @@ def validate(settings: Settings) -> Config:
         if key in PLUGIN_KEYS:
             message += f"\nFor your own, set {key}._target_=file.py:name."
         raise UsageError(message) from None
+
+
+def check_evaluation(config: Config) -> None:
+    settings = config.eval
+    if settings.samples > 1 and settings.temperature == 0:
+        raise UsageError("Greedy samples are all the same. Set eval.samples=1, or eval.temperature above 0.")
+    if config.eval_temperature == 0 and (settings.top_k or settings.top_p < 1):
+        raise UsageError("eval.top_p and eval.top_k do nothing in a greedy evaluation. Set eval.temperature too.")
 
 
 def check_training(config: Config) -> None:
@@ -100,6 +116,10 @@ def _refusals(config: Config) -> Iterator[str]:
         yield "Windows train before a response is cut off, so it cannot be masked. Set algo.overlong.mask=false."
     if algo.rescale and algo.has_critic:
         yield "algo.rescale makes up for tied groups, which a critic does learn from. Set algo.rescale=false."
+    if algo.rescale and algo.collector == "dynamic":
+        yield "algo.rescale makes up for tied groups, and algo.collector=dynamic keeps none. Set algo.rescale=false."
+    if algo.collector == "windowed" and (algo.window or 0) >= rollout.max_new_tokens:
+        yield f"No sequence would outlast its window. Set algo.window below {rollout.max_new_tokens}."
     if algo.rescale and algo.whiten:
         yield "algo.whiten would undo algo.rescale. Turn one of them off."
     if algo.kl.beta and algo.kl.placement == "reward" and (not algo.has_critic or algo.collector == "windowed"):

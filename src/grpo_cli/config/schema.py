@@ -324,8 +324,8 @@ class Eval(Section):
 
 
 class Wandb(Section):
-    project: str
-    """The wandb project."""
+    project: str | None
+    """The wandb project; null for `WANDB_PROJECT`, or else grpo."""
     entity: str | None
     """The wandb user or team."""
     name: str | None
@@ -368,6 +368,16 @@ class Config(Section):
         return self.train.updates or min(self.algo.default_updates, self.rollout.prompts)
 
     @property
+    def holds_out(self) -> bool:
+        """Whether a new run keeps part of data.train for evaluation."""
+        return self.eval.every > 0 and self.data.eval is None
+
+    @property
+    def eval_temperature(self) -> float:
+        default = 0.0 if self.eval.samples == 1 else self.rollout.temperature
+        return default if self.eval.temperature is None else self.eval.temperature
+
+    @property
     def eval_max_new_tokens(self) -> int:
         return self.eval.max_new_tokens or self.rollout.max_new_tokens
 
@@ -387,6 +397,18 @@ def _leaves(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, F
 Settings = dict[str, Any]  # by dotted key
 FIELDS = dict(_leaves(Config))
 PLUGIN_KEYS = ("algo.advantage", "algo.objective")
+# Keys and prefixes that change a result by rounding at most.
+HOUSEKEEPING = (
+    *("logger.", "sampler.max_rows", "sampler.vllm.", "sampler.server.urls", "sampler.server.adapter_dir"),
+    *("train.micro_batch_tokens", "train.activation_checkpointing", "train.fsdp", "model.fast_path"),
+    *(
+        "train.save_every",
+        "train.keep_checkpoints",
+        "reward.workers",
+        "reward.max_failure_rate",
+        "algo.default_updates",
+    ),
+)
 # Never interpolated, and never split at commas.
 FREE_TEXT = ("data.system_prompt", "data.instruction", "reward.pattern")
 

@@ -19,14 +19,14 @@ ANSWER_NAMES = (
     ("output", "response"),
 )
 
-Path = tuple[str, ...]
+Keys = tuple[str, ...]  # a column, and the keys inside it
 
 
 @dataclass(frozen=True)
 class Columns:
-    prompt: Path
-    answer: Path | None
-    context: Path | None = None  # Alpaca's `input`, which follows its `instruction`
+    prompt: Keys
+    answer: Keys | None
+    context: Keys | None = None  # Alpaca's `input`, which follows its `instruction`
 
 
 def plain_name(name: str) -> str:
@@ -48,14 +48,14 @@ def structured(value: Any, opening: str) -> Any:
     return value
 
 
-def value_at(row: Any, path: Path) -> Any:
+def value_at(row: Any, path: Keys) -> Any:
     for key in path:
         row = structured(row, "{")
         row = row.get(key) if isinstance(row, dict) else None
     return row
 
 
-def _resolve(row: Any, name: str) -> Path | None:
+def _resolve(row: Any, name: str) -> Keys | None:
     row = structured(row, "{")
     if not isinstance(row, dict):
         return None
@@ -72,7 +72,7 @@ def choose_columns(row: dict[str, Any], file: str, settings: Data, needs_answer:
     """`lenient` is for the evaluation source, where the names given for the training source may not apply."""
     listing = f"Its columns are: {', '.join(row)}."
 
-    def find(role: str, named: str | None, tiers: tuple[tuple[str, ...], ...], taken: list[Path | None]) -> list[Path]:
+    def find(role: str, named: str | None, tiers: tuple[tuple[str, ...], ...], taken: list[Keys | None]) -> list[Keys]:
         if named and (path := _resolve(row, named)):
             return [path]
         if named and not lenient:
@@ -80,7 +80,7 @@ def choose_columns(row: dict[str, Any], file: str, settings: Data, needs_answer:
         found = ([path for name in tier if (path := _resolve(row, name)) and path not in taken] for tier in tiers)
         return next(filter(None, found), [])
 
-    def ask(role: str, paths: list[Path]) -> UsageError:
+    def ask(role: str, paths: list[Keys]) -> UsageError:
         names = [".".join(path) for path in paths]
         return UsageError(
             f"{file} has several columns that could be the {role}: {', '.join(names)}.\n"

@@ -1,1 +1,1 @@
-"""Accuracy, pass@k, majority vote, intervals and paired comparison."""
+"""Accuracy, pass@k, majority vote, and their intervals."""

@@ -14,9 +14,7 @@ from grpo_cli.seeds import derive_seed
 def evaluate(generator: Generator, problems: list[Problem], config: Config) -> tuple[dict[str, Any], list[Group]]:
     """Its seeds are its own and do not depend on the step, so it draws nothing from training's randomness."""
     settings = config.eval
-    default_temperature = 0.0 if settings.samples == 1 else config.rollout.temperature
-    temperature = default_temperature if settings.temperature is None else settings.temperature
-    decoding = Decoding(temperature, settings.top_p, settings.top_k)
+    decoding = Decoding(config.eval_temperature, settings.top_p, settings.top_k)
     orders = [
         Order(index, problem, settings.samples, derive_seed(config.seed, "eval", index))
         for index, problem in enumerate(problems)

@@ -1,18 +1,22 @@
 """`grpo eval --completions`: grades saved text, with no model and no torch."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.schema import Config
+from grpo_cli.data.columns import PROMPT_NAMES
 from grpo_cli.data.problems import final_gold, fingerprint
 from grpo_cli.data.sources import read_rows
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.summary import summarise
 from grpo_cli.records import Completion, Group, Problem
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.tracking.run_folder import RunFolder, default_run_dir
+from grpo_cli.tracking.run_folder import RunFolder, choose_run_dir
+
+log = logging.getLogger(__name__)
 
 
 def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
@@ -28,7 +32,7 @@ def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
         content = fingerprint(row.problem for row in rows)
         if dry:
             return {"status": "dry_run", "data": {"source": str(file), "problems": len(rows), "fingerprint": content}}
-        folder = RunFolder(Path(config.run.dir) if config.run.dir else default_run_dir("eval"))
+        folder = RunFolder(choose_run_dir(config.run.dir, "eval"))
         if file.resolve() == (folder.path / "samples.jsonl").resolve():
             raise UsageError(f"The verdicts would overwrite {file}. Choose another run.dir.")
         with folder.locked():
@@ -50,18 +54,20 @@ def _group(row: Any, number: int, file: Path, needs_answer: bool) -> Group:
     if needs_answer and answer is None:
         raise UsageError(f"{file}, row {number} has no answer, which the reward needs.")
     columns = row["columns"] if isinstance(row.get("columns"), dict) else row
-    problem = Problem(row.get("prompt") or "", answer, columns, str(file), number)
+    prompt = next((row[name] for name in PROMPT_NAMES if row.get(name)), "")
+    problem = Problem(prompt, answer, columns, str(file), number)
     ids = row["completion_ids"] if isinstance(row.get("completion_ids"), list) else []
     response = Completion(ids, [], "length" if row.get("finish") == "length" else "stop", 0, text=row["completion"])
-    return Group(row.get("group", number - 1), problem, [], [response])
+    return Group(row.get("group", 0 if prompt else number - 1), problem, [], [response])
 
 
 def _by_problem(rows: list[Group]) -> list[Group]:
-    """Rows of one `group`, or else of one prompt and answer, are samples of one problem."""
+    """Rows are samples of one problem if they share a `group` or a prompt, and differ in neither, nor in the answer."""
     groups: dict[str, Group] = {}
     for row in rows:
-        problem = row.problem
-        by_prompt = problem.prompt and "group" not in problem.columns and "completion" in problem.columns
-        key = json.dumps([problem.prompt, problem.answer] if by_prompt else row.id, default=str)
-        groups.setdefault(key, Group(row.id, problem, [], [])).completions.extend(row.completions)
+        key = json.dumps([row.id, row.problem.prompt, row.problem.answer], default=str)
+        groups.setdefault(key, Group(row.id, row.problem, [], [])).completions.extend(row.completions)
+    sizes = [len(group.completions) for group in groups.values()]
+    if min(sizes) < max(sizes):
+        log.warning("Problems have %d to %d samples, so pass@k goes up to the fewest.", min(sizes), max(sizes))
     return list(groups.values())

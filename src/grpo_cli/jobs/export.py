@@ -1,6 +1,6 @@
 """`grpo export`: a checkpoint as an adapter or a merged model, proven by loading it again."""
 
-import contextlib
+import logging
 import shlex
 import shutil
 import tempfile
@@ -12,11 +12,13 @@ import yaml
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from grpo_cli.config.schema import Config
+from grpo_cli.config.schema import FREE_TEXT, Config, nest
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.policy.model_info import read_model_info
-from grpo_cli.sampling.vllm_local import served_rank
+from grpo_cli.sampling.vllm_terms import served_rank
 from grpo_cli.tracking.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 _PROBE = "What is 12 + 7? The answer is 19."
 # Of the largest logit. bfloat16 keeps about three digits of each weight.
@@ -30,6 +32,10 @@ def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str
         raise UsageError(f"{target} is not empty. Choose another folder for --to.")
     if dtype != "float32" and not merge:
         raise UsageError("--dtype is for a merged model. Add --merge.")
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+    except OSError as cause:
+        raise UsageError(f"{target} cannot be made: {cause.strerror}. Choose another folder for --to.") from None
     checkpoint, info = Path(str(config.model.adapter)), read_model_info(config.model.name)
     ids = torch.tensor([info.tokenizer.encode(_PROBE)])
     # In float32: adding a small update to a bfloat16 weight rounds much of it away.
@@ -38,10 +44,9 @@ def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str
     model = PeftModel.from_pretrained(model, str(checkpoint))
     trained_logits = _logits(model, ids)
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
-        partial = Path(scratch, "export")
-        partial.mkdir()
+    # Inside the target, which may be a mount or a link. Its files appear only once they are proven.
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as scratch:
+        partial = Path(scratch)
         if merge:
             model.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(partial)
         else:
@@ -63,22 +68,26 @@ def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str
             raise RunError(
                 f"Loaded again, the export differs from the policy (logits by {error:.2g}). Nothing was written."
             )
-        with contextlib.suppress(FileNotFoundError):
-            target.rmdir()
-        partial.rename(target)
+        for file in list(partial.iterdir()):
+            file.rename(target / file.name)
+    change = float((trained_logits - base_logits).abs().max())
+    if dtype != "float32" and error > change / 2:
+        log.warning("Rounding to %s moves the logits about as much as training did. Export the adapter instead.", dtype)
 
     serve = ["vllm", "serve", str(target)]
     if not merge:
         rank = str(served_rank(config.model.lora.rank))
         serve = ["vllm", "serve", config.model.name, "--enable-lora", "--max-lora-rank", rank]
-        serve += ["--lora-modules", f"policy={target}"]
+        serve += ["--generation-config", "vllm", "--lora-modules", f"policy={target}"]
     return {
         "status": "finished",
         "path": str(target),
         "checkpoint": str(checkpoint),
         "merged": merge,
         "logit_error": error,
-        "logit_change": float((trained_logits - base_logits).abs().max()),
+        "logit_change": change,
+        "system_prompt": config.data.system_prompt,
+        "instruction": config.data.instruction,
         "serve": shlex.join(serve),
     }
 
@@ -90,7 +99,7 @@ def _logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
 
 def _model_card(run: RunFolder, config: Config, checkpoint: Path, merge: bool) -> str:
     step, algo = int(checkpoint.name.removeprefix("step-")), config.algo.name
-    header = {"library_name": "transformers" if merge else "peft", "tags": ["reinforcement-learning", "grpo", algo]}
+    header = {"library_name": "transformers" if merge else "peft", "tags": ["reinforcement-learning", algo]}
     if not Path(config.model.name).is_absolute():  # the hub refuses a card whose base is a path
         header["base_model"] = config.model.name
     scores = "".join(
@@ -98,10 +107,23 @@ def _model_card(run: RunFolder, config: Config, checkpoint: Path, merge: bool) -
         for at, result in run.evaluations().items()
         if at in (0, step) and result["accuracy"] is not None
     )
+    # A card gets published, so it leaves out this machine's folders and servers.
+    shown = {
+        key: _without_folders(key, value)
+        for key, value in run.settings().items()
+        if not key.startswith(("sampler.", "logger."))
+    }
     table = f"| Step | Accuracy | Problems |\n|---|---|---|\n{scores}\n" if scores else ""
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {run.path.name}\n\n"
-        f"{'A model merged from' if merge else 'A LoRA adapter for'} `{config.model.name}`, trained for {step} steps "
-        f"with `grpo train algo={algo}`. The base model's licence applies.\n\n{table}"
-        f"## Settings\n\n````yaml\n{run.config_file.read_text(encoding='utf-8')}````\n"
+        f"{'A model merged from' if merge else 'A LoRA adapter for'} `{shown['model.name']}`, trained for {step} steps "
+        f"with `grpo train algo={algo}`. Prompt it with the `data.system_prompt` and `data.instruction` below. "
+        f"The base model's licence applies.\n\n{table}"
+        f"## Settings\n\n````yaml\n{yaml.safe_dump(nest(shown), sort_keys=False, allow_unicode=True)}````\n"
     )
+
+
+def _without_folders(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_folders(key, item) for item in value]
+    return Path(value).name if isinstance(value, str) and value.startswith("/") and key not in FREE_TEXT else value

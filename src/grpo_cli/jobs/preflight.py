@@ -62,22 +62,24 @@ def prepare(config: Config, grader: Grader, *, train: bool, evaluate: bool, held
     if splits_eval:
         log.info("There is no data.eval, so evaluation uses %d problems held out of data.train.", len(prepared.eval))
 
-    evaluated = {prompt_key(problem) for problem in prepared.eval}
-    prepared.overlap = len(evaluated.intersection(map(prompt_key, prepared.train))) if evaluated else 0
-    if prepared.overlap:
-        log.warning("%d evaluation prompts overlap with the training set, which flatters the score.", prepared.overlap)
+    prepared.overlap = count_overlap(prepared.train, prepared.eval)
     prepared.trial = _try_reward(prepared.sources[0].problems, grader, prepared.prompter)
     return prepared
+
+
+def count_overlap(train: list[Problem], test: list[Problem]) -> int:
+    overlap = len(set(map(prompt_key, test)).intersection(map(prompt_key, train))) if test else 0
+    if overlap:
+        log.warning("%d evaluation prompts overlap with the training set, which flatters the score.", overlap)
+    return overlap
 
 
 def _screen(source: ProblemSet, config: Config, grader: Grader, prepared: Prepared) -> None:
     room = prepared.info.context - config.longest_response
     if room < 1:
         raise UsageError(f"The model's context is {prepared.info.context} tokens. Lower rollout.max_new_tokens.")
-    limit, graders = (
-        min(config.data.max_prompt_tokens, room),
-        [name for name in config.reward.fn if name in NEED_ANSWER],
-    )
+    limit = min(config.data.max_prompt_tokens, room)
+    graders = [name for name in config.reward.fn if name in NEED_ANSWER]
 
     def earnable(answer: Any) -> bool:
         return answer is not None and all(can_be_earned(name, answer, config) for name in graders)

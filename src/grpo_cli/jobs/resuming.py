@@ -3,10 +3,8 @@
 import hashlib
 from typing import Any
 
-import yaml
-
 from grpo_cli.config.compose import resolved_settings
-from grpo_cli.config.schema import Config, Settings, flatten
+from grpo_cli.config.schema import HOUSEKEEPING, Config, Settings
 from grpo_cli.errors import UsageError
 from grpo_cli.plugins import source_file
 from grpo_cli.rewards.builtin import BUILT_IN
@@ -14,9 +12,8 @@ from grpo_cli.tracking.run_folder import RunFolder
 
 # Length, memory, evaluation, sampler and logger settings; and where the data lies, since its content is compared.
 MAY_CHANGE = (
-    *("eval.", "sampler.", "logger.", "algo.name", "algo.default_updates", "model.fast_path"),
-    *("train.steps", "train.micro_batch_tokens", "train.activation_checkpointing", "train.fsdp"),
-    *("train.save_every", "train.keep_checkpoints", "reward.timeout", "reward.workers", "reward.max_failure_rate"),
+    *HOUSEKEEPING,
+    *("eval.", "sampler.", "train.steps", "algo.name", "reward.timeout"),
     *("data.train", "data.eval", "data.encoding", "data.prompt_column", "data.answer_column", "data.max_prompt_tokens"),
 )
 
@@ -29,11 +26,7 @@ def code_hashes(config: Config) -> list[dict[str, str]]:
 
 
 def check_same_run(folder: RunFolder, config: Config, facts: dict[str, Any]) -> None:
-    before, now, info = (
-        flatten(yaml.safe_load(folder.config_file.read_text(encoding="utf-8"))),
-        resolved_settings(config),
-        folder.info(),
-    )
+    before, now, info = folder.settings(), resolved_settings(config), folder.info()
     differences = [
         f"{key}: {before[key]} -> {now.get(key)}"
         for key in before  # a key that the stored run lacks is newer than it, or follows from one that differs

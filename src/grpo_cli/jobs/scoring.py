@@ -1,27 +1,34 @@
 """`grpo rollout` and `grpo eval`: sample and score, with no update."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
-from grpo_cli.config.schema import Config
+from grpo_cli.config.compose import compose
+from grpo_cli.config.schema import Algo, Config
 from grpo_cli.data.splits import Stream
+from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.evaluate import evaluate
 from grpo_cli.evaluation.summary import mean, outcome_shares, summarise
 from grpo_cli.jobs import dry_run
-from grpo_cli.jobs.preflight import Prepared, prepare
+from grpo_cli.jobs.preflight import Prepared, count_overlap, prepare
 from grpo_cli.jobs.session import Session, open_session
 from grpo_cli.records import Group
+from grpo_cli.rewards.grader import Grader
 from grpo_cli.sampling.generator import Generator
+from grpo_cli.tracking.run_folder import RunFolder
 from grpo_cli.training.collectors import Collector
 from grpo_cli.training.estimate import group_advantages
+
+log = logging.getLogger(__name__)
 
 Scored = tuple[dict[str, Any], list[Group]]
 
 
-def rollout(config: Config, dry: bool = False, held_out: bool | None = None) -> dict[str, Any]:
-    """The groups that a training run would draw first."""
+def rollout(config: Config, dry: bool = False, run: RunFolder | None = None) -> dict[str, Any]:
+    """Whole responses to the prompts that a training run would draw first."""
     with open_session("rollout", config) as session:
-        held_out = config.eval.every > 0 and config.data.eval is None if held_out is None else held_out
+        held_out = run.info()["held_out"] if run else config.holds_out
         prepared = prepare(config, session.grader, train=True, evaluate=False, held_out=held_out)
 
         def sample(generator: Generator) -> Scored:
@@ -30,17 +37,43 @@ def rollout(config: Config, dry: bool = False, held_out: bool | None = None) -> 
             for response, advantage in group_advantages(groups, config.algo):
                 response.advantage = advantage
             rates = [mean(response.score.correct for response in group.completions) for group in groups]
-            return summarise(groups, config) | {"shares": outcome_shares(groups), "pass_rates": rates}, groups
+            shares = outcome_shares(groups) | {"useful": _useful_share(groups, config.algo)}
+            return summarise(groups, config) | {"shares": shares, "pass_rates": rates}, groups
 
         return _run(session, prepared, sample, dry)
 
 
-def eval_model(config: Config, dry: bool = False, held_out: bool | None = None) -> dict[str, Any]:
-    """`held_out` is False for a run that trained on every problem, so that the overlap is reported."""
+def _useful_share(groups: list[Group], algo: Algo) -> float | None:
+    """Of the groups that would give this algorithm a gradient. With a critic, that does not depend on groups."""
+    if algo.has_critic:
+        return None
+    return mean(group.outcome == "mixed" if algo.collector == "dynamic" else not group.tied for group in groups)
+
+
+def eval_model(config: Config, dry: bool = False, run: RunFolder | None = None) -> dict[str, Any]:
     with open_session("eval", config) as session:
-        splits = config.data.eval is None and held_out is not False
-        prepared = prepare(config, session.grader, train=False, evaluate=True, held_out=splits)
+        prepared = prepare(config, session.grader, train=False, evaluate=True, held_out=True)
+        if run:
+            _check_against_training(run, config, prepared, session.grader)
         return _run(session, prepared, lambda generator: evaluate(generator, prepared.eval, config), dry)
+
+
+def _check_against_training(run: RunFolder, config: Config, prepared: Prepared, grader: Grader) -> None:
+    """Where the test is not the run's own, counts how much of it the run was trained on."""
+    stored, info, data = run.settings(), run.info(), config.data
+    same_problems = data.eval is None and prepared.fingerprint == info["data_fingerprint"]
+    if data.train != stored["data.train"] and data.eval == stored["data.eval"] and not same_problems:
+        raise UsageError(f"data.train names training data. To evaluate the run on it, write data.eval={data.train}")
+    same_test = all(getattr(data, key) == stored[f"data.{key}"] for key in ("eval", "seed", "holdout"))
+    if not same_test or (data.eval is None and not info["held_out"]):
+        try:
+            trained = prepare(
+                compose(files=[run.config_file]), grader, train=True, evaluate=False, held_out=info["held_out"]
+            )
+        except UsageError:
+            log.warning("The run's training data cannot be read here, so its overlap with this test is unknown.")
+        else:
+            prepared.overlap = count_overlap(trained.train, prepared.eval)
 
 
 def _run(session: Session, prepared: Prepared, work: Callable[[Generator], Scored], dry: bool) -> dict[str, Any]:
@@ -54,4 +87,5 @@ def _run(session: Session, prepared: Prepared, work: Callable[[Generator], Score
         summary, groups = work(generator)
         if is_main:
             folder.write_result(summary, groups)
-    return {"status": "finished", "run_dir": str(folder.path)} | summary
+    evaluated = {"model": config.model.name, "adapter": config.model.adapter}
+    return {"status": "finished", "run_dir": str(folder.path)} | evaluated | summary if is_main else {}

@@ -3,9 +3,8 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from grpo_cli.rewards.grader import Grader
 from grpo_cli.sampling.engines import check_adapter_reaches, engine_name, open_sampler
 from grpo_cli.sampling.generator import Generator
 from grpo_cli.tracking.console import sampling_bar
-from grpo_cli.tracking.run_folder import RunFolder, default_run_dir
+from grpo_cli.tracking.run_folder import RunFolder, choose_run_dir
 from grpo_cli.training.passes import Passes
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,9 @@ class Session:
     @contextmanager
     def running(self, **facts: Any) -> Iterator[None]:
         """Rank 0 keeps the folder's status."""
-        with self.folder.running(self.command, to_yaml(self.config), **facts) if self.ranks.is_main else nullcontext():
+        folder, ranks = self.folder, self.ranks
+        main = ranks.is_main
+        with folder.running(self.command, to_yaml(self.config), **facts) if main else folder.running_beside(ranks.rank):
             try:
                 yield
             except (RuntimeError, MemoryError) as error:
@@ -54,6 +55,7 @@ class Session:
                         "train.activation_checkpointing=true or sampler.vllm.sleep=true. A run can resume with these."
                     ) from None
                 raise
+        ranks.gather(None)  # no rank leaves, and makes torchrun end rank 0, before all is written
 
     def load_model(self, prepared: Prepared) -> tuple[Passes, Generator]:
         config, ranks, info = self.config, self.ranks, prepared.info
@@ -83,5 +85,5 @@ def open_session(command: str, config: Config) -> Iterator[Session]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     with join_ranks() as ranks, Grader(config) as grader, ExitStack() as cleanup:
-        path = ranks.on_main(lambda: Path(config.run.dir) if config.run.dir else default_run_dir(command))
+        path = ranks.on_main(lambda: choose_run_dir(config.run.dir, command))
         yield Session(command, config, ranks, grader, RunFolder(path), cleanup)

@@ -7,6 +7,7 @@ from typing import Any
 from grpo_cli.algorithms import parts
 from grpo_cli.config.schema import Config
 from grpo_cli.data.splits import Stream
+from grpo_cli.errors import UsageError
 from grpo_cli.jobs import dry_run
 from grpo_cli.jobs.preflight import Prepared, prepare
 from grpo_cli.jobs.resuming import check_same_run, code_hashes
@@ -28,7 +29,7 @@ def train(config: Config, dry: bool = False) -> dict[str, Any]:
         folder, ranks = session.folder, session.ranks
         stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
         # A resumed run keeps its training set, even if evaluation has been turned on or off since.
-        held_out = stored.get("held_out", config.eval.every > 0 and config.data.eval is None)
+        held_out = stored.get("held_out", config.holds_out)
         prepared = prepare(config, session.grader, train=True, evaluate=config.eval.every > 0, held_out=held_out)
         parts.objective(config.algo)
         parts.group_advantage(config.algo)
@@ -41,9 +42,11 @@ def train(config: Config, dry: bool = False) -> dict[str, Any]:
         step = ranks.on_main(lambda: _resume_point(folder, config, facts))
         if dry:
             return dry_run.plan("train", config, prepared, ranks.device) | {"resumes_from": step or None}
-        if step > config.train.steps or (step == config.train.steps and stored.get("status") == "finished"):
+        if step >= config.train.steps and stored.get("status") == "finished":
             log.info("%s already has %d steps. Raise train.steps to extend it.", folder.path, step)
             return _result(folder)
+        if step > config.train.steps:
+            raise UsageError(f"{folder.path} is unfinished at step {step}. Set train.steps to {step} or more.")
         with session.running(**facts):
             ranks.on_main(lambda: folder.roll_back(step))
             _run(session, prepared, step)
@@ -53,10 +56,12 @@ def train(config: Config, dry: bool = False) -> dict[str, Any]:
 
 
 def _resume_point(folder: RunFolder, config: Config, facts: dict[str, Any]) -> int:
-    """A run without a checkpoint has nothing to lose, so it starts again under any settings."""
+    """An unfinished run without a checkpoint has nothing to lose, so it starts again under any settings."""
     folder.check_free_for("train")
     if step := folder.last_step():
         check_same_run(folder, config, facts)
+    elif folder.info().get("status") == "finished":
+        raise UsageError(f"{folder.path} is a finished run whose checkpoints are gone. Choose another run.dir.")
     return step
 
 
@@ -74,7 +79,6 @@ def _run(session: Session, prepared: Prepared, step: int) -> None:
     with ExitStack() as stack:
         recorder = stack.enter_context(Recorder(folder, config, learner)) if ranks.is_main else None
         Loop(config, Rollouts(collector, config), learner, recorder, prepared.eval).run(progress, already_evaluated)
-    ranks.gather(None)  # no rank leaves before the last checkpoint is written
 
 
 def _result(folder: RunFolder) -> dict[str, Any]:

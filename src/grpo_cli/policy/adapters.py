@@ -1,11 +1,13 @@
 """Reads and writes adapters in PEFT's format."""
 
+import errno
 import json
 from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
 from peft.utils import load_peft_weights
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -23,6 +25,8 @@ def lora_config(model: Model) -> Any:
         return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
     config = PeftConfig.from_pretrained(model.adapter)
     used = [name for name in _UNSUPPORTED if getattr(config, name, None)] + ["bias"] * (config.bias != "none")
+    if str(config.init_lora_weights).startswith(("pissa", "olora", "corda", "loftq")):
+        used.append(f"{config.init_lora_weights}, which changes the base")
     if used:
         raise UsageError(
             f"model.adapter={model.adapter} uses {', '.join(used)}, and only plain LoRA can be trained and sampled.\n"
@@ -45,4 +49,11 @@ def write_adapter(folder: Path, policy: Policy, tensors: dict[str, Tensor] | Non
     tensors = tensors or {name: weight.detach().cpu() for name, weight in policy.weights("policy").items()}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted))
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_tensors(tensors, folder / "adapter_model.safetensors")
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # its only way to report a full disk
+        raise OSError(errno.ENOSPC, first_line(error), str(path)) from None

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from grpo_cli.policy.memory import to_device
 from grpo_cli.policy.packing import Block
 
 IMPLEMENTATION = "grpo_layout"
@@ -73,6 +75,10 @@ class VarlenLayout:
         self.longest = max(query_lengths), max(key_lengths)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        # Recomputed in the backward pass, so that no layer keeps a copy of the prompt's keys for each response.
+        return checkpoint(self._attend, query, key, value, scale, use_reentrant=False, preserve_rng_state=False)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         key, value = (t.index_select(0, self.keys).to(value.dtype) for t in (key, value))
         output = varlen.varlen_attn(
             *(query.to(value.dtype).contiguous(), key, value, self.offsets[0], self.offsets[1], *self.longest),
@@ -82,9 +88,3 @@ class VarlenLayout:
         )
         assert isinstance(output, Tensor)
         return output
-
-
-def to_device(values: Tensor | list[int] | list[float], device: torch.device) -> Tensor:
-    """Through pinned memory: an ordinary copy to a GPU waits for all the work queued there."""
-    tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,8 +1,9 @@
-"""Memory housekeeping and measurement, for either kind of device."""
+"""Moving, releasing and measuring memory, for either kind of device."""
 
 import ctypes
 
 import torch
+from torch import Tensor
 
 from grpo_cli.records import Metrics
 
@@ -27,3 +28,9 @@ class UpdateMemory:
         if self.before is None:
             return {}
         return {"memory/update_gib": (torch.cuda.max_memory_allocated() - self.before) / 2**30}
+
+
+def to_device(values: Tensor | list[int] | list[float], device: torch.device) -> Tensor:
+    """Through pinned memory: an ordinary copy to a GPU waits for all the work queued there."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from grpo_cli.policy import attention
-from grpo_cli.policy.attention import Layout, SdpaLayout, VarlenLayout, to_device
+from grpo_cli.policy.attention import Layout, SdpaLayout, VarlenLayout
 from grpo_cli.policy.head import chunked_logprobs
 from grpo_cli.policy.linear import set_fused
+from grpo_cli.policy.memory import to_device
 from grpo_cli.policy.packing import pack
 from grpo_cli.records import Span
 
@@ -97,7 +98,7 @@ class Policy:
         targets = to_device([token for span in spans for token in span.ids[span.start :]], self.device)
         if self.layout:
             return chunked_logprobs(self._packed_states(spans), self.head, targets, self.temperature, entropy_gradient)
-        logits = torch.cat([self._plain_pass(self.base, span).logits[0, -len(span) :] for span in spans])
+        logits = torch.cat([self._plain_pass(self.base, s, logits_to_keep=len(s)).logits[0, -len(s) :] for s in spans])
         log_p = (logits.float() / self.temperature).log_softmax(-1)
         with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
             entropy = -(log_p.exp() * log_p).sum(-1)
@@ -125,9 +126,10 @@ class Policy:
         states = self.hidden_states(packed.ids, packed.positions, self.layout(packed.blocks, self.device))
         return states.index_select(0, to_device(packed.predictors, self.device))
 
-    def _plain_pass(self, module: Any, span: Span) -> Any:
+    def _plain_pass(self, module: Any, span: Span, **options: int) -> Any:
+        ids = to_device(span.prompt_ids + span.ids[:-1], self.device)[None]
         with self.autocast():
-            return module(input_ids=to_device(span.prompt_ids + span.ids[:-1], self.device)[None], use_cache=False)
+            return module(input_ids=ids, use_cache=False, **options)
 
 
 def _probe_scale(layer: Any) -> float:

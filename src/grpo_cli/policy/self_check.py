@@ -2,13 +2,16 @@
 
 import logging
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from grpo_cli.errors import UsageError, first_line
 from grpo_cli.policy.attention import SdpaLayout, VarlenLayout
+from grpo_cli.policy.packing import Block
 from grpo_cli.policy.policy import Policy
 from grpo_cli.ranks import Ranks
 from grpo_cli.records import Span
@@ -27,6 +30,7 @@ class Difference:
 
 # A few times the rounding noise of a real model in each type.
 TOLERANCE = {torch.float32: Difference(1e-3, 1e-3), torch.bfloat16: Difference(0.15, 0.3)}
+KERNEL_TOLERANCE = 0.02
 
 
 def probe_spans(vocabulary: int) -> list[Span]:
@@ -51,6 +55,32 @@ def difference(fast: tuple[Tensor, Tensor], plain: tuple[Tensor, Tensor]) -> Dif
     return Difference(float((fast[0] - plain[0]).abs().mean()), float((fast[1] - plain[1]).norm() / plain[1].norm()))
 
 
+def kernel_error(layout: type[SdpaLayout | VarlenLayout], device: torch.device, dtype: torch.dtype) -> float:
+    """The worst relative error of the attention's output and gradients, against a dense mask in float32.
+
+    In bfloat16 a whole model's noise would hide a kernel with a wrong backward pass.
+    """
+    blocks = [Block(9, is_prompt=True), Block(3), Block(5, count=2), Block(4, is_prompt=True), Block(7)]
+    segment = torch.tensor([0] * 9 + [1] * 3 + [2] * 5 + [3] * 5 + [4] * 4 + [5] * 7, device=device)
+    prompt = torch.where(segment < 4, 0, 4)
+    visible = ((segment == segment[:, None]) | (segment == prompt[:, None])).tril()
+    generator = torch.Generator().manual_seed(0)
+    *inputs, weights = (torch.randn(len(segment), n, 64, generator=generator).to(device, dtype) for n in (4, 2, 2, 4))
+
+    def dense(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        query, key, value = (
+            t.float().repeat_interleave(4 // t.shape[1], 1).transpose(0, 1) for t in (query, key, value)
+        )
+        return ((query @ key.mT * scale).masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(0, 1)
+
+    def results(attend: Callable[..., Tensor]) -> list[Tensor]:
+        output = attend(*(tensor.requires_grad_() for tensor in inputs), 0.1).float()
+        return [output.detach(), *torch.autograd.grad((output * weights).sum(), inputs, materialize_grads=True)]
+
+    pairs = zip(results(partial(layout(blocks, device).attend, 0)), results(dense), strict=True)
+    return float(torch.stack([(ours - plain).float().norm() / plain.float().norm() for ours, plain in pairs]).max())
+
+
 def choose_path(policy: Policy, misfit: str | None, ranks: Ranks) -> None:
     """Leaves the policy on the fastest path that passes on every rank."""
     if misfit:
@@ -64,6 +94,8 @@ def choose_path(policy: Policy, misfit: str | None, ranks: Ranks) -> None:
                 policy.use_layout(layout)
                 found = difference(measure(policy, spans), plain)
                 fault = None if found.within(TOLERANCE[policy.dtype]) else str(found)
+                if not (kernel := kernel_error(layout, policy.device, policy.dtype)) <= KERNEL_TOLERANCE:
+                    fault = f"its attention is off by {kernel:.2g}"
             except Exception as error:
                 fault = first_line(error)
             policy.model.zero_grad()

@@ -17,7 +17,8 @@ _NOT_UNITS = (
     "(?i:(?:hundred|thousand|million|billion|trillion|dozen|third|fourth|quarter|fifth|sixth|eighth|tenth)s?"
     "|half|halves|and|not|sqrt|squared|cubed|sin|cos|tan|log|exp)"
 )
-_UNIT_WORD = rf"(?!{_NOT_UNITS}\b)(?:(?:[a-z]-)?[A-Za-z]{{3,}}|[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|yd|sq|of|[mgshlL]|[\u4e00-\u9fff]+)"
+_SHORT_UNITS = "[ckm]m|[km]g|m[lLi]|ft|in|lb|oz|hr|yd|sq|of|[mgshlL]"
+_UNIT = rf"(?!{_NOT_UNITS}\b)(?:(?:[a-z]-)?[A-Za-z]{{3,}}|{_SHORT_UNITS}|[\u4e00-\u9fff]+)"
 _REWRITES = [
     (r"\\(?:left|right|displaystyle)(?![a-z])|\\[!()\[\]]|\*\*|\\?\$|[€£₹¥]", ""),
     (r"\\[dt]frac", r"\\frac"),
@@ -31,7 +32,7 @@ _REWRITES = [
     (r"(?:\^ ?\{?\\circ\}?|°)(?: ?[CF]\b)?", ""),
     # Units after a number. A letter that touches it is a variable, as are two letters that are no unit.
     (
-        rf"(?<=[\d}}])(?: |(?=[ckm][mg]\b|[\u4e00-\u9fff])){_UNIT_WORD}(?:[ /]{_UNIT_WORD}){{0,4}} ?(?:\^\{{?\d\}}?)?[ .]*$",
+        rf"(?<=[\d}}])(?: |(?=[ckm][mg]\b|[\u4e00-\u9fff])){_UNIT}(?:[ /]{_UNIT}){{0,4}} ?(?:\^\{{?\d\}}?)?[ .]*$",
         "",
     ),
 ]

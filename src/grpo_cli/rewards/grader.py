@@ -123,7 +123,8 @@ class Grader:
         decisive = Verdict() if self.decider is None else verdicts[self.decider]
         if self.settings.require_stop and response.finish == "length" and decisive.value is not None:
             decisive.value, decisive.answered, decisive.extracted = min(decisive.value, 0.0), False, None
-            decisive.strict, decisive.lenient = decisive.strict and False, decisive.lenient and False
+            if decisive.strict is not None:
+                decisive.strict = decisive.lenient = False
         score = Score(parts={label: verdict.value for label, verdict in zip(self.labels, verdicts, strict=True)})
         for label, verdict in zip(self.labels, verdicts, strict=True):
             score.logged |= verdict.logged

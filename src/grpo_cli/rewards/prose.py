@@ -17,6 +17,7 @@ DENIED_BEFORE = re.compile(
 DENIED_AFTER = re.compile(r"[ $*)\\]*(?:is|was)(?: not (?:the answer|right|correct)| wrong| incorrect)", re.I)
 
 _MATHS = re.compile(r"(?<!\\)\$\$?([^$]+)\$\$?(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]")
+_HEADING = re.compile(r"^#+ +\**[A-Za-z].*", re.MULTILINE)
 _BOLD = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
 _PLAN = re.compile(r"\b(?:let me|let's|let us|i will|i'll|we will|we'll|next,? (?:i|we)|try|suppose|assume)\b", re.I)
 _GUESS = re.compile(r"\b(?:or|either|maybe|perhaps|possibly|alternatively|(?:might|could|may) (?:also )?be)\b", re.I)
@@ -48,7 +49,7 @@ def stated_value(phrase: str) -> str | None:
 
 def closing_value(text: str) -> str | None:
     """The value that a text ends on: the last number, or the one that its sentence sets in bold or as maths."""
-    tail = _UNIT_POWER.sub(r"\1", text[-2000:])
+    tail = _UNIT_POWER.sub(r"\1", _HEADING.sub("", text[-2000:]))
     numbers = list(NUMBER.finditer(tail))
     if not numbers:
         return None

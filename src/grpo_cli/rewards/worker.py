@@ -90,7 +90,7 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    die_with_parent()
+    die_with_parent(by=signal.SIGKILL)
     for number in STOP_SIGNALS:  # a scheduler signals every process; the trainer decides when this one ends
         signal.signal(number, lambda *_: None)
     with contextlib.suppress(EOFError, OSError):

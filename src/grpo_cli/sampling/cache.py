@@ -20,9 +20,10 @@ class GroupCache:
     def store_prompt(self, layer: int, slot: int, key: Tensor, value: Tensor) -> None:
         if layer not in self.prompts:
             # Zeros: a masked place still enters a product, where leftover NaNs would spread.
+            # float32: keys with large biases, as Qwen has, give scores that bfloat16 cannot tell apart.
             heads, width = key.shape[1:]
             self.prompts[layer], self.responses[layer] = (
-                value.new_zeros(2, slots, heads, length, width) for slots, length in self._shapes
+                torch.zeros(2, slots, heads, length, width, device=self.device) for slots, length in self._shapes
             )
         self.prompts[layer][:, slot, :, : len(key)] = torch.stack([key, value]).transpose(1, 2)
 
@@ -63,16 +64,20 @@ class DecodeStep:
         self.mask = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        with torch.autocast(self.cache.device.type, enabled=False):
+            return self._attend(layer, query.float(), key.float(), value.float(), scale).to(value.dtype)
+
+    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         rows, heads, width = key.shape
         own = self.cache.responses[layer]
-        own[0, self.rows, :, self.places] = key.to(own.dtype)
+        own[0, self.rows, :, self.places] = key
         own[1, self.rows, :, self.places] = value
         own_keys, own_values = own[:, :rows, :, : self.widths[1]]
         prompt_keys, prompt_values = self.cache.prompts[layer][:, : self.grid[0], :, : self.widths[0]]
 
         query = query.reshape(rows, heads, -1, width)  # the query heads that share each key head
         scores = torch.cat([self._per_prompt(query, prompt_keys.mT), query @ own_keys.mT], dim=-1)
-        weights = torch.add(self.mask, scores, alpha=scale or width**-0.5).softmax(-1).to(own.dtype)
+        weights = torch.add(self.mask, scores, alpha=scale or width**-0.5).softmax(-1)
         on_prompt, on_own = weights.split(list(self.widths), dim=-1)
         return (self._per_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)
 

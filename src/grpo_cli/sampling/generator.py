@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from grpo_cli import signals
 from grpo_cli.data.prompts import Prompter
 from grpo_cli.ranks import Ranks
 from grpo_cli.records import Completion, Group, Problem
@@ -44,6 +45,7 @@ class Generator:
 
         grading, share = [], {}
         for place, completions in self.sampler.generate(requests, decoding):
+            signals.raise_if_signalled()
             index = mine[place]
             share[index] = [self._continued(orders[index].begun, new, limit) for new in completions]
             finished = [completion for completion in share[index] if completion.finished]

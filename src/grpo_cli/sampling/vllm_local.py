@@ -20,10 +20,10 @@ from grpo_cli.policy.policy import Policy
 from grpo_cli.ranks import Ranks
 from grpo_cli.records import Completion
 from grpo_cli.sampling.protocol import Decoding, Request, Results
+from grpo_cli.sampling.vllm_terms import sampling_fields, served_rank
 
 log = logging.getLogger(__name__)
 
-LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 ENGINE_OVERHEAD = 2 * GIB  # CUDA graphs, its activations and its logits
 TRAINER_OVERHEAD = 2 * GIB  # a chunk of logits, and fragmentation
 
@@ -45,6 +45,11 @@ def plan_memory(free: int, sizes: Footprint, sequence: int, rows: int, settings:
     enough = wanted if settings.kv_cache_gib else wanted // 2
     sleep = awake < enough if settings.sleep is None else settings.sleep
     cache = wanted if settings.kv_cache_gib else min(wanted, asleep if sleep else awake)
+    if asleep <= 0:
+        raise UsageError(
+            f"The GPU's free {free / GIB:.1f} GiB do not hold vLLM's copy of the weights beside the trainer's.\n"
+            "Use sampler=vllm_server on another GPU, or a smaller model."
+        )
     if cache < sequence * sizes.cache_per_token:
         raise UsageError(
             f"The GPU's free {free / GIB:.1f} GiB leave vLLM no cache for one sequence of {sequence} tokens.\n"
@@ -53,26 +58,11 @@ def plan_memory(free: int, sizes: Footprint, sequence: int, rows: int, settings:
     return MemoryPlan(cache, sleep)
 
 
-def served_rank(rank: int) -> int:
-    return next(allowed for allowed in LORA_RANKS if allowed >= rank)
-
-
-def sampling_fields(request: Request, decoding: Decoding, stop_ids: list[int]) -> dict[str, Any]:
-    """Every field, so that none comes from the model's generation_config.json."""
-    return {
-        "n": request.n,
-        "seed": request.seed,
-        "max_tokens": request.max_tokens,
-        "temperature": decoding.temperature,
-        "top_p": decoding.top_p,
-        "top_k": decoding.top_k,
-        "min_p": 0.0,
-        "repetition_penalty": 1.0,
-        "presence_penalty": 0.0,
-        "frequency_penalty": 0.0,
-        "stop_token_ids": stop_ids,
-        "logprobs": 0,
-    }
+def engine_dtype(trainer: torch.dtype, device: torch.device) -> str:
+    """vLLM's LoRA kernels on CUDA take only 16-bit types. The sampler weight corrects for the difference."""
+    if device.type == "cuda" and trainer == torch.float32:
+        return "bfloat16" if torch.cuda.is_bf16_supported(False) else "float16"
+    return str(trainer).removeprefix("torch.")
 
 
 def _scratch_root(adapter_bytes: int) -> str | None:
@@ -104,7 +94,7 @@ class VllmSampler:
         try:
             self.llm = vllm.LLM(
                 config.model.name,
-                dtype=str(policy.dtype).removeprefix("torch."),
+                dtype=engine_dtype(policy.dtype, ranks.device),
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # the default ignores the temperature
                 max_model_len=sequence,

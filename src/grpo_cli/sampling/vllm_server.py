@@ -22,7 +22,7 @@ from grpo_cli.policy.policy import Policy
 from grpo_cli.ranks import Ranks
 from grpo_cli.records import Completion
 from grpo_cli.sampling.protocol import Decoding, Request, Results
-from grpo_cli.sampling.vllm_local import sampling_fields, served_rank
+from grpo_cli.sampling.vllm_terms import sampling_fields, served_rank
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class ServerSampler:
         self.prefix = ranks.on_main(lambda: f"grpo-{uuid.uuid4().hex[:12]}")
         self.folder = Path(self.settings.adapter_dir or run_dir / "adapters", self.prefix)
         self.numbers, self.closed = itertools.count(1), threading.Event()
-        self.name, self.version = "", 0
+        self.name, self.version, self.has_worked = "", 0, False
         self.how_to_serve = (
             f"Start it with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {config.model.name} --enable-lora "
             f"--max-lora-rank {served_rank(config.model.lora.rank)} --logprobs-mode processed_logprobs "
@@ -113,6 +113,9 @@ class ServerSampler:
             reply = self._post(url, "completions", body)
             if reply.status_code == 404:
                 reason = shorten(loading.text, 400)
+                # Once a server has worked, the cause is a restart or a shared file system that lags.
+                if self.has_worked or loading.status_code in (429, 502, 503, 504):
+                    raise _Transient(f"it could not load the adapter: {reason}")
                 raise UsageError(f"The vLLM server {url} could not load the adapter: {reason}\n{self.how_to_serve}")
         if reply.status_code >= 500 or reply.status_code == 429:
             raise _Transient(f"{reply.status_code} {shorten(reply.text, 400)}")
@@ -121,6 +124,7 @@ class ServerSampler:
         choices = reply.json()["choices"]
         if any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
             raise _Transient("it aborted a response")
+        self.has_worked = True
         return choices
 
     def _post(self, url: str, route: str, body: dict[str, Any], timeout: float | None = None) -> http.Response:

@@ -12,7 +12,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from grpo_cli.tracking.comparison import Pool, Run
+from grpo_cli.tracking.comparison import Pool, StoredRun
 from grpo_cli.tracking.metrics import GAP
 
 # (title, metric, horizontal axis)
@@ -20,7 +20,8 @@ CURVES = (
     ("Reward", "reward", "step"),
     ("Reward", "reward", "sampled tokens"),
     ("Reward", "reward", "minutes"),
-    ("Evaluation accuracy", "eval", "step"),
+    ("Evaluation accuracy", "eval/accuracy", "step"),
+    ("Evaluation reward", "eval/reward", "step"),
     ("Training accuracy", "accuracy", "step"),
     ("Response length", "completions/mean_length", "step"),
     ("Share cut off", "completions/clipped_ratio", "step"),
@@ -38,13 +39,10 @@ def colour(index: int) -> str:
     return to_hex(colormaps["tab20"](2 * index % 20 + index // 10 % 2))
 
 
-def _points(run: Run, metric: str, axis: str) -> dict[int, tuple[float, float]]:
-    if metric == "eval":
-        return {
-            step: (step, result["accuracy"])
-            for step, result in run.evaluations.items()
-            if result["accuracy"] is not None
-        }
+def _points(run: StoredRun, metric: str, axis: str) -> dict[int, tuple[float, float]]:
+    if metric.startswith("eval/"):
+        values = {step: result[metric.removeprefix("eval/")] for step, result in run.evaluations.items()}
+        return {step: (step, value) for step, value in values.items() if value is not None}
     minutes = itertools.accumulate(row["step_time"] / 60 for row in run.metrics)
     return {
         row["step"]: ({"step": row["step"], "sampled tokens": row["num_tokens"], "minutes": elapsed}[axis], row[metric])

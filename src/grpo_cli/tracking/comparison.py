@@ -6,37 +6,32 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-import yaml
-
-from grpo_cli.config.schema import Settings, flatten
+from grpo_cli.config.schema import HOUSEKEEPING, Settings
 from grpo_cli.evaluation.statistics import paired_difference, share
+from grpo_cli.evaluation.summary import mean
 from grpo_cli.tracking import files
-from grpo_cli.tracking.run_folder import RunFolder
-
-# These change no result, so they keep no two runs apart.
-_INCIDENTAL = ("seed", "logger.", "train.save_every", "train.keep_checkpoints", "reward.workers")
+from grpo_cli.tracking.run_folder import Evaluations, RunFolder
 
 Scores = dict[str, float]  # by problem
 
 
 @dataclass
-class Run:
+class StoredRun:
     folder: RunFolder
     settings: Settings
     status: str
     metrics: list[dict[str, Any]]
-    evaluations: dict[int, dict[str, Any]]
+    evaluations: Evaluations
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "Run":
-        info, settings = folder.info(), flatten(yaml.safe_load(folder.config_file.read_text(encoding="utf-8")))
+    def read(cls, folder: RunFolder) -> "StoredRun":
+        info, settings = folder.info(), folder.settings()
         settings |= {"data.fingerprint": info["data_fingerprint"], "code": [f["sha256"][:8] for f in info["code"]]}
         return cls(folder, settings, info["status"], files.read_rows(folder.metrics_file), folder.evaluations())
 
-    def scores(self, after: bool) -> Scores:
-        """The share correct for each problem, before training or at the latest evaluation after it began."""
-        step = max(self.evaluations, default=0) if after else 0
-        if step not in self.evaluations or (after and not step) or self.evaluations[step]["accuracy"] is None:
+    def scores(self, step: int | None) -> Scores:
+        """The share correct for each problem."""
+        if step not in self.evaluations or self.evaluations[step]["accuracy"] is None:
             return {}
         verdicts = defaultdict(list)
         for row in files.read_rows(self.folder.eval_file(step, ".jsonl")):
@@ -47,29 +42,36 @@ class Run:
 @dataclass
 class Pool:
     label: str
-    runs: list[Run]
+    runs: list[StoredRun]
 
-    def scores(self, after: bool) -> Scores:
-        """Each problem's mean over the seeds that were evaluated."""
-        each = [scores for run in self.runs if (scores := run.scores(after))]
-        shared = [problem for problem in (each[0] if each else ()) if all(problem in scores for scores in each)]
-        return {problem: fmean(scores[problem] for scores in each) for problem in shared}
+    @property
+    def latest_step(self) -> int | None:
+        """The last at which every seed was evaluated, so that a running sweep mixes no steps."""
+        return max(set.intersection(*(set(run.evaluations) for run in self.runs)) - {0}, default=None)
+
+    def scores(self, step: int | None) -> Scores:
+        """Each problem's mean over the seeds."""
+        each = [run.scores(step) for run in self.runs]
+        return {p: fmean(scores[p] for scores in each) for p in each[0] if all(p in scores for scores in each)}
+
+    def figure(self, name: str, step: int | None) -> float | None:
+        return mean(run.evaluations[step].get(name) for run in self.runs if step in run.evaluations)
 
 
-def differing_settings(runs: list[Run]) -> list[str]:
-    keys = dict.fromkeys(key for run in runs for key in run.settings if not key.startswith(_INCIDENTAL))
+def differing_settings(runs: list[StoredRun]) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings if not key.startswith(("seed", *HOUSEKEEPING)))
     return [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
 
 
-def pool_runs(runs: list[Run]) -> list[Pool]:
+def pool_runs(runs: list[StoredRun]) -> list[Pool]:
     keys = differing_settings(runs)
-    members: dict[str, list[Run]] = defaultdict(list)
+    members: dict[str, list[StoredRun]] = defaultdict(list)
     for run in runs:
         members[repr([run.settings.get(key) for key in keys])].append(run)
     # The fewest keys that still tell the pools apart.
     naming: list[str] = []
 
-    def label(run: Run, by: list[str]) -> str:
+    def label(run: StoredRun, by: list[str]) -> str:
         return ",".join(f"{key.removesuffix('.name')}={run.settings.get(key)}" for key in by)
 
     def distinct(by: list[str]) -> int:
@@ -90,12 +92,13 @@ def _difference(first: Scores, second: Scores) -> dict[str, Any] | None:
 
 def compare(pools: list[Pool]) -> list[dict[str, Any]]:
     """A row per pool. Intervals are over problems; the spread is the std of the seeds' accuracies."""
-    rows, baseline = [], pools[0].scores(after=True)
+    rows, baseline = [], pools[0].scores(pools[0].latest_step)
     for pool in pools:
-        before, after = pool.scores(after=False), pool.scores(after=True)
-        accuracies = [fmean(scores.values()) for run in pool.runs if (scores := run.scores(after=True))]
+        step = pool.latest_step
+        before, after = pool.scores(0), pool.scores(step)
+        accuracies = [run.evaluations[step]["accuracy"] for run in pool.runs] if step and after else []
         last = [run.metrics[-1] for run in pool.runs if run.metrics]
-        rewards = [row["reward"] for run in pool.runs for row in run.metrics[-5:] if row["reward"] is not None]
+        rewards = [row["reward"] for run in pool.runs for row in run.metrics[-5:]]
         rows.append(
             {
                 "label": pool.label,
@@ -104,7 +107,10 @@ def compare(pools: list[Pool]) -> list[dict[str, Any]]:
                 "steps": min(len(run.metrics) for run in pool.runs),
                 "num_tokens": round(fmean(row["num_tokens"] for row in last)) if last else 0,
                 "seconds": fmean(sum(row["step_time"] for row in run.metrics) for run in pool.runs),
-                "reward": fmean(rewards) if rewards else None,
+                "late_reward": mean(rewards),
+                "eval_step": step,
+                "problems": len(after),
+                **{name: [pool.figure(name, 0), pool.figure(name, step)] for name in ("strict_accuracy", "reward")},
                 "before": share(list(before.values())) if before else None,
                 "after": share(list(after.values())) if after else None,
                 "seed_spread": stdev(accuracies) if len(accuracies) > 1 else None,
@@ -118,10 +124,15 @@ def compare(pools: list[Pool]) -> list[dict[str, Any]]:
 def as_table(rows: list[dict[str, Any]]) -> list[list[str]]:
     """The comparison as text cells under a header, without the columns that are empty."""
 
-    def points(estimate: dict[str, float] | None, sign: str = "") -> str:
-        form = f"{sign}.1f"
-        value, low, high = (f"{100 * estimate[key]:{form}}" for key in ("value", "low", "high")) if estimate else "   "
-        return f"{value} [{low}, {high}]" if estimate else ""
+    def points(row: dict[str, Any], name: str, form: str = ".1f") -> str:
+        if (estimate := row[name]) is None:
+            return ""
+        value, low, high = (f"{100 * estimate[key]:{form}}" for key in ("value", "low", "high"))
+        fewer = estimate.get("problems", row["problems"]) < row["problems"]
+        return f"{value} [{low}, {high}]" + (f" on {estimate['problems']} shared problems" if fewer else "")
+
+    def change(pair: list[float | None], form: str) -> str:
+        return "" if None in pair else " to ".join(f"{value:{form}}" for value in pair)
 
     columns = {
         "run": [row["label"] for row in rows],
@@ -130,11 +141,14 @@ def as_table(rows: list[dict[str, Any]]) -> list[list[str]]:
         "steps": [str(row["steps"]) for row in rows],
         "tokens": [f"{row['num_tokens']:,}" for row in rows],
         "minutes": [f"{row['seconds'] / 60:.1f}" for row in rows],
-        "late reward": ["" if row["reward"] is None else f"{row['reward']:.3f}" for row in rows],
-        "before, %": [points(row["before"]) for row in rows],
-        "after, %": [points(row["after"]) for row in rows],
+        "late reward": ["" if row["late_reward"] is None else f"{row['late_reward']:.3f}" for row in rows],
+        "eval step": ["" if row["eval_step"] in (None, row["steps"]) else str(row["eval_step"]) for row in rows],
+        "eval reward": [change(row["reward"], ".3f") for row in rows],
+        "strict": [change(row["strict_accuracy"], ".0%") for row in rows],
+        "before, %": [points(row, "before") for row in rows],
+        "after, %": [points(row, "after") for row in rows],
         "seed std": ["" if row["seed_spread"] is None else f"{100 * row['seed_spread']:.1f}" for row in rows],
-        "gain": [points(row["gain"], "+") for row in rows],
-        "against the first": [points(row["against_first"], "+") for row in rows],
+        "gain": [points(row, "gain", "+.1f") for row in rows],
+        "against the first": [points(row, "against_first", "+.1f") for row in rows],
     }
     return [list(line) for line in zip(*([name, *cells] for name, cells in columns.items() if any(cells)), strict=True)]

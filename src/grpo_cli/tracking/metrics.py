@@ -10,6 +10,7 @@ from grpo_cli.evaluation.summary import mean
 from grpo_cli.records import Metrics, Rollout
 
 GAP = "sampling/sampling_logp_difference/mean"
+GAP_WARNING, GAP_LIMIT = 0.1, 0.5  # the noise of bfloat16 is about 0.03
 
 
 class Stopwatch:
@@ -60,4 +61,7 @@ def rollout_metrics(rollout: Rollout) -> Metrics:
         for name, value in response.score.logged.items():
             if isinstance(value, float):
                 series[f"logged/{name}"].append(value)
+    for name, values in series.items():
+        if name.startswith("rewards/") and (present := [value for value in values if value is not None]):
+            metrics[name.removesuffix("mean") + "std"] = pstdev(present)
     return metrics | {name: mean(values) for name, values in series.items()}

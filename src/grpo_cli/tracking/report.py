@@ -6,21 +6,18 @@ from typing import Any
 import jinja2
 
 from grpo_cli.errors import printable
+from grpo_cli.records import prompt_text
 from grpo_cli.tracking import files
-from grpo_cli.tracking.comparison import Run, as_table, compare, differing_settings, pool_runs
+from grpo_cli.tracking.comparison import StoredRun, as_table, compare, differing_settings, pool_runs
 from grpo_cli.tracking.run_folder import RunFolder
 
 _EXAMPLES = 2
 
 
-def question_of(prompt: Any) -> str:
-    return prompt if isinstance(prompt, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
-
-
-def _examples(run: Run) -> list[dict[str, Any]]:
+def _examples(run: StoredRun) -> list[dict[str, Any]]:
     """The best and worst responses of the first and the latest step that scored any."""
     steps, sections = [row["step"] for row in run.metrics if row["reward"] is not None], []
-    for when, step in dict.fromkeys([("Early", steps[0]), ("Late", steps[-1])] if steps else []):
+    for when, step in zip(("Early", "Late"), sorted({*steps[:1], *steps[-1:]}), strict=False):
         scored = [row for row in files.read_rows(run.folder.samples_file(step)) if row["reward"] is not None]
         ranked = sorted(scored, key=lambda row: -row["reward"])
         for kind, rows in ("best", ranked[:_EXAMPLES]), ("worst", ranked[-_EXAMPLES:]):
@@ -31,7 +28,7 @@ def _examples(run: Run) -> list[dict[str, Any]]:
 def write_report(folders: list[RunFolder], target: Path) -> dict[str, Any]:
     from grpo_cli.tracking.charts import charts, colour  # matplotlib is slow to import
 
-    runs = [Run.read(folder) for folder in folders]
+    runs = [StoredRun.read(folder) for folder in folders]
     pools = pool_runs(runs)
     comparison, differing = compare(pools), differing_settings(runs)
     settings = {key: [pool.runs[0].settings.get(key) for pool in pools] for key in differing}
@@ -47,7 +44,7 @@ def write_report(folders: list[RunFolder], target: Path) -> dict[str, Any]:
         ],
         charts=charts(pools),
         differing=settings,
-        question_of=question_of,
+        prompt_text=prompt_text,
     )
     files.write_text(target, page)
     return {"status": "finished", "report": str(target), "runs": comparison, "differing_settings": settings}

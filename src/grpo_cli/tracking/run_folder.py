@@ -9,17 +9,22 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from grpo_cli.config.schema import Settings, flatten
 from grpo_cli.errors import Interrupted, UsageError
 from grpo_cli.records import Group
 from grpo_cli.signals import raise_if_signalled
 from grpo_cli.tracking import files
 
 log = logging.getLogger(__name__)
+
+Evaluations = dict[int, dict[str, Any]]  # summaries by step
 
 FORMAT = 1
 _OURS = (
@@ -35,8 +40,10 @@ _OURS = (
 _PACKAGES = ("grpo-cli", "torch", "transformers", "peft", "vllm", "datasets", "math-verify")
 
 
-def default_run_dir(command: str, sweep: bool = False) -> Path:
-    """Under Slurm it comes from the job, so that a requeued job finds its checkpoints."""
+def choose_run_dir(named: str | None, command: str, sweep: bool = False) -> Path:
+    """Under Slurm the default comes from the job, so that a requeued job finds its checkpoints."""
+    if named:
+        return Path(named)
     job = (sweep and os.environ.get("SLURM_ARRAY_JOB_ID")) or os.environ.get("SLURM_JOB_ID")
     if job and command == "train":
         return Path("runs", f"slurm-{job}").absolute()
@@ -86,6 +93,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file, self.metrics_file = path / "config.yaml", path / "metrics.jsonl"
+        self._peer_failure = path / ".failure"
 
     @classmethod
     def of_training(cls, path: Path) -> "RunFolder":
@@ -107,6 +115,9 @@ class RunFolder:
             raise UsageError(f"{file} is damaged, or is not this program's. Choose another run.dir.") from None
         check_format(stored, file)
         return stored
+
+    def settings(self) -> Settings:
+        return flatten(yaml.safe_load(self.config_file.read_text(encoding="utf-8")))
 
     def update_info(self, **changes: Any) -> None:
         files.write_json(self.path / "run.json", {"format_version": FORMAT} | self.info() | changes)
@@ -141,6 +152,7 @@ class RunFolder:
         installed = {name: version for name in _PACKAGES if (version := _version(name))}
         self.update_info(command=command, status="running", error=None, packages=installed, **facts)
         files.write_text(self.config_file, config_yaml)
+        self._peer_failure.unlink(missing_ok=True)
         try:
             try:
                 yield
@@ -149,11 +161,25 @@ class RunFolder:
                 raise
         except BaseException as error:
             try:
-                self.update_info(status="interrupted" if isinstance(error, Interrupted) else "failed", error=str(error))
+                cause = self._peer_failure.read_text(encoding="utf-8") if self._peer_failure.exists() else None
+                stopped = isinstance(error, Interrupted) and cause is None
+                self.update_info(status="interrupted" if stopped else "failed", error=cause or str(error))
             except OSError:
                 log.warning("The status in %s could not be updated.", self.path)
             raise
         self.update_info(status="finished")
+
+    @contextmanager
+    def running_beside(self, rank: int) -> Iterator[None]:
+        """For the other ranks. When one fails, rank 0 sees only torchrun's SIGTERM, which looks like a preemption."""
+        try:
+            yield
+        except Exception as error:
+            raise_if_signalled()
+            with suppress(OSError):
+                if "gloo" not in str(error).lower():  # a broken connection is an effect, not the cause
+                    self._peer_failure.write_text(f"rank {rank}: {error}", encoding="utf-8")
+            raise
 
     def write_result(self, summary: dict[str, Any], groups: Sequence[Group]) -> None:
         """Of `rollout` or `eval`."""
@@ -180,28 +206,32 @@ class RunFolder:
         """Of the checkpoints. One that has its name is whole."""
         return max(self.steps_in("checkpoints"), default=0)
 
-    def evaluations(self) -> dict[int, dict[str, Any]]:
-        """By step. Only those on the latest one's problems and settings, since no others compare with it."""
-        found = {step: json.loads(self.eval_file(step).read_text()) for step in self.steps_in("eval", ".json")}
-        terms = {
-            step: [result[key] for key in ("fingerprint", "samples", "sampling")] for step, result in found.items()
-        }
-        return {step: result for step, result in found.items() if terms[step] == terms[max(found)]}
+    def _evaluation_series(self) -> list[Evaluations]:
+        """Evaluations on the same problems and settings, since no others compare. The latest series is first."""
+        series: dict[str, Evaluations] = {}
+        for step in reversed(self.steps_in("eval", ".json")):
+            result = json.loads(self.eval_file(step).read_text())
+            terms = repr([result[key] for key in ("fingerprint", "samples", "sampling")])
+            series[terms] = {step: result} | series.get(terms, {})
+        return list(series.values())
 
-    def best_step(self) -> int | None:
+    def evaluations(self) -> Evaluations:
+        return next(iter(self._evaluation_series()), {})
+
+    def _best_of(self, evaluations: Evaluations) -> int | None:
         saved = self.steps_in("checkpoints")
         scores = {
-            step: result["reward"] if result["accuracy"] is None else result["accuracy"]
-            for step, result in self.evaluations().items()
+            step: (result["accuracy"] or 0, result["reward"], step)
+            for step, result in evaluations.items()
             if step in saved and result["reward"] is not None
         }
-        return max(scores, key=lambda step: (scores[step], step), default=None)
+        return max(scores, key=lambda step: scores[step], default=None)
 
     def find_checkpoint(self, which: str) -> Path:
         saved = self.steps_in("checkpoints")
         if not saved:
             raise UsageError(f"{self.path} has no checkpoint yet.")
-        step = self.best_step() if which == "best" else saved[-1] if which == "last" else which
+        step = self._best_of(self.evaluations()) if which == "best" else saved[-1] if which == "last" else which
         if step is None:
             raise UsageError(f"{self.path} was never evaluated, so it has no best checkpoint. Use --checkpoint last.")
         if str(step) not in map(str, saved):
@@ -219,9 +249,10 @@ class RunFolder:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def prune(self, keep: int) -> None:
-        saved, best = self.steps_in("checkpoints"), self.best_step()
-        for step in saved[:-keep]:
-            if step != best:  # renamed first, so that a half-removed one never looks whole
+        """Keeps the best of each series too, so that changing the evaluation removes no earlier best."""
+        best = [self._best_of(series) for series in self._evaluation_series()]
+        for step in self.steps_in("checkpoints")[:-keep]:
+            if step not in best:  # renamed first, so that a half-removed one never looks whole
                 shutil.rmtree(self.checkpoint(step).rename(self.checkpoint(step).with_name(f".step-{step}.old")))
 
 

@@ -29,6 +29,10 @@ def _has_key() -> bool:
         return False
 
 
+def _cell(column: str, value: Any) -> Any:
+    return value if column in ("reward", "correct") else str(value)
+
+
 class WandbLog:
     """Does nothing unless logger=wandb."""
 
@@ -39,7 +43,7 @@ class WandbLog:
         if config.logger.backend != "wandb":
             return
         # The id is the folder's, so that a resumed run continues the same wandb run.
-        identity = folder.info().get("wandb_id") or secrets.token_hex(8)
+        identity = (folder.last_step() and folder.info().get("wandb_id")) or secrets.token_hex(8)
         folder.update_info(wandb_id=identity)
         mode = self.settings.mode or os.environ.get("WANDB_MODE", "online")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -60,7 +64,7 @@ class WandbLog:
             id=identity,
             resume="allow" if mode == "online" else None,
             mode=mode,
-            project=self.settings.project,
+            project=self.settings.project or os.environ.get("WANDB_PROJECT", "grpo"),
             entity=self.settings.entity,
             name=self.settings.name or folder.path.name,
             dir=folder.path,
@@ -78,14 +82,14 @@ class WandbLog:
 
             row = {name: value for name, value in metrics.items() if value is not None} | {"step": step}
             if samples and self.settings.samples_every and (step - 1) % self.settings.samples_every == 0:
-                cells = [[str(sample[name]) for name in _TABLE_COLUMNS] for sample in samples[:_TABLE_ROWS]]
+                cells = [[_cell(name, sample[name]) for name in _TABLE_COLUMNS] for sample in samples[:_TABLE_ROWS]]
                 row["samples"] = wandb.Table(columns=_TABLE_COLUMNS, data=cells)
             self.run.log(row)
 
-    def close(self, exit_code: int) -> None:
+    def close(self, error: BaseException | None) -> None:
         if self.run is not None:
             with self._guarded():
-                self.run.finish(exit_code=exit_code)
+                self.run.finish(exit_code=int(isinstance(error, Exception)))  # a stop by a signal is no failure
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from grpo_cli.errors import RunError, UsageError, first_line
-from grpo_cli.policy.adapters import write_adapter
+from grpo_cli.policy.adapters import save_tensors, write_adapter
 from grpo_cli.policy.policy import Policy, Role
 from grpo_cli.tracking import files
 from grpo_cli.tracking.run_folder import FORMAT, check_format
@@ -66,13 +66,13 @@ def save(snapshot: Snapshot, target: Path, policy: Policy) -> None:
         files.write_json(partial / _PROGRESS, {"format_version": FORMAT} | vars(snapshot.progress))
         for role, tensors in snapshot.weights.items():
             if role != "policy":
-                save_file(tensors, partial / _FILES[role])
-        save_file(snapshot.optimizer, partial / _OPTIMIZER)
+                save_tensors(tensors, partial / _FILES[role])
+        save_tensors(snapshot.optimizer, partial / _OPTIMIZER)
         for path in [*partial.rglob("*"), partial]:
             files.sync(path)
         partial.rename(target)
         files.sync(target.parent)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise RunError(
             f"{target} could not be written: {first_line(error)}\n"

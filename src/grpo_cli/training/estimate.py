@@ -46,7 +46,7 @@ class Plan:
 
     policy: list[list[Row]]
     critic: list[list[CriticRow]]
-    probe: Row | None  # to compare the sampler with the trainer where no row is trained
+    probe: Row  # to compare the sampler with the trainer where no row is trained
     metrics: Metrics
 
 

@@ -12,15 +12,12 @@ from grpo_cli.algorithms.losses import TrainBatch, policy_loss, value_loss
 from grpo_cli.algorithms.objectives import Tokens
 from grpo_cli.config.schema import Config
 from grpo_cli.errors import RunError
-from grpo_cli.policy.attention import to_device
-from grpo_cli.policy.memory import UpdateMemory, release_host_memory
+from grpo_cli.policy.memory import UpdateMemory, release_host_memory, to_device
 from grpo_cli.policy.policy import Role
 from grpo_cli.records import Metrics
-from grpo_cli.tracking.metrics import GAP
+from grpo_cli.tracking.metrics import GAP, GAP_LIMIT
 from grpo_cli.training.estimate import CriticRow, Plan, Row
 from grpo_cli.training.passes import Passes
-
-GAP_LIMIT = 0.5
 
 
 class _Tally:
@@ -64,7 +61,7 @@ class Learner:
         for number, rows in enumerate(updates):
             self._backward_policy(rows, tally, is_first=number == 0)
             norms.append(self._apply("policy", rate, train.max_grad_norm))
-        if not updates and plan.probe:
+        if not updates:
             [logprobs] = self.passes.logprobs("policy", [plan.probe.span])
             tally.add(GAP, (logprobs - plan.probe.sampler_logprobs).abs())
         critic_norms = []
@@ -94,7 +91,7 @@ class Learner:
         """A function of the step alone, so that a run can be resumed or extended."""
         return rate * min(max(step, 0) / max(self.config.train.warmup_steps, 1), 1.0)
 
-    def _joined(self, tensors: Iterable[Tensor | None]) -> Tensor | None:
+    def _join_if_present(self, tensors: Iterable[Tensor | None]) -> Tensor | None:
         present = [tensor for tensor in tensors if tensor is not None]
         return self._join(present) if present else None
 
@@ -109,7 +106,7 @@ class Learner:
             lengths = torch.tensor([len(row.span) for row in rows])
             response = to_device(torch.repeat_interleave(lengths), device)
             sampled = self._join(row.sampler_logprobs for row in rows)
-            old = self._joined(row.old_logprobs for row in rows)
+            old = self._join_if_present(row.old_logprobs for row in rows)
             if old is None and is_first:
                 old = logprobs.detach()
             if old is not None:
@@ -122,7 +119,7 @@ class Learner:
                 weights=to_device([row.weight for row in rows], device)[response],
                 nll_weights=to_device([row.nll_weight for row in rows], device)[response],
                 sampler_logprobs=sampled,
-                reference_logprobs=self._joined(row.reference_logprobs for row in rows),
+                reference_logprobs=self._join_if_present(row.reference_logprobs for row in rows),
                 entropy=entropy,
             )
             loss, figures = policy_loss(train_batch, self.objective, self.algo)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from grpo_cli import signals
 from grpo_cli.policy.packing import micro_batches
 from grpo_cli.policy.policy import Policy, Role
 from grpo_cli.ranks import Ranks
@@ -20,8 +21,12 @@ class Passes:
 
     def own_batches(self, spans: Sequence[Span]) -> Iterator[list[int]]:
         """Indices into `spans`. Use each batch before asking for the next."""
-        batches = micro_batches(spans, self.micro_batch_tokens, self.ranks.size)
+        if self.policy.layout:
+            batches = micro_batches(spans, self.micro_batch_tokens, self.ranks.size)
+        else:  # the plain path shares no prompt and holds whole logits
+            batches = [[index] for index in range(len(spans))]
         for batch in batches[self.ranks.rank :: self.ranks.size]:
+            signals.raise_if_signalled()
             if batch:
                 yield batch
             elif self.policy.sharded:  # the other ranks need this one's shards, in both directions

@@ -40,7 +40,7 @@ class Recorder:
                 log.warning("%s", failure)
             if error and (step := self.folder.last_step()):
                 log.info("Step %d is saved. To resume, run the same command with run.dir=%s", step, self.folder.path)
-            self.wandb.close(getattr(error, "exit_code", 1) if error else 0)
+            self.wandb.close(error)
 
     def step(self, progress: Progress, rollout: Rollout, metrics: Metrics, evaluates: bool) -> None:
         step, train = progress.step, self.config.train

@@ -49,6 +49,7 @@ data:
   eval: null
   prompt_column: null
   answer_column: null
+  raw_answer: false
   system_prompt: null
   instruction: null
   chat_template: true
@@ -115,7 +116,7 @@ logger:
   backend: local
   report: false
   wandb:
-    project: grpo
+    project: null
     entity: null
     name: null
     mode: null
