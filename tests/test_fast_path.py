@@ -14,7 +14,7 @@ from grpo_cli.training import estimate as estimating
 from grpo_cli.training.learner import Learner, _Tally
 from grpo_cli.training.passes import Passes
 from support import plain
-from support.tiny import CPU, VOCABULARY, build_model, load
+from support.tiny import CPU, VOCABULARY, build_model, load, tokenizer
 
 
 def spans_of(rollout):
@@ -122,7 +122,7 @@ def test_bfloat16_keeps_adapters_and_logprobs_in_float32(tiny):
     (_, exact), (_, rounded) = load(tiny), load(tiny, "model.dtype=bfloat16")
     assert rounded.layout and rounded.head.weight.dtype == torch.bfloat16
     assert {weight.dtype for weight in rounded.weights("policy").values()} == {torch.float32}
-    spans = self_check.probe_spans(VOCABULARY)
+    spans = self_check.probe_spans(tokenizer())
     measured = self_check.measure(rounded, spans)
     assert measured[0].dtype == torch.float32
     found = self_check.difference(measured, self_check.measure(exact, spans))
@@ -150,7 +150,7 @@ def test_a_wrong_kernel_fails_the_check_and_falls_back(tiny, models, monkeypatch
 def test_in_bfloat16_a_kernel_with_a_wrong_backward_pass_is_caught(tiny, monkeypatch, caplog):
     attend = attention.SdpaLayout.attend
     monkeypatch.setattr(
-        attention.SdpaLayout, "attend", lambda self, n, q, k, *rest: attend(self, n, q, k.detach(), *rest)
+        attention.SdpaLayout, "attend", lambda self, n, q, k, *rest: attend(self, n, q, k.detach() + 0 * k, *rest)
     )
     assert load(tiny, "model.dtype=bfloat16")[1].layout is None and "attention is off" in caplog.text
 

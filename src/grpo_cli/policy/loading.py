@@ -42,7 +42,7 @@ def load_policy(config: Config, info: ModelInfo, ranks: Ranks, training: bool = 
             module.p = 0.0
         elif isinstance(module, FusedLinear) and not policy.sharded:
             module.store_transposed()
-    choose_path(policy, "model.fast_path is off" if not config.model.fast_path else info.misfit, ranks)
+    choose_path(policy, info.tokenizer, "model.fast_path is off" if not config.model.fast_path else info.misfit, ranks)
     return policy
 
 

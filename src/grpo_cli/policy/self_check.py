@@ -1,10 +1,10 @@
 """The fast path proves itself at start-up, against the model's own plain pass."""
 
 import logging
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,16 +28,21 @@ class Difference:
         return self.logprobs <= bound.logprobs and self.gradient <= bound.gradient
 
 
-# A few times the rounding noise of a real model in each type.
+# Some times the rounding noise of a real model: on SmolLM2-135M, 7e-6 and 4e-5 in float32, and 0.06 twice in bfloat16.
 TOLERANCE = {torch.float32: Difference(1e-3, 1e-3), torch.bfloat16: Difference(0.15, 0.3)}
 KERNEL_TOLERANCE = 0.02
+# Real text: on random tokens a trained model's gradient is ill-conditioned, and rounding alone moves it by half.
+_PROBE_TEXT = (
+    "The sum of twelve and seven is nineteen, and half of eighteen is nine. "
+    "She sells the rest of the eggs at the market every day for two dollars each, so she makes eighteen dollars."
+)
 
 
-def probe_spans(vocabulary: int) -> list[Span]:
+def probe_spans(tokenizer: Any) -> list[Span]:
     """Ragged groups, with two responses of one length, one of a single token and one with earlier context."""
-    draw = random.Random(0)
-    first, second, *responses = ([draw.randrange(vocabulary) for _ in range(n)] for n in (7, 4, 6, 6, 1, 9))
-    return [*(Span(0, first, ids) for ids in responses[:3]), Span(1, second, responses[3], start=2)]
+    ids = tokenizer.encode(_PROBE_TEXT)
+    first = [Span(0, ids[:7], response) for response in (ids[7:13], ids[13:19], ids[7:8])]
+    return [*first, Span(1, ids[:1] + ids[17:20], ids[20:29], start=2)]
 
 
 def measure(policy: Policy, spans: list[Span]) -> tuple[Tensor, Tensor]:
@@ -81,12 +86,12 @@ def kernel_error(layout: type[SdpaLayout | VarlenLayout], device: torch.device, 
     return float(torch.stack([(ours - plain).float().norm() / plain.float().norm() for ours, plain in pairs]).max())
 
 
-def choose_path(policy: Policy, misfit: str | None, ranks: Ranks) -> None:
+def choose_path(policy: Policy, tokenizer: Any, misfit: str | None, ranks: Ranks) -> None:
     """Leaves the policy on the fastest path that passes on every rank."""
     if misfit:
         log.info("Using the plain path, which is slower: %s.", misfit)
     else:
-        spans = probe_spans(policy.head.out_features)
+        spans = probe_spans(tokenizer)
         plain = measure(policy, spans)
         on_flash = policy.device.type == "cuda" and policy.dtype == torch.bfloat16
         for layout in (VarlenLayout, SdpaLayout) if on_flash else (SdpaLayout,):

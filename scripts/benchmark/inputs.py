@@ -1,0 +1,50 @@
+"""How fast data loads and the `math` reward grades."""
+
+import argparse
+import json
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+from grpo_cli.config.compose import compose
+from grpo_cli.data.problems import load_problems
+from grpo_cli.records import Completion
+from grpo_cli.rewards.grader import Grader
+
+ROWS = 1_000_000
+
+
+def grade_references(sources: list[str]) -> None:
+    """Each reference solution against its own answer, through a worker, in groups of one."""
+    config = compose(["reward.workers=1"])
+    problems = [p for source in sources for p in load_problems(source, "train", config.data, True).problems]
+    responses = [Completion([], [], "stop", 0, text=problem.columns["answer"]) for problem in problems]
+    with Grader(config) as grader:
+        start = time.perf_counter()
+        for future in [grader.submit(p, [response]) for p, response in zip(problems, responses, strict=True)]:
+            future.result()
+        rate = len(responses) / (time.perf_counter() - start)
+    print(f"{sum(bool(r.score.correct) for r in responses):,} of {len(responses):,} correct, {rate:,.0f} a second")
+
+
+def load_a_million_rows() -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        path = Path(temporary, "rows.jsonl")
+        with path.open("w") as file:
+            for n in range(ROWS):
+                question = f"A shop has {n} apples and sells {n % 97} of them. How many apples are left in the shop?"
+                print(json.dumps({"question": question, "answer": str(n - n % 97)}), file=file)
+        start = time.perf_counter()
+        loaded = len(load_problems(str(path), "train", compose().data, True).problems)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        print(
+            f"{loaded:,} rows, {path.stat().st_size / 2**20:.0f} MiB: {time.perf_counter() - start:.1f} s, {peak:.0f} MiB"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gsm8k", nargs="*", default=["openai/gsm8k:main@train", "openai/gsm8k:main@test"])
+    grade_references(parser.parse_args().gsm8k)
+    load_a_million_rows()
