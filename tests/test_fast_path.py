@@ -119,9 +119,11 @@ def test_checkpointing_really_runs_layers_twice(tiny):
 
 
 def test_bfloat16_keeps_adapters_and_logprobs_in_float32(tiny):
-    (_, exact), (_, rounded) = load(tiny), load(tiny, "model.dtype=bfloat16")
+    (_, exact), (_, rounded) = load(tiny), load(tiny, "model.dtype=bfloat16", "algo=ppo")
     assert rounded.layout and rounded.head.weight.dtype == torch.bfloat16
-    assert {weight.dtype for weight in rounded.weights("policy").values()} == {torch.float32}
+    assert {weight.dtype for role in ("policy", "critic") for weight in rounded.weights(role).values()} == {
+        torch.float32
+    }
     spans = self_check.probe_spans(tokenizer())
     measured = self_check.measure(rounded, spans)
     assert measured[0].dtype == torch.float32

@@ -37,10 +37,8 @@ def load_a_million_rows() -> None:
                 print(json.dumps({"question": question, "answer": str(n - n % 97)}), file=file)
         start = time.perf_counter()
         loaded = len(load_problems(str(path), "train", compose().data, True).problems)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-        print(
-            f"{loaded:,} rows, {path.stat().st_size / 2**20:.0f} MiB: {time.perf_counter() - start:.1f} s, {peak:.0f} MiB"
-        )
+        seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        print(f"{loaded:,} rows, {path.stat().st_size / 2**20:.0f} MiB: {seconds:.1f} s, {peak:.0f} MiB of memory")
 
 
 if __name__ == "__main__":

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
-from grpo_cli.config.schema import FIELDS, PLUGIN_KEYS, Config, Settings, nest
+from grpo_cli.config.schema import CLIPPING, FIELDS, PLUGIN_KEYS, Config, Settings, nest
 from grpo_cli.errors import UsageError, nearest
 
 log = logging.getLogger(__name__)
 
 # A key or section -> the part that reads it.
 _READ_BY = {
-    "algo.clip": ("algo.objective", ("clipped", "sequence_clipped", "clipped_weight")),
+    "algo.clip": ("algo.objective", CLIPPING),
     "algo.gate": ("algo.objective", ("soft_gate",)),
     "algo.std": ("algo.advantage", ("standardised",)),
     "algo.gae": ("algo.advantage", ("gae",)),
@@ -38,16 +38,21 @@ _REPLACED_BY = {
 }
 
 
-def why_ignored(key: str, settings: Settings) -> str | None:
+def _missing_reader(key: str, settings: Settings) -> str | None:
+    """The part that would read the key, if another was chosen."""
     for prefix, (part, readers) in _READ_BY.items():
-        if (key == prefix or key.startswith(f"{prefix}.")) and settings.get(part) not in readers:
-            acting = [k for k in FIELDS if k.startswith("algo.") and not k.startswith(tuple(_READ_BY))]
-            acting += [
-                k for k in FIELDS for p, (by, r) in _READ_BY.items() if k.startswith(p) and settings.get(by) in r
-            ]
-            namesakes = [k for k in FIELDS if k.endswith(key[key.rindex(".") :]) and not k.startswith("algo.")]
-            return f"It acts with {part}={' or '.join(readers)}. {nearest(key, namesakes or acting)}"
-    if key in _SCALED_BY and not str(settings[_SCALED_BY[key]]).strip("0."):
+        if f"{key}.".startswith(f"{prefix}.") and settings.get(part) not in readers:
+            return f"{part}={' or '.join(readers)}"
+    return None
+
+
+def why_ignored(key: str, settings: Settings) -> str | None:
+    if reader := _missing_reader(key, settings):
+        acting = [other for other in FIELDS if not _missing_reader(other, settings)]
+        namesakes = [other for other in acting if other.endswith(key[key.rindex(".") :])]
+        return f"It acts with {reader}. {nearest(key, namesakes or acting)}"
+    # As text, since the command line's values are not yet converted.
+    if key in _SCALED_BY and set(str(settings[_SCALED_BY[key]])) <= set("0."):
         return f"It acts when {_SCALED_BY[key]} is above 0."
     if key in _REPLACED_BY and str(settings[other := _REPLACED_BY[key][0]]).lower() not in _REPLACED_BY[key][1]:
         return f"{other}={settings[other]} takes its place."

@@ -15,6 +15,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+CLIPPING = ("clipped", "sequence_clipped", "clipped_weight")  # the objectives that read algo.clip
 Share = Annotated[float, Field(ge=0, le=1)]
 _as_list = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Names = Annotated[list[str], _as_list, Field(min_length=1)]
@@ -155,7 +156,7 @@ class Algo(Section):
 
     @property
     def clips(self) -> bool:
-        return self.objective in ("clipped", "sequence_clipped", "clipped_weight")
+        return self.objective in CLIPPING
 
     @property
     def pretrain_steps(self) -> int:

@@ -65,16 +65,16 @@ def _parse(text: str, path: Path, first_row: int) -> Any:
 
 
 def _is_json_lines(path: Path, encoding: str) -> bool:
-    """By content, since either form is often saved under the other's name."""
+    """By content, since either form is often saved under the other's name. A huge file is taken at its name."""
+    if path.suffix.lower() != ".json" and path.stat().st_size > 256 * MAX_ROW_CHARACTERS:
+        return True
     lines = (line.strip() for line in read_lines(path, encoding, limit=1 << 40) if not line.isspace())
     first, second = next(lines, ""), next(lines, "")
     return first.startswith("{") and second.startswith("{") and not first.endswith("[")
 
 
 def json_rows(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
-    if (path.suffix.lower() != ".json" and path.stat().st_size > 256 * MAX_ROW_CHARACTERS) or _is_json_lines(
-        path, encoding
-    ):
+    if _is_json_lines(path, encoding):
         for number, line in enumerate(read_lines(path, encoding), 1):
             if text := line.strip():
                 row = _parse(text, path, number)

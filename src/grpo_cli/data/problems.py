@@ -12,21 +12,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_cli.config.schema import Data
-from grpo_cli.data.columns import Columns, choose_columns, header_names, structured, value_at
-from grpo_cli.data.json_rows import WrittenFloat
+from grpo_cli.data.cells import parse_cells
+from grpo_cli.data.columns import Columns, choose_columns, header_names
 from grpo_cli.data.sources import read_rows
 from grpo_cli.errors import UsageError
-from grpo_cli.latex import boxes
-from grpo_cli.records import Messages, Problem
+from grpo_cli.records import Problem
 
 log = logging.getLogger(__name__)
 
 # What \frac, \boxed, \times and \right become when JSON is written with single backslashes.
 _LOST_BACKSLASH = re.compile("[\b\f]|\t(?:imes|ext|heta|riangle|(?:an|o)\\b)|\r(?:ight|ho\\b)|\neq\\b")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_BETWEEN_PARTS = re.compile(r"(?:[\s$,]|and|or|[a-z] ?=){0,16}")  # boxes that are one answer together
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d{1,2}")
-_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
 
 
 @dataclass
@@ -66,9 +63,9 @@ def prompt_key(problem: Problem) -> str:
 
 
 def _content(problem: Problem) -> str:
-    answer = (
-        problem.answer if isinstance(problem.answer, str) else json.dumps(problem.answer, sort_keys=True, default=str)
-    )
+    answer = problem.answer
+    if not isinstance(answer, str):
+        answer = json.dumps(answer, sort_keys=True, default=str)
     return f"{prompt_key(problem)}\0{answer}\0"
 
 
@@ -85,8 +82,9 @@ def load_problems(source: str, split: str, settings: Data, needs_answer: bool) -
     head = list(itertools.islice(rows, 100))
     if not head:
         raise UsageError(f"{source} has no rows. It needs a row for each problem, and in CSV a header above them.")
-    known = {key: value for number, row in head for key, value in _as_row(row, source, number).items() if value != ""}
-    known = dict.fromkeys(head[0][1]) | known | {key: value for key, value in head[0][1].items() if value}
+    known: dict[str, Any] = {}  # each column with its first value, since a row may leave some out
+    for number, row in head:
+        known |= {key: value for key, value in _as_row(row, source, number).items() if not known.get(key)}
     loaded = ProblemSet(source, choose_columns(known, source, settings, needs_answer, lenient=split != "train"))
     gc.disable()  # a million new containers would start one full collection after another
     try:
@@ -107,7 +105,7 @@ def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, 
     for number, row in rows:
         # Merging gives every row every column, and one copy of the column names.
         problem = Problem("", None, blank | _as_row(row, loaded.source, number), loaded.source, number)
-        _parse(problem, loaded.columns, settings)
+        parse_cells(problem, loaded.columns, settings)
         content = _content(problem)
         if not content.isascii() and _SURROGATE.search(content):
             raise UsageError(f"{problem.place} holds half of a Unicode character (a lone \\ud800-\\udfff). Remove it.")
@@ -130,60 +128,3 @@ def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, 
             "%s: %d rows hold control characters (first, row %d). In JSON, write \\frac as \\\\frac.",
             *(loaded.source, len(mangled), mangled[0]),
         )
-
-
-def _parse(problem: Problem, columns: Columns, settings: Data) -> None:
-    prompt = value_at(problem.columns, columns.prompt)
-    answer = value_at(problem.columns, columns.answer) if columns.answer else None
-    if isinstance(prompt, str) and prompt.startswith("[") and "role" in prompt:
-        prompt = structured(prompt, "[")
-    if isinstance(prompt, list | dict):
-        problem.prompt = _messages(prompt, problem.place)
-        if problem.prompt and problem.prompt[-1]["role"] == "assistant":
-            if settings.last_assistant is None:
-                raise UsageError(
-                    f"{problem.place} ends with an assistant turn. Say what it is with data.last_assistant:\n"
-                    "prefill (the model continues it), answer (it is the reference answer) or drop."
-                )
-            if settings.last_assistant != "prefill":
-                reference = problem.prompt.pop()["content"]
-                answer = reference if settings.last_assistant == "answer" else answer
-    elif prompt is not None and str(prompt).strip():
-        # Where the model continues the text itself, its last space matters.
-        problem.prompt = str(prompt).strip() if settings.chat_template else str(prompt)
-        if columns.context and (context := value_at(problem.columns, columns.context)):
-            problem.prompt += f"\n\n{context}"
-    problem.answer = answer if settings.raw_answer else final_gold(answer)
-
-
-def _messages(value: Any, place: str) -> Messages:
-    turns = []
-    for turn in value if isinstance(value, list) else [None]:
-        role, content = (turn.get("role"), turn.get("content")) if isinstance(turn, dict) else (None, None)
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str) or not isinstance(role, str):
-            raise UsageError(f'{place}: a prompt is text, or a list of {{"role": ..., "content": text}} turns.')
-        turns.append({"role": role, "content": content})
-    return turns
-
-
-def final_gold(value: Any) -> Any:
-    """The final answer as text, out of a worked solution where the cell holds one."""
-    if isinstance(value, list | dict):
-        return value
-    if value is None or value != value:
-        return None
-    text = (value.text if isinstance(value, WrittenFloat) else str(value)).strip()
-    if isinstance(structured(text, "[" if text[:1] == "[" else "{"), list | dict):
-        return text  # such as test cases, for a user's reward
-    if "####" in text and "\n" not in (marked := text.rpartition("####")[2].strip()):
-        return (marked.replace(",", "") if _THOUSANDS.fullmatch(marked) else marked) or None
-    if "box" in text and (found := list(boxes(text))) and found[-1][2] is not None:
-        parts = [found[-1][2].strip()]
-        for (_, end, content), (start, _, _) in reversed(list(itertools.pairwise(found))):
-            if not _BETWEEN_PARTS.fullmatch(text, end, start):
-                break
-            parts.insert(0, str(content).strip())
-        return ", ".join(dict.fromkeys(parts)) or None
-    return text or None

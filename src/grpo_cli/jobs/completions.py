@@ -7,8 +7,9 @@ from typing import Any
 
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.schema import Config
+from grpo_cli.data.cells import final_gold
 from grpo_cli.data.columns import PROMPT_NAMES
-from grpo_cli.data.problems import final_gold, fingerprint
+from grpo_cli.data.problems import fingerprint
 from grpo_cli.data.sources import read_rows
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.summary import summarise

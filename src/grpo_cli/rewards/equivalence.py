@@ -52,6 +52,8 @@ _SEPARATOR = re.compile(r"[({\[]|[)}\]]|[,;]|\bor\b|\band\b")
 
 
 def normalise(answer: str) -> str:
+    if answer.isascii() and answer.isdigit():  # most answers
+        return answer
     text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", answer).replace("²", "^2").replace("³", "^3")
     text = unicodedata.normalize("NFKC", text).translate(str.maketrans(_SYMBOLS))
     for pattern, replacement in _REWRITES:
@@ -182,14 +184,17 @@ def symbolic_judge() -> Callable[[str, str], bool]:
     from math_verify import LatexExtractionConfig, parse, verify
 
     logging.getLogger("math_verify").setLevel(logging.CRITICAL)
-    latex = LatexExtractionConfig(normalization_config=NormalizationConfig(True, False, True, True, "none"))
+    rewrites = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
+    latex = LatexExtractionConfig(normalization_config=rewrites)
 
     def read(text: str) -> Any:
-        return parse(f"${text}$", [latex], "no_fallback", "first_match", parsing_timeout=None)
+        return parse(
+            f"${text}$", [latex], fallback_mode="no_fallback", extraction_mode="first_match", parsing_timeout=None
+        )
 
     def judge(answer: str, gold: str) -> bool:
         given, wanted = read(answer), read(gold)
-        if not verify(wanted, given, 15, 30, timeout_seconds=None):
+        if not verify(wanted, given, float_rounding=15, numeric_precision=30, timeout_seconds=None):
             return False
         if not all(getattr(value, "is_number", False) for value in (given[0], wanted[0])) or given[0] == wanted[0]:
             return True

@@ -61,10 +61,8 @@ def estimate(rollout: Rollout, step: int, config: Config, passes: Passes) -> Pla
         critic_rows = _from_critic(rows, algo, pretraining, passes)
         plan.critic = [[r for r in critic_rows if update_of[r.span.group] == n] for n in range(config.updates)]
         if critic_rows:
-            values, targets = (
-                torch.cat([r.old_values for r in critic_rows]),
-                torch.cat([r.targets for r in critic_rows]),
-            )
+            values = torch.cat([row.old_values for row in critic_rows])
+            targets = torch.cat([row.targets for row in critic_rows])
             plan.metrics["critic/explained_variance"] = advantages.explained_variance(values, targets)
         if pretraining:
             return plan
@@ -89,11 +87,12 @@ def estimate(rollout: Rollout, step: int, config: Config, passes: Passes) -> Pla
     # Only now, so that the responses that are skipped still count in the denominators.
     plan.policy = [[row for row in update if affects_loss(row, algo)] for update in updates]
 
-    trained = [update for update in plan.policy if update]
-    if not algo.mismatch.reuse_logprobs:  # the first update's own pass is the old policy's
-        _add_old_logprobs([row for update in trained[1:] for row in update], passes)
-    if algo.kl.beta:
-        _add_reference_logprobs([row for update in trained for row in update], passes)
+    # Update by update, so that these passes have the update's own micro-batches and round as it does.
+    for number, update in enumerate(filter(None, plan.policy)):
+        if number and not algo.mismatch.reuse_logprobs:  # the first update's own pass is the old policy's
+            _add_old_logprobs(update, passes)
+        if algo.kl.beta:
+            _add_reference_logprobs(update, passes)
     return plan
 
 
