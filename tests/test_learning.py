@@ -34,3 +34,12 @@ def test_reward_does_not_rise_with_the_sign_flipped(algo, train, monkeypatch):
 
     monkeypatch.setattr(loop, "estimate", flipped)
     assert reward_gain(train, algo) < 0.05
+
+
+@pytest.mark.parametrize("algo", ["vc_ppo", "t_ppo"])
+def test_the_critic_comes_to_explain_a_reward_that_it_can_see(algo, train):
+    """Every value but the one before the first token can know the reward."""
+    train(f"algo={algo}", "algo.critic.pretrain_steps=20", "train.steps=20", "run.dir=run").ok()
+    explained = [row.get("critic/explained_variance") for row in read_jsonl("run/metrics.jsonl")]
+    explained = [value for value in explained if value is not None]
+    assert explained[0] < 0.05 and fmean(explained[-5:]) > 0.4

@@ -1,14 +1,12 @@
 """What train, rollout and eval share: the ranks, the grader, the run folder and the loaded model."""
 
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.schema import Config
@@ -82,8 +80,6 @@ class Session:
 
 @contextmanager
 def open_session(command: str, config: Config) -> Iterator[Session]:
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
     with join_ranks() as ranks, Grader(config) as grader, ExitStack() as cleanup:
         path = ranks.on_main(lambda: choose_run_dir(config.run.dir, command))
         yield Session(command, config, ranks, grader, RunFolder(path), cleanup)

@@ -1,6 +1,7 @@
 """Logs and progress, on stderr: a line per step, and in a terminal a bar beneath them."""
 
 import logging
+import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -33,6 +34,8 @@ class _Handler(logging.Handler):
 
 
 def start_logging(is_main: bool) -> None:
+    if not (is_main and sys.stderr.isatty()):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logger = logging.getLogger("grpo_cli")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO if is_main else logging.ERROR)
