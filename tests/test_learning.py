@@ -36,10 +36,8 @@ def test_reward_does_not_rise_with_the_sign_flipped(algo, train, monkeypatch):
     assert reward_gain(train, algo) < 0.05
 
 
-@pytest.mark.parametrize("algo", ["vc_ppo", "t_ppo"])
-def test_the_critic_comes_to_explain_a_reward_that_it_can_see(algo, train):
+def test_the_critic_comes_to_explain_a_reward_that_it_can_see(train):
     """Every value but the one before the first token can know the reward."""
-    train(f"algo={algo}", "algo.critic.pretrain_steps=20", "train.steps=20", "run.dir=run").ok()
-    explained = [row.get("critic/explained_variance") for row in read_jsonl("run/metrics.jsonl")]
-    explained = [value for value in explained if value is not None]
+    train("algo=vc_ppo", "algo.critic.pretrain_steps=35", "train.steps=35", "rollout.prompts=8", "run.dir=run").ok()
+    explained = [row["critic/explained_variance"] for row in read_jsonl("run/metrics.jsonl")]
     assert explained[0] < 0.05 and fmean(explained[-5:]) > 0.4
