@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 def with_prompts(source: str, scratch: Path) -> None:
     """The same questions ten times over, so that the work is ten times as large."""
-    work = Work(max_new_tokens=24, steps=2)
+    work = Work(max_new_tokens=48, steps=2)  # with fewer, the smaller run would not fill its micro-batches
     questions, runs = write_questions(source, work.prompts, scratch / "questions.jsonl"), []
     for factor in (1, 10):
         more = replace(work, prompts=factor * work.prompts)
