@@ -57,6 +57,14 @@ def tiny(models):
 
 
 @pytest.fixture
+def wandb_home(tmp_path, monkeypatch):
+    """No key, and no file outside the test's folder."""
+    for name in ("HOME", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+
+
+@pytest.fixture
 def dead_url():
     """A port of our own that does not listen."""
     with socket.socket() as closed:

@@ -36,11 +36,12 @@ def assert_equals_plain(policy, folder, temperature, limit=1000):
     policy.model.zero_grad()
 
 
-@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("onednn", [None, "avx2", "avx512"])
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3", "llama"])
 def test_logprobs_and_gradients_equal_the_plain_pass(kind, onednn, tiny, models, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * VOCABULARY)
-    if onednn:  # the kernel of real sizes
+    if onednn:  # the kernel of real sizes, under either processor's rule
+        monkeypatch.setattr(linear, "_HAS_AVX512", onednn == "avx512")
         monkeypatch.setattr(linear, "_ONEDNN_MIN_WEIGHTS", 0)
     _, policy = load(tiny, f"model.name={models[kind]}", "rollout.temperature=0.6")
     assert policy.layout is attention.SdpaLayout

@@ -18,26 +18,29 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
-def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, tiny):
+def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, tiny, wandb_home):
     """Three prompts, so the ranks' work is unequal; and one prompt, so that a rank has none."""
     cases = {algo: [f"algo={algo}", "rollout.prompts=3"] for algo in ALGORITHMS}
     cases["idle"] = ["algo=ppo", "rollout.prompts=1", "algo.kl.beta=0.1"]
-    on_two = []
+    # T-PPO has no gradient until a rewarded sequence has finished, which takes three windows.
+    steps, on_two = dict.fromkeys(cases, 2) | {"t_ppo": 4}, []
     for name, options in cases.items():
         options += ["algo.critic.pretrain_steps=0"] * (name in WITH_CRITIC)
         command = ["train", "--config", str(tiny), *options, "train.updates=1", "train.max_grad_norm=1e9"]
-        grpo(*command, "train.steps=1", f"run.dir={name}-one").ok()
+        grpo(*command, f"train.steps={steps[name] - 1}", f"run.dir={name}-one").ok()
         copies(f"{name}-one", f"{name}-two")
+        command.append(f"train.steps={steps[name]}")
         grpo(*command, f"run.dir={name}-one").ok()
         on_two.append([*command, f"run.dir={name}-two"])
     evaluation = ["eval", "grpo-one", "eval.samples=4", "data.holdout=0.4"]
     grpo(*evaluation, "run.dir=eval-one").ok()
-    processes.run(
-        [*TORCHRUN, TESTS / "support/many_on_ranks.py", json.dumps([*on_two, [*evaluation, "run.dir=eval-two"]])]
-    )
+    on_two += [[*evaluation, "run.dir=eval-two"], ["train", "--config", str(tiny), "logger=wandb", "run.dir=logged"]]
+    processes.run([*TORCHRUN, TESTS / "support/many_on_ranks.py", json.dumps(on_two)])
 
     for name in cases:
-        assert_same_step(f"{name}-one", f"{name}-two", 2, ["policy"] + ["critic"] * (name in (*WITH_CRITIC, "idle")))
+        roles = ["policy"] + ["critic"] * (name in (*WITH_CRITIC, "idle"))
+        assert_same_step(f"{name}-one", f"{name}-two", steps[name], roles)
+    assert len(list(Path("logged/wandb").glob("offline-run-*/*.wandb"))) == 1
     assert Path("eval-one/summary.json").read_text() == Path("eval-two/summary.json").read_text()
 
 

@@ -83,11 +83,8 @@ def test_a_report_of_a_run_in_the_middle_of_a_write(train, grpo):
     grpo("report", "nowhere").refused("no training run")
 
 
-def test_wandb_is_one_run_across_resumes_and_never_asks_to_log_in(train, monkeypatch, tmp_path, dead_url):
-    for name in ("HOME", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
+def test_wandb_is_one_run_across_resumes_and_never_asks_to_log_in(train, monkeypatch, wandb_home, dead_url):
     monkeypatch.setenv("WANDB_BASE_URL", dead_url)
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
     train("logger=wandb", "run.dir=run", "eval.every=2").ok()
     assert "no key" in train("logger=wandb", "logger.wandb.mode=online", "run.dir=run", "train.steps=3").ok().err
     identity = json.loads(Path("run/run.json").read_text())["wandb_id"]
@@ -100,7 +97,7 @@ def test_wandb_is_one_run_across_resumes_and_never_asks_to_log_in(train, monkeyp
     assert len(json.loads(table.read_text())["data"]) == 32
 
 
-def test_a_wandb_failure_never_stops_training(train, monkeypatch):
+def test_a_wandb_failure_never_stops_training(train, monkeypatch, wandb_home):
     import wandb
 
     monkeypatch.setattr(wandb.Run, "log", lambda *_: 1 / 0)

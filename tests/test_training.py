@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from grpo_cli.policy import loading
+from grpo_cli.policy.attention import SdpaLayout
+from grpo_cli.policy.policy import Policy
 from grpo_cli.sampling.embedded import EmbeddedSampler
 from grpo_cli.tracking.metrics import GAP
 from support.tiny import NO_TEXT, read_jsonl, tokenizer
@@ -238,3 +242,24 @@ def test_train_rollout_and_eval_send_the_same_ids(train, grpo, tiny, models):
     assert all(row["prompt_ids"] == evaluated[row["prompt"]] for row in trained + rolled)
     assert sorted(row["completion_ids"] for row in trained) == sorted(row["completion_ids"] for row in rolled)
     assert tokenizer(bos=True).decode(evaluated["Q0"]).startswith("<s><|im_start|>user\nQ0")
+
+
+def test_no_pass_is_kept_while_the_next_one_runs(train, monkeypatch):
+    """Its graph would fragment the heap, and memory would grow with the number of micro-batches."""
+    outputs, kept = [], []
+
+    def watched(function):
+        def call(*arguments):
+            kept.extend(output for output in outputs if output() is not None)
+            result = function(*arguments)
+            if torch.is_grad_enabled():
+                outputs.append(weakref.ref(result[0] if isinstance(result, tuple) else result))
+            return result
+
+        return call
+
+    for name in ("logprobs", "values"):
+        monkeypatch.setattr(Policy, name, watched(getattr(Policy, name)))
+    monkeypatch.setattr(loading, "choose_path", lambda policy, *_: policy.use_layout(SdpaLayout))
+    train("algo=ppo", "train.steps=1", "train.updates=1", "train.micro_batch_tokens=60").ok()
+    assert len(outputs) > 4 and not kept

@@ -38,9 +38,8 @@ def gradient(run, step, role):
 
     def moment(step):
         tensors = load_file(f"{run}/checkpoints/step-{step}/state/optimizer.safetensors")
-        return torch.cat(
-            [t.flatten() for key, t in sorted(tensors.items()) if key.startswith(role) and key.endswith("avg")]
-        )
+        parts = [t.flatten() for key, t in sorted(tensors.items()) if key.startswith(role) and key.endswith("avg")]
+        return torch.cat(parts) if parts else torch.zeros(1)  # before the first update
 
     return (moment(step).double() - 0.9 * moment(step - 1).double()) / 0.1
 

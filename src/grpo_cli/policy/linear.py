@@ -11,12 +11,15 @@ from torch import Tensor
 
 _GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN_MIN_WEIGHTS = 1 << 16  # below this, its cost per call outweighs its speed
 
 
 def uses_onednn(weight: Tensor) -> bool:
     """A rule and not a timing, so that a resumed run rounds as the first did."""
-    return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _ONEDNN_MIN_WEIGHTS
+    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _ONEDNN_MIN_WEIGHTS
+    # Without AVX-512 it is slower than MKL on a transposed weight, which the backward pass has.
+    return _HAS_ONEDNN and suits and (_HAS_AVX512 or weight.is_contiguous())
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -86,7 +89,7 @@ class FusedLinear(lora.Linear):
     def store_transposed(self) -> None:
         """The same values with the other stride, which oneDNN reads faster for the few rows of a decoding step."""
         weight = self.base_layer.weight
-        if uses_onednn(weight):
+        if _HAS_AVX512 and uses_onednn(weight):
             weight.data = weight.data.T.contiguous().T
 
 

@@ -1,8 +1,9 @@
 """The optimiser updates of the policy and the critic."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from statistics import fmean
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from grpo_cli.records import Metrics
 from grpo_cli.tracking.metrics import GAP, GAP_LIMIT
 from grpo_cli.training.estimate import CriticRow, Plan, Row
 from grpo_cli.training.passes import Passes
+
+AnyRow = TypeVar("AnyRow", Row, CriticRow)
 
 
 class _Tally:
@@ -55,20 +58,16 @@ class Learner:
     def learn(self, plan: Plan, step: int) -> Metrics:
         release_host_memory()
         train, algo, tally = self.config.train, self.algo, _Tally()
-        policy_step, memory = step - algo.pretrain_steps, UpdateMemory(self.passes.ranks.device)
-        rate = self._warmed_up(train.lr, policy_step)
+        memory, rate = UpdateMemory(self.passes.ranks.device), self._warmed_up(train.lr, step - algo.pretrain_steps)
         updates, norms = [rows for rows in plan.policy if rows], []
-        for number, rows in enumerate(updates):
-            self._backward_policy(rows, tally, is_first=number == 0)
+        for number, update in enumerate(updates):
+            for rows in self._micro_batches(update):
+                self._backward_policy(rows, tally, is_first=number == 0)
             norms.append(self._apply("policy", rate, train.max_grad_norm))
         if not updates:
             [logprobs] = self.passes.logprobs("policy", [plan.probe.span])
             tally.add(GAP, (logprobs - plan.probe.sampler_logprobs).abs())
-        critic_norms = []
-        for critic_rows in filter(None, plan.critic):
-            self._backward_critic(critic_rows, tally, clip=algo.critic.clip if policy_step > 0 else None)
-            critic_rate = self._warmed_up(algo.critic.lr or train.lr, step)
-            critic_norms.append(self._apply("critic", critic_rate, algo.critic.max_grad_norm))
+        critic_norms = [self._update_critic(update, step, tally) for update in plan.critic if update]
         refresh = algo.kl.refresh_every if algo.kl.beta else 0
         if refresh and step % refresh == 0:
             self.policy.load_weights("reference", self.policy.weights("policy"))
@@ -87,6 +86,14 @@ class Learner:
             "trained_tokens": sum(len(row.span) for rows in updates for row in rows),
         }
 
+    def _update_critic(self, update: list[CriticRow], step: int, tally: _Tally) -> float:
+        critic, tokens = self.algo.critic, sum(len(row.span) for row in update)
+        clip = critic.clip if step > self.algo.pretrain_steps else None
+        with self.policy.acting_as("critic"):
+            for rows in self._micro_batches(update):
+                self._backward_critic(rows, tally, clip, tokens)
+        return self._apply("critic", self._warmed_up(critic.lr or self.config.train.lr, step), critic.max_grad_norm)
+
     def _warmed_up(self, rate: float, step: int) -> float:
         """A function of the step alone, so that a run can be resumed or extended."""
         return rate * min(max(step, 0) / max(self.config.train.warmup_steps, 1), 1.0)
@@ -98,45 +105,44 @@ class Learner:
     def _join(self, tensors: Iterable[Tensor]) -> Tensor:
         return to_device(torch.cat(list(tensors)).float(), self.policy.device)
 
-    def _backward_policy(self, update: list[Row], tally: _Tally, is_first: bool) -> None:
-        device = self.policy.device
+    def _micro_batches(self, update: list[AnyRow]) -> Iterator[list[AnyRow]]:
+        """Give each to a function call of its own. A graph that outlives its pass fragments the next one's heap."""
         for batch in self.passes.own_batches([row.span for row in update]):
-            rows = [update[index] for index in batch]
-            logprobs, entropy = self.policy.logprobs([row.span for row in rows], bool(self.algo.entropy))
-            lengths = torch.tensor([len(row.span) for row in rows])
-            response = to_device(torch.repeat_interleave(lengths), device)
-            sampled = self._join(row.sampler_logprobs for row in rows)
-            old = self._join_if_present(row.old_logprobs for row in rows)
-            if old is None and is_first:
-                old = logprobs.detach()
-            if old is not None:
-                tally.add(GAP, (old - sampled).abs())
-            if old is None or self.algo.mismatch.reuse_logprobs:
-                old = sampled
-            advantages = self._join(row.advantages for row in rows)
-            train_batch = TrainBatch(
-                Tokens(logprobs, old, advantages, response, to_device(lengths, device)),
-                weights=to_device([row.weight for row in rows], device)[response],
-                nll_weights=to_device([row.nll_weight for row in rows], device)[response],
-                sampler_logprobs=sampled,
-                reference_logprobs=self._join_if_present(row.reference_logprobs for row in rows),
-                entropy=entropy,
-            )
-            loss, figures = policy_loss(train_batch, self.objective, self.algo)
-            loss.backward()
-            tally.add("loss", loss, count=0)
-            for name, values in figures.items():
-                tally.add(name, values)
+            yield [update[index] for index in batch]
 
-    def _backward_critic(self, update: list[CriticRow], tally: _Tally, clip: float | None) -> None:
-        tokens = sum(len(row.span) for row in update)
-        with self.policy.acting_as("critic"):
-            for batch in self.passes.own_batches([row.span for row in update]):
-                rows = [update[index] for index in batch]
-                old, targets = self._join(row.old_values for row in rows), self._join(row.targets for row in rows)
-                losses = value_loss(self.policy.values([row.span for row in rows]), old, targets, clip)
-                (losses.sum() / tokens).backward()
-                tally.add("critic/loss", losses)
+    def _backward_policy(self, rows: list[Row], tally: _Tally, is_first: bool) -> None:
+        device = self.policy.device
+        logprobs, entropy = self.policy.logprobs([row.span for row in rows], bool(self.algo.entropy))
+        lengths = torch.tensor([len(row.span) for row in rows])
+        response = to_device(torch.repeat_interleave(lengths), device)
+        sampled = self._join(row.sampler_logprobs for row in rows)
+        old = self._join_if_present(row.old_logprobs for row in rows)
+        if old is None and is_first:
+            old = logprobs.detach()
+        if old is not None:
+            tally.add(GAP, (old - sampled).abs())
+        if old is None or self.algo.mismatch.reuse_logprobs:
+            old = sampled
+        advantages = self._join(row.advantages for row in rows)
+        train_batch = TrainBatch(
+            Tokens(logprobs, old, advantages, response, to_device(lengths, device)),
+            weights=to_device([row.weight for row in rows], device)[response],
+            nll_weights=to_device([row.nll_weight for row in rows], device)[response],
+            sampler_logprobs=sampled,
+            reference_logprobs=self._join_if_present(row.reference_logprobs for row in rows),
+            entropy=entropy,
+        )
+        loss, figures = policy_loss(train_batch, self.objective, self.algo)
+        loss.backward()
+        tally.add("loss", loss, count=0)
+        for name, values in figures.items():
+            tally.add(name, values)
+
+    def _backward_critic(self, rows: list[CriticRow], tally: _Tally, clip: float | None, update_tokens: int) -> None:
+        old, targets = self._join(row.old_values for row in rows), self._join(row.targets for row in rows)
+        losses = value_loss(self.policy.values([row.span for row in rows]), old, targets, clip)
+        (losses.sum() / update_tokens).backward()
+        tally.add("critic/loss", losses)
 
     def _apply(self, role: Role, rate: float, max_norm: float) -> float:
         """One optimiser step on the gradient of all ranks. Returns its norm before clipping."""

@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from grpo_cli import signals
-from grpo_cli.policy.memory import release_host_memory
 from grpo_cli.policy.packing import micro_batches
 from grpo_cli.policy.policy import Policy, Role
 from grpo_cli.ranks import Ranks
 from grpo_cli.records import Span
-
-# Passes of different sizes fragment the heap. Releasing it after each would cost a fifth of their time.
-_PASSES_PER_RELEASE = 4
 
 
 @dataclass(frozen=True)
@@ -29,9 +25,7 @@ class Passes:
             batches = micro_batches(spans, self.micro_batch_tokens, self.ranks.size)
         else:  # the plain path shares no prompt and holds whole logits
             batches = [[index] for index in range(len(spans))]
-        for number, batch in enumerate(batches[self.ranks.rank :: self.ranks.size]):
-            if number and number % _PASSES_PER_RELEASE == 0 and self.ranks.device.type == "cpu":
-                release_host_memory()
+        for batch in batches[self.ranks.rank :: self.ranks.size]:
             signals.raise_if_signalled()
             if batch:
                 yield batch
