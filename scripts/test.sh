@@ -9,4 +9,4 @@ make_environment "$ROOT/.venv-test"
 # The real vLLM, without its CUDA-only dependencies and with plain-torch kernels in place of its own.
 uv pip install --quiet --constraint constraints.txt --overrides constraints-cpu.txt \
   --excludes tests/support/vllm_on_cpu/excludes.txt --editable ".[vllm,dev]" tests/support/vllm_on_cpu
-pytest --quiet --numprocesses 2 --dist loadfile "$@"
+pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -33,6 +34,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that both test processes end together."""
+    slow = ("test_ranks.py", "test_vllm_server.py", "test_resume.py", "test_vllm.py", "test_headline.py")
+    items.sort(key=lambda item: item.path.name not in slow)
+
+
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -45,6 +52,7 @@ def in_own_folder(tmp_path, monkeypatch):
 def models(tmp_path_factory):
     from support.tiny import Models
 
+    gc.freeze()  # or every full collection walks all of torch and transformers again
     return Models(tmp_path_factory.mktemp("models"))
 
 

@@ -10,6 +10,7 @@ from grpo_cli.records import Completion
 from grpo_cli.rewards import builtin
 from grpo_cli.rewards.equivalence import canonical, equivalent
 from grpo_cli.rewards.extraction import final_answer
+from grpo_cli.rewards.grader import reward_rules
 from support.tiny import read_jsonl
 
 CASES_FILE = Path(__file__).parent / "data" / "verifier-cases.jsonl"  # model-labelled, as are the cases below
@@ -153,7 +154,7 @@ WRONG = [
 
 
 def grade(text, answer, reward="math", config=CONFIG, finish="stop"):
-    return builtin.BUILT_IN[reward](Completion([0] * 128, [], finish, 0, text=text), answer, config).value
+    return builtin.BUILT_IN[reward](Completion([0] * 128, [], finish, 0, text=text), answer, reward_rules(config)).value
 
 
 @pytest.mark.parametrize(

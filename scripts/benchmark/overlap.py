@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
 from measuring import Work, run_ours, write_questions
 
@@ -13,15 +13,17 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=Work.model)
     parser.add_argument("--data", default="generated:arithmetic")
     parser.add_argument("--max-new-tokens", type=int, default=8)
-    options, times = parser.parse_args(), []
-    work = Work(options.model, max_new_tokens=options.max_new_tokens, steps=6)
+    options = parser.parse_args()
+    work = Work(options.model, max_new_tokens=options.max_new_tokens, steps=12)
+    steps: dict[bool, list[dict[str, float]]] = {False: [], True: []}
     with tempfile.TemporaryDirectory() as temporary:
         data = write_questions(options.data, work.prompts, Path(temporary, "questions.jsonl"))
-        for overlap in (False, True):
+        for number, overlap in enumerate([False, True, True, False]):  # so that the server's warming up favours neither
             settings = "sampler=vllm_server", f"sampler.server.urls={options.url}", f"sampler.server.overlap={overlap}"
-            # The first step has nothing to overlap with.
-            steps = run_ours(work, data, Path(temporary, str(overlap)), *settings).steps[1:]
-            times.append(fmean(step["step_time"] for step in steps))
-            waiting = fmean(step["time/sample"] for step in steps)
-            print(f"overlap={overlap}: {times[-1]:.2f} s a step, of which {waiting:.2f} s waiting for samples")
-    print(f"Overlap saves {1 - times[1] / times[0]:.0%}.")
+            # The first step's sampling and the last step's training have nothing to overlap with.
+            steps[overlap] += run_ours(work, data, Path(temporary, str(number)), *settings).steps[1:-1]
+    times = {overlap: median(step["step_time"] for step in steps[overlap]) for overlap in steps}
+    for overlap, time in times.items():
+        waiting = median(step["time/sample"] for step in steps[overlap])
+        print(f"overlap={overlap}: {time:.2f} s a step, of which {waiting:.2f} s waiting for samples")
+    print(f"Overlap saves {1 - times[True] / times[False]:.0%}.")

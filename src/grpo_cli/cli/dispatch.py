@@ -1,6 +1,10 @@
 """From a command line to the one job that it means: here, on several ranks, or as a sweep."""
 
+import gc
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -82,7 +86,8 @@ class Invocation:
             from grpo_cli.jobs.fetch import fetch
 
             return fetch(config)
-        from grpo_cli.jobs import scoring, train
+        with _importing_torch():
+            from grpo_cli.jobs import scoring, train
 
         if self.command == "train":
             return train.train(config, self.dry_run)
@@ -126,6 +131,19 @@ class Invocation:
         given = [f"{name}={value}" for name, value in [*options, *single.items()] if value is not None]
         flags = [f"--nproc={self.nproc}"] * (self.nproc > 1) + ["--dry-run"] * self.dry_run
         return [self.command, *self.arguments, *given, *flags]
+
+
+@contextmanager
+def _importing_torch() -> Iterator[None]:
+    """Its objects live for ever, so collecting garbage among them only slows the start and the exit."""
+    is_first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
 
 
 def _run_layer(run: RunFolder, checkpoint: str | None) -> Layer:

@@ -1,9 +1,11 @@
 """Stacks defaults, presets, the recipe, files and the command line into one checked Config."""
 
+import copy
 import json
 import logging
 import os
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +48,12 @@ def compose(
     if base and "data.train" in base.values:
         chosen.pop("data", None)
 
-    settings = _hydra_compose(chosen, config_dirs) | {"algo.name": chosen["algo"]}
+    from_presets = _hydra_compose(chosen, config_dirs) if config_dirs else _our_presets(*chosen.items())
+    settings = copy.deepcopy(from_presets) | {"algo.name": chosen["algo"]}
     without_effect: Settings = {}
     for layer in layers:
         _apply(settings, layer.values)
-        without_effect |= {key: layer.origin for key in layer.values if rules.why_ignored(key, settings)}
+        without_effect |= {key: layer.origin for key in layer.values if rules.is_ignored(key, settings)}
     _localise_paths(settings := _interpolate(settings))
     _follow_adapter(settings, layers)
     config = rules.validate(settings)
@@ -63,7 +66,7 @@ def compose(
 def resolved_settings(config: Config) -> Settings:
     """The settings that act, without run.dir."""
     settings = flatten(config.model_dump()) | {"train.updates": config.updates}
-    return {key: value for key, value in settings.items() if key != "run.dir" and not rules.why_ignored(key, settings)}
+    return {key: value for key, value in settings.items() if key != "run.dir" and not rules.is_ignored(key, settings)}
 
 
 def to_yaml(config: Config) -> str:
@@ -116,6 +119,12 @@ def _discard(group: str, name: str, lower: list[Layer]) -> None:
         if keys := [key for key in layer.values if key.startswith(f"{group}.")]:
             log.info("%s=%s discards %s from %s.", group, name, ", ".join(keys), layer.origin)
             layer.values = {key: value for key, value in layer.values.items() if key not in keys}
+
+
+@cache
+def _our_presets(*chosen: tuple[str, str]) -> Settings:
+    """A sweep checks all of its jobs first, and most of them share their presets."""
+    return _hydra_compose(dict(chosen), [])
 
 
 def _hydra_compose(chosen: dict[str, str], config_dirs: Sequence[Path]) -> Settings:

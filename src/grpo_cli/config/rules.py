@@ -46,11 +46,19 @@ def _missing_reader(key: str, settings: Settings) -> str | None:
     return None
 
 
+def is_ignored(key: str, settings: Settings) -> bool:
+    return bool(_missing_reader(key, settings) or _switched_off(key, settings))
+
+
 def why_ignored(key: str, settings: Settings) -> str | None:
     if reader := _missing_reader(key, settings):
         acting = [other for other in FIELDS if not _missing_reader(other, settings)]
         namesakes = [other for other in acting if other.endswith(key[key.rindex(".") :])]
         return f"It acts with {reader}. {nearest(key, namesakes or acting)}"
+    return _switched_off(key, settings)
+
+
+def _switched_off(key: str, settings: Settings) -> str | None:
     # As text, since the command line's values are not yet converted.
     if key in _SCALED_BY and set(str(settings[_SCALED_BY[key]])) <= set("0."):
         return f"It acts when {_SCALED_BY[key]} is above 0."

@@ -5,10 +5,12 @@ import contextlib
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError, nearest
+
+if TYPE_CHECKING:  # the rewards' workers import this module, and the schema is slow to import
+    from grpo_cli.config.schema import Data
 
 PROMPT_NAMES = ("prompt", "question", "problem", "input", "query", "instruction", "messages", "context_messages")
 # In tiers: a later one counts only where no earlier one is found. Beside `answer`, `solution` is a worked one.
@@ -33,7 +35,7 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def header_names(settings: Data) -> set[str]:
+def header_names(settings: "Data") -> set[str]:
     named = [name for name in (settings.prompt_column, settings.answer_column) if name]
     known = [*PROMPT_NAMES, *(name for tier in ANSWER_NAMES for name in tier), *named]
     return {plain_name(part) for name in known for part in (name, name.split(".")[0])}
@@ -68,7 +70,7 @@ def _resolve(row: Any, name: str) -> Keys | None:
     return outer + inner if outer and inner else None
 
 
-def choose_columns(row: dict[str, Any], file: str, settings: Data, needs_answer: bool, lenient: bool) -> Columns:
+def choose_columns(row: dict[str, Any], file: str, settings: "Data", needs_answer: bool, lenient: bool) -> Columns:
     """`lenient` is for the evaluation source, where the names given for the training source may not apply."""
     listing = f"Its columns are: {', '.join(row)}."
 

@@ -5,10 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from grpo_cli.config.schema import Config
 from grpo_cli.records import Completion
 from grpo_cli.rewards.equivalence import canonical, equivalent, is_readable, normalise
 from grpo_cli.rewards.extraction import after_reasoning, final_answer
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings that rewards read. With the whole Config, a worker would take twice as long to start."""
+
+    format: str
+    pattern: str | None
+    max_new_tokens: int
+    steps: int
 
 
 @dataclass
@@ -28,17 +37,17 @@ def _golds(answer: Any) -> list[str]:
     return [str(gold) for gold in answer] if isinstance(answer, list) else [str(answer)]
 
 
-def math(response: Completion, answer: Any, config: Config) -> Verdict:
+def math(response: Completion, answer: Any, rules: Rules) -> Verdict:
     found = final_answer(response.text, finished=response.finish == "stop")
     if found is None:
         return Verdict(0.0, answered=False, strict=False, lenient=False)
     right = any(equivalent(found.text, gold) for gold in _golds(answer))
-    accepted = found.marked or config.reward.format == "lenient"
+    accepted = found.marked or rules.format == "lenient"
     extracted = canonical(found.text) if accepted else None
     return Verdict(float(right and accepted), accepted, extracted, strict=right and found.marked, lenient=right)
 
 
-def exact(response: Completion, answer: Any, config: Config) -> Verdict:
+def exact(response: Completion, answer: Any, rules: Rules) -> Verdict:
     """The whole response after any thinking, or its marked answer, is the answer, letter for letter."""
     whole, found = after_reasoning(response.text).strip(), final_answer(response.text, response.finish == "stop")
     given = found.written if found and found.marked and whole not in _golds(answer) else whole
@@ -55,7 +64,7 @@ def _letter(text: str) -> str | None:
     return match[1].upper() if match and not hedges else None
 
 
-def choice(response: Completion, answer: Any, config: Config) -> Verdict:
+def choice(response: Completion, answer: Any, rules: Rules) -> Verdict:
     """One letter from A to J, marked as the answer or leading the response."""
     text = after_reasoning(response.text).strip()
     found = final_answer(text, response.finish == "stop")
@@ -65,9 +74,9 @@ def choice(response: Completion, answer: Any, config: Config) -> Verdict:
     return Verdict(float(letter is not None and letter in map(_letter, _golds(answer))), letter is not None, letter)
 
 
-def regex(response: Completion, answer: Any, config: Config) -> Verdict:
+def regex(response: Completion, answer: Any, rules: Rules) -> Verdict:
     """The pattern is found. If it has a group and there is an answer, what it captures is that answer."""
-    pattern = re.compile(config.reward.pattern or "")
+    pattern = re.compile(rules.pattern or "")
     matches = list(pattern.finditer(response.text))
     if not matches or not pattern.groups or answer is None:
         return Verdict(float(bool(matches)), bool(matches))
@@ -76,25 +85,25 @@ def regex(response: Completion, answer: Any, config: Config) -> Verdict:
     return Verdict(float(given in _golds(answer)), bool(given), given)
 
 
-def think_format(response: Completion, answer: Any, config: Config) -> Verdict:
+def think_format(response: Completion, answer: Any, rules: Rules) -> Verdict:
     """<think>...</think><answer>...</answer>, once each and not empty. The template may have opened the first."""
     pieces = re.split(r"(</?think>|</?answer>)", response.text.strip().removeprefix("<think>"))
     in_order = pieces[1::2] == ["</think>", "<answer>", "</answer>"]
     return Verdict(float(in_order and [bool(piece.strip()) for piece in pieces[::2]] == [True, False, True, False]))
 
 
-def length(response: Completion, answer: Any, config: Config) -> Verdict:
+def length(response: Completion, answer: Any, rules: Rules) -> Verdict:
     """From 0 down to -1 at the length limit."""
-    return Verdict(-len(response.ids) / config.rollout.max_new_tokens)
+    return Verdict(-len(response.ids) / rules.max_new_tokens)
 
 
-BUILT_IN: dict[str, Callable[[Completion, Any, Config], Verdict]] = {
+BUILT_IN: dict[str, Callable[[Completion, Any, Rules], Verdict]] = {
     reward.__name__: reward for reward in (math, exact, choice, regex, think_format, length)
 }
 NEED_ANSWER = ("math", "exact", "choice")
 
 
-def can_be_earned(name: str, answer: Any, config: Config) -> bool:
+def can_be_earned(name: str, answer: Any, rules: Rules) -> bool:
     """Grades the answer against itself. Equal texts never reach Math-Verify, so this needs no worker."""
     if answer is None or isinstance(answer, dict) or answer == []:
         return False
@@ -104,4 +113,4 @@ def can_be_earned(name: str, answer: Any, config: Config) -> bool:
     if name == "math" and not is_readable(gold):
         return False
     text = f"\\boxed{{{gold}}}" if name == "math" else gold
-    return BUILT_IN[name](Completion([], [], "stop", 0, text=text), answer, config).value == 1
+    return BUILT_IN[name](Completion([], [], "stop", 0, text=text), answer, rules).value == 1

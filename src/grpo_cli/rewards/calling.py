@@ -10,12 +10,11 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from grpo_cli.config.schema import Config
 from grpo_cli.data.columns import plain_name, structured, value_at
 from grpo_cli.errors import UsageError, shorten
 from grpo_cli.plugins import load_function
 from grpo_cli.records import Completion, Problem
-from grpo_cli.rewards.builtin import BUILT_IN, NEED_ANSWER, Verdict
+from grpo_cli.rewards.builtin import BUILT_IN, NEED_ANSWER, Rules, Verdict
 from grpo_cli.rewards.equivalence import symbolic_judge
 
 _VERL_ANSWER = ("reward_model", "ground_truth")
@@ -30,8 +29,8 @@ class Call:
 
 
 class LoadedReward:
-    def __init__(self, name: str, config: Config) -> None:
-        self.name, self.config = name, config
+    def __init__(self, name: str, rules: Rules) -> None:
+        self.name, self.rules = name, rules
         self.needs_answer, self.is_verl = name in NEED_ANSWER, False
         if name == "math":
             symbolic_judge()  # its import must not count against a response's time limit
@@ -45,7 +44,7 @@ class LoadedReward:
 
     def __call__(self, call: Call) -> list[Verdict]:
         if self.name in BUILT_IN:
-            return [BUILT_IN[self.name](response, call.problem.answer, self.config) for response in call.responses]
+            return [BUILT_IN[self.name](response, call.problem.answer, self.rules) for response in call.responses]
         if self.is_verl:
             return [_verdict(self._invoke(_verl_keywords(call.problem, response))) for response in call.responses]
         logged: dict[str, list[Any]] = {}
@@ -66,7 +65,7 @@ class LoadedReward:
         cells |= {plain_name(name): value for name, value in problem.columns.items()} | problem.columns
         if problem.answer is not None:
             cells["answer"] = problem.answer
-        steps, done = self.config.train.steps, max(call.step - 1, 0)
+        steps, done = self.rules.steps, max(call.step - 1, 0)
         chat = not isinstance(problem.prompt, str)
         return {name: [value] * count for name, value in cells.items() if name != "prompt"} | {
             "prompts": [problem.prompt] * count,

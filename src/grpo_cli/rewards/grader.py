@@ -11,11 +11,15 @@ from typing import Self
 from grpo_cli.config.schema import Config, Reward
 from grpo_cli.errors import RunError, UsageError, nearest
 from grpo_cli.records import Completion, Group, Problem, Score, Status
-from grpo_cli.rewards.builtin import BUILT_IN, Verdict
+from grpo_cli.rewards.builtin import BUILT_IN, Rules, Verdict
 from grpo_cli.rewards.calling import Call
 from grpo_cli.rewards.worker import Worker
 
 _RECENT, _ENOUGH = 256, 16  # responses that the failure rate looks back on, and needs at least
+
+
+def reward_rules(config: Config) -> Rules:
+    return Rules(config.reward.format, config.reward.pattern, config.rollout.max_new_tokens, config.train.steps)
 
 
 def reward_labels(settings: Reward) -> list[str]:
@@ -55,7 +59,7 @@ def _check(settings: Reward) -> None:
 class Grader:
     def __init__(self, config: Config) -> None:
         _check(config.reward)
-        self.config, self.settings = config, config.reward
+        self.rules, self.settings = reward_rules(config), config.reward
         self.labels, self.decider = reward_labels(config.reward), deciding_reward(config.reward)
         self._threads = ThreadPoolExecutor(config.reward.workers)
         self._workers: dict[int, Worker] = {}  # by thread
@@ -100,7 +104,7 @@ class Grader:
                 if self._closed:
                     raise RunError("Grading has stopped.")
                 worker = self._workers[threading.get_ident()] = Worker()
-            self.needs_answer, self._singly = worker.load(self.config)
+            self.needs_answer, self._singly = worker.load(self.settings.fn, self.rules)
         return worker
 
     def _score(self, call: Call) -> None:

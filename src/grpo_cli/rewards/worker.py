@@ -8,10 +8,9 @@ import sys
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from grpo_cli.config.schema import Config
 from grpo_cli.errors import UsageError
 from grpo_cli.plugins import user_traceback
-from grpo_cli.rewards.builtin import Verdict
+from grpo_cli.rewards.builtin import Rules, Verdict
 from grpo_cli.rewards.calling import Call, LoadedReward
 from grpo_cli.signals import STOP_SIGNALS, die_with_parent
 
@@ -33,9 +32,9 @@ class Worker:
         )
         theirs.close()
 
-    def load(self, config: Config) -> tuple[bool, list[bool]]:
+    def load(self, names: list[str], rules: Rules) -> tuple[bool, list[bool]]:
         """Whether any of the rewards needs an answer, and which of them take one response at a time."""
-        reply = self._ask(config, LOAD_SECONDS)
+        reply = self._ask((names, rules), LOAD_SECONDS)
         if isinstance(reply, Verdict):
             raise UsageError(f"reward.fn could not be loaded: {reply.error}")
         return reply
@@ -72,9 +71,9 @@ def _failure(error: BaseException) -> Verdict:
 
 
 def _serve(connection: Connection) -> None:
-    config = connection.recv()
+    names, rules = connection.recv()
     try:
-        rewards = [LoadedReward(name, config) for name in config.reward.fn]
+        rewards = [LoadedReward(name, rules) for name in names]
     except Exception as error:
         connection.send(_failure(error))
         return
