@@ -13,7 +13,7 @@ from grpo_cli.errors import UsageError
 from grpo_cli.policy.model_info import ModelInfo, read_model_info
 from grpo_cli.records import Completion, Problem, Score
 from grpo_cli.rewards.builtin import NEED_ANSWER, can_be_earned
-from grpo_cli.rewards.grader import Grader, reward_rules
+from grpo_cli.rewards.grader import Grader
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +79,10 @@ def _screen(source: ProblemSet, config: Config, grader: Grader, prepared: Prepar
     if room < 1:
         raise UsageError(f"The model's context is {prepared.info.context} tokens. Lower rollout.max_new_tokens.")
     limit = min(config.data.max_prompt_tokens, room)
-    graders, rules = [name for name in config.reward.fn if name in NEED_ANSWER], reward_rules(config)
+    graders = [name for name in config.reward.fn if name in NEED_ANSWER]
 
     def earnable(answer: Any) -> bool:
-        return answer is not None and all(can_be_earned(name, answer, rules) for name in graders)
+        return answer is not None and all(can_be_earned(name, answer, grader.rules) for name in graders)
 
     remembered = cache(earnable)
     if grader.needs_answer:
