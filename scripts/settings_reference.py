@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
+from grpo_cli.config.keys import FIELDS, flatten
 from grpo_cli.config.presets import CONF
-from grpo_cli.config.schema import FIELDS, flatten
 
 INTRODUCTION = """# Settings
 

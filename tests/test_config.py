@@ -7,9 +7,9 @@ import yaml
 
 from grpo_cli.config import sweep
 from grpo_cli.config.compose import compose, resolved_settings, to_yaml
+from grpo_cli.config.keys import FIELDS, flatten
 from grpo_cli.config.presets import CONF, GROUPS, presets
 from grpo_cli.config.rules import check_training
-from grpo_cli.config.schema import FIELDS, flatten
 from grpo_cli.errors import UsageError
 from support.plain import ALGORITHMS
 

@@ -8,8 +8,8 @@ import gpu_check
 import pytest
 import settings_reference
 
+from grpo_cli.config.keys import FIELDS
 from grpo_cli.config.presets import GROUPS, presets
-from grpo_cli.config.schema import FIELDS
 from support.processes import TESTS
 
 PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]

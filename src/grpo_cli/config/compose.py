@@ -17,9 +17,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from grpo_cli.config import rules
+from grpo_cli.config.keys import FREE_TEXT, PLUGIN_KEYS, Settings, flatten, nest
 from grpo_cli.config.layers import Layer, check_key, from_arguments, from_file
 from grpo_cli.config.presets import CONF, DEFAULT_PRESETS, presets
-from grpo_cli.config.schema import FREE_TEXT, PLUGIN_KEYS, Config, Settings, flatten, nest
+from grpo_cli.config.schema import Config
 from grpo_cli.errors import UsageError, first_line, nearest
 
 log = logging.getLogger(__name__)

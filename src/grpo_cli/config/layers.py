@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 import yaml
 
+from grpo_cli.config.keys import FIELDS, FREE_TEXT, PLUGIN_KEYS, Settings, flatten
 from grpo_cli.config.presets import GROUPS
-from grpo_cli.config.schema import FIELDS, FREE_TEXT, PLUGIN_KEYS, Settings, flatten
 from grpo_cli.errors import UsageError, nearest
 
 LIST_KEYS = ("reward.fn", "reward.weights", "sampler.server.urls")

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
-from grpo_cli.config.schema import CLIPPING, FIELDS, PLUGIN_KEYS, Config, Settings, nest
+from grpo_cli.config.keys import FIELDS, PLUGIN_KEYS, Settings, nest
+from grpo_cli.config.schema import CLIPPING, Config
 from grpo_cli.errors import UsageError, nearest
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """The type, range and meaning of every setting. Defaults live in conf/defaults.yaml."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     BaseModel,
@@ -13,7 +12,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
 )
-from pydantic.fields import FieldInfo
 
 CLIPPING = ("clipped", "sequence_clipped", "clipped_weight")  # the objectives that read algo.clip
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -385,48 +383,3 @@ class Config(Section):
     @property
     def longest_response(self) -> int:
         return max(self.rollout.max_new_tokens, self.eval_max_new_tokens)
-
-
-def _leaves(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _leaves(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
-
-
-Settings = dict[str, Any]  # by dotted key
-FIELDS = dict(_leaves(Config))
-PLUGIN_KEYS = ("algo.advantage", "algo.objective")
-# Keys and prefixes that change a result by rounding at most.
-HOUSEKEEPING = (
-    *("logger.", "sampler.max_rows", "sampler.vllm.", "sampler.server.urls", "sampler.server.adapter_dir"),
-    *("train.micro_batch_tokens", "train.activation_checkpointing", "train.fsdp", "model.fast_path"),
-    *(
-        "train.save_every",
-        "train.keep_checkpoints",
-        "reward.workers",
-        "reward.max_failure_rate",
-        "algo.default_updates",
-    ),
-)
-# Never interpolated, and never split at commas.
-FREE_TEXT = ("data.system_prompt", "data.instruction", "reward.pattern")
-
-
-def flatten(tree: dict[Any, Any], prefix: str = "") -> Settings:
-    flat: Settings = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
-
-
-def nest(flat: Settings) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, name = key.split(".")
-        node = tree
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[name] = value
-    return tree

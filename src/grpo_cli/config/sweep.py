@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from grpo_cli.config.keys import FREE_TEXT
 from grpo_cli.config.layers import split_argument, split_commas
-from grpo_cli.config.schema import FREE_TEXT
 from grpo_cli.errors import UsageError, first_line
 from grpo_cli.seeds import derive_seed
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from grpo_cli.config.compose import resolved_settings
-from grpo_cli.config.schema import Config, nest
+from grpo_cli.config.keys import nest
+from grpo_cli.config.schema import Config
 from grpo_cli.jobs.preflight import Prepared
 from grpo_cli.policy.model_info import GIB, footprint
 from grpo_cli.sampling.engines import engine_name

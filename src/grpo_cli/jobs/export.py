@@ -12,7 +12,8 @@ import yaml
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from grpo_cli.config.schema import FREE_TEXT, Config, nest
+from grpo_cli.config.keys import FREE_TEXT, nest
+from grpo_cli.config.schema import Config
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.policy.model_info import read_model_info
 from grpo_cli.sampling.vllm_terms import served_rank

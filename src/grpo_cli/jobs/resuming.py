@@ -4,7 +4,8 @@ import hashlib
 from typing import Any
 
 from grpo_cli.config.compose import resolved_settings
-from grpo_cli.config.schema import HOUSEKEEPING, Config, Settings
+from grpo_cli.config.keys import HOUSEKEEPING, Settings
+from grpo_cli.config.schema import Config
 from grpo_cli.errors import UsageError
 from grpo_cli.plugins import source_file
 from grpo_cli.rewards.builtin import BUILT_IN

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from grpo_cli.config.schema import HOUSEKEEPING, Settings
+from grpo_cli.config.keys import HOUSEKEEPING, Settings
 from grpo_cli.evaluation.statistics import paired_difference, share
 from grpo_cli.evaluation.summary import mean
 from grpo_cli.tracking import files

@@ -16,7 +16,7 @@ from typing import Any
 
 import yaml
 
-from grpo_cli.config.schema import Settings, flatten
+from grpo_cli.config.keys import Settings, flatten
 from grpo_cli.errors import Interrupted, UsageError
 from grpo_cli.records import Group
 from grpo_cli.signals import raise_if_signalled

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from grpo_cli.config.compose import resolved_settings
-from grpo_cli.config.schema import Config, nest
+from grpo_cli.config.keys import nest
+from grpo_cli.config.schema import Config
 from grpo_cli.errors import first_line
 from grpo_cli.tracking.run_folder import RunFolder
 
