@@ -6,5 +6,5 @@ defaults:
   - reward: math
 reward: {require_stop: true}
 rollout: {prompts: 8, group_size: 8, max_new_tokens: 16}
-train: {steps: 25, lr: 2.0e-4, warmup_steps: 2, save_every: 5}
-eval: {every: 25}
+train: {steps: 12, lr: 2.0e-4, warmup_steps: 2, save_every: 4}
+eval: {every: 12}
