@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 if [ "$1" = cuda ]; then
   compilers="build-essential python3-dev ninja-build"
-  set -- ".[vllm]"
+  set -- --constraint constraints-cuda.txt ".[vllm]"
 else
   compilers=""
   set -- --constraint constraints-cpu.txt .

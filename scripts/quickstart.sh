@@ -6,9 +6,11 @@ source "$(dirname "$0")/environment.sh"
 
 make_environment "$ROOT/.venv"
 if nvidia-smi --list-gpus >/dev/null 2>&1; then
-  uv pip install --constraint "$ROOT/constraints.txt" --editable "${ROOT}[vllm]"
+  package="${ROOT}[vllm]" torch=cuda
 else
-  uv pip install --constraint "$ROOT/constraints.txt" --constraint "$ROOT/constraints-cpu.txt" --editable "$ROOT"
+  package=$ROOT torch=cpu
 fi
+# From the root, since uv splits the path of a constraints file at spaces.
+(cd "$ROOT" && uv pip install --constraint constraints.txt --constraint "constraints-$torch.txt" --editable "$package")
 grpo train recipe=quickstart "$@"
 echo "To use grpo in this shell: source $ROOT/.venv/bin/activate" >&2

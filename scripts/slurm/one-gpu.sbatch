@@ -4,6 +4,8 @@
 #SBATCH --requeue --open-mode=append
 #SBATCH --signal=USR1@120
 set -uo pipefail
+# In Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
 # The run's folder is runs/slurm-JOB_ID, which a requeued job finds again.
 srun grpo train "$@"

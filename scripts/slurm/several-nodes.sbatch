@@ -5,6 +5,8 @@
 #SBATCH --requeue --open-mode=append
 #SBATCH --signal=USR1@180
 set -uo pipefail
+# In Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
 run_dir=${RUN_DIR:-runs/slurm-$SLURM_JOB_ID}
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)

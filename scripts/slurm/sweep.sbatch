@@ -4,6 +4,8 @@
 #SBATCH --requeue --open-mode=append
 #SBATCH --signal=USR1@120
 set -uo pipefail
+# In Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
 # Each job's folder is under runs/slurm-ARRAY_JOB_ID, so `grpo report` on that folder compares them all.
 srun grpo train -m --index "$SLURM_ARRAY_TASK_ID" "$@"

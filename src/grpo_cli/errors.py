@@ -19,6 +19,10 @@ class UsageError(RunError):
     exit_code = 2
 
 
+class PeerFailed(RunError):
+    """Another rank failed, with this message."""
+
+
 class Interrupted(BaseException):
     """A signal asked for a stop. Not an Exception, so that no library's handler swallows it."""
 

@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from grpo_cli.errors import RunError, UsageError
+from grpo_cli import exiting, nvidia
+from grpo_cli.errors import RunError, UsageError, first_line
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=2)  # a rank may wait for another's whole rollout; a dead peer is noticed at once
+_FIRST_CONTACT_SECONDS = 180
 
 
 @dataclass(frozen=True)
@@ -72,21 +74,51 @@ class Ranks:
         return self if self.size == 1 else replace(self, objects=dist.new_group(backend="gloo", timeout=_PATIENCE))
 
 
+def choose_device() -> torch.device:
+    """This rank's GPU, or else the CPU. A card that torch cannot use is refused: the job would hold it idle."""
+    if not torch.cuda.is_available():
+        if not nvidia.cards_are_hidden() and (driver := nvidia.read_driver()).has_card:
+            reason = nvidia.why_cuda_is_unavailable(driver, torch.version.cuda)
+            raise UsageError(f"This machine has a GPU, but torch cannot use CUDA.\n{reason}\n{nvidia.USE_THE_CPU}")
+        return torch.device("cpu")
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if local_rank >= torch.cuda.device_count():
+        raise UsageError(f"There are more ranks than GPUs: use at most {torch.cuda.device_count()} on this node.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
 @contextmanager
-def join_ranks() -> Iterator[Ranks]:
+def join_ranks(on_cpu: bool = False) -> Iterator[Ranks]:
+    """Joins the ranks that torchrun started. `on_cpu` is for work that leaves this machine's GPUs alone."""
+    device = torch.device("cpu") if on_cpu else choose_device()
     # Read from the environment: vLLM initialises torch.distributed even for one process.
-    size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        if local_rank >= torch.cuda.device_count():
-            raise UsageError(f"There are more ranks than GPUs: use at most {torch.cuda.device_count()} on this node.")
-        device = torch.device("cuda", local_rank)
-        torch.cuda.set_device(device)
+    size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         yield Ranks(device)
         return
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-    yield Ranks(device, dist.get_rank(), size).with_own_channel()
+    ranks = Ranks(device, dist.get_rank(), size).with_own_channel()
+    _first_all_reduce(ranks)
+    yield ranks
     # Not after an error: a peer may be inside a collective, and only this process's exit frees it.
     if dist.is_initialized():
-        dist.destroy_process_group()
+        exiting.finishes_within(exiting.EXIT_SECONDS, dist.destroy_process_group)
+
+
+def _first_all_reduce(ranks: Ranks) -> None:
+    """NCCL connects at its first call. Made now, a fault shows at once, and its buffers exist before the memory plan."""
+    advice = (
+        "Run with NCCL_DEBUG=INFO to see why. The usual causes are a small /dev/shm (Docker's --shm-size), "
+        "the wrong network interface (NCCL_SOCKET_IFNAME) and broken peer-to-peer access (NCCL_P2P_DISABLE=1)."
+    )
+    silence = RunError(f"The ranks' first all-reduce did not end within {_FIRST_CONTACT_SECONDS} s.\n{advice}")
+    ones = torch.ones(1 << 20, device=ranks.device)
+    with exiting.deadline(_FIRST_CONTACT_SECONDS, silence):
+        try:
+            dist.all_reduce(ones)
+            is_right = bool((ones == ranks.size).all())
+        except RuntimeError as error:
+            raise RunError(f"The ranks' first all-reduce failed: {first_line(error)}\n{advice}") from None
+    if not is_right:
+        raise RunError(f"The ranks' first all-reduce gave a wrong sum.\n{advice}")

@@ -17,6 +17,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 class _State:
     received: str | None = None
     holds: int = 0
+    ignoring: bool = False
 
 
 _state = _State()
@@ -24,13 +25,13 @@ _state = _State()
 
 def raise_if_signalled() -> None:
     """Also called between units of work, since Python drops an exception that is raised inside a finaliser."""
-    if _state.received and not _state.holds:
+    if _state.received and not _state.holds and not _state.ignoring:
         raise Interrupted(f"stopped by {_state.received}")
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
     # Schedulers and launchers often signal twice. The second must not break the save that the first began.
-    if _state.received is None:
+    if _state.received is None and not _state.ignoring:
         _state.received = signal.Signals(number).name
         raise_if_signalled()
 
@@ -44,7 +45,7 @@ def interruptible() -> Iterator[None]:
         raise_if_signalled()  # a peer that stopped first shows here as a broken connection
         raise
     finally:
-        if _state.received is None:
+        if _state.received is None and not _state.ignoring:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
@@ -58,6 +59,15 @@ def held() -> Iterator[None]:
     finally:
         _state.holds -= 1
     raise_if_signalled()
+
+
+def is_held() -> bool:
+    return _state.holds > 0
+
+
+def ignore_stops() -> None:
+    """For a process that is already ending with an error, which a stop must not replace."""
+    _state.ignoring = True
 
 
 def die_with_parent(by: signal.Signals = signal.SIGTERM) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from grpo_cli.config.presets import GROUPS, presets
+from grpo_cli.exiting import leave
 
 _PRESETS = "Presets, chosen as GROUP=NAME:\n\n" + "\n\n".join(f"{g}= {', '.join(presets(g))}" for g in GROUPS)
 app = typer.Typer(
@@ -158,4 +159,4 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    leave(run(sys.argv[1:]))

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from grpo_cli.cli.outcome import RESULTS_FOLDER, Result, failure
 from grpo_cli.errors import Interrupted, RunError
@@ -19,21 +20,25 @@ log = logging.getLogger(__name__)
 SAVE_SECONDS = 120  # before torchrun kills a rank that it has asked to stop
 
 
+def torchrun_options(count: int) -> list[str]:
+    """For ranks on this node, which meet at a free port on loopback."""
+    from torch.distributed import run as torchrun
+
+    options = [f"--nproc-per-node={count}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    options += ["--local-addr=127.0.0.1", f"--signals-to-handle={','.join(number.name for number in STOP_SIGNALS)}"]
+    if "--shutdown-timeout" in torchrun.get_args_parser().format_help():  # torch 2.11 always allows 30 s
+        options.append(f"--shutdown-timeout={SAVE_SECONDS}")
+    return options
+
+
 def on_ranks(arguments: list[str], count: int) -> Result:
-    """torchrun runs in this process, where it forwards the signals. It picks a free port on loopback."""
+    """torchrun runs in this process, where it forwards the signals."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
-    options = [
-        f"--nproc-per-node={count}",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-        f"--shutdown-timeout={SAVE_SECONDS}",
-    ]
-    options.append(f"--signals-to-handle={','.join(number.name for number in STOP_SIGNALS)}")
+    options = torchrun_options(count)
     ending: BaseException | None = None
     with tempfile.TemporaryDirectory(prefix="grpo-") as scratch:
         os.environ[RESULTS_FOLDER] = scratch
@@ -47,18 +52,26 @@ def on_ranks(arguments: list[str], count: int) -> Result:
             ending = RunError(f"Rank {rank} died with code {first.exitcode}. Run the same command to resume.")
         finally:
             del os.environ[RESULTS_FOLDER]
-        results = {int(file.stem): json.loads(file.read_text()) for file in Path(scratch).glob("*.json")}
+        files = sorted(Path(scratch).glob("*.json"), key=lambda file: int(file.stem))
+        reports = [json.loads(file.read_text()) for file in files]
     if ending is None:
-        return results[0]
+        return reports[0]["result"]
     if isinstance(ending, Interrupted):
         return failure(ending)
-    # When one rank ends, the others see a broken connection or torchrun's SIGTERM. The cause is the odd one out.
-    ordered = [results[rank] for rank in sorted(results)]
-    explained = [r for r in ordered if "error" in r and "traceback" not in r and r["status"] != "interrupted"]
-    if explained or len(results) < count:
-        return explained[0] if explained else failure(ending)
-    crashes = [r for r in ordered if "traceback" in r and "gloo" not in r["error"].lower()]
-    return (crashes or [r for r in ordered if r.get("status") == "interrupted"] or [failure(ending)])[0]
+    return _cause(reports, count) or failure(ending)
+
+
+def _cause(reports: list[dict[str, Any]], count: int) -> Result | None:
+    """The result of the rank that ended the job. The others saw its note, a broken connection or torchrun's SIGTERM."""
+    errors = [report for report in reports if "error" in report["result"]]
+    for report in sorted(errors, key=lambda report: (report["is_effect"], "traceback" in report["result"])):
+        result = report["result"]
+        is_broken_connection = "traceback" in result and "gloo" in result["error"].lower()
+        if result["status"] != "interrupted" and not is_broken_connection:
+            return result
+    if len(reports) < count:
+        return None  # a rank died without a word
+    return next((report["result"] for report in errors if report["result"]["status"] == "interrupted"), None)
 
 
 def _wait_for_ranks() -> None:

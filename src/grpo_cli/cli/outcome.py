@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from grpo_cli import signals
+from grpo_cli import exiting, signals
 from grpo_cli.cli import views
-from grpo_cli.errors import Interrupted, RunError, printable
+from grpo_cli.errors import Interrupted, PeerFailed, RunError, UsageError, printable
 from grpo_cli.tracking import files
 from grpo_cli.tracking.console import start_logging
 
@@ -27,6 +27,11 @@ RESULTS_FOLDER = "GRPO_RANK_RESULTS"
 def failure(error: BaseException) -> Result:
     if isinstance(error, Interrupted):
         return {"status": "interrupted", "error": str(error), "exit_code": error.exit_code}
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        error = UsageError(
+            f"This needs the package {error.name}, which is not installed.\n"
+            "Run pip install -c constraints.txt . in the checkout. `grpo doctor` lists what is missing."
+        )
     if isinstance(error, RunError):
         return {"status": "failed", "error": str(error).strip(), "exit_code": error.exit_code}
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -37,17 +42,37 @@ def failure(error: BaseException) -> Result:
 
 
 def respond(command: str, work: Callable[[], Result], as_json: bool) -> int:
-    is_main, results_folder = os.environ.get("RANK", "0") == "0", os.environ.get(RESULTS_FOLDER)
-    start_logging(is_main)
-    if results_folder:
+    start_logging(_is_main())
+    if RESULTS_FOLDER in os.environ:
         signals.die_with_parent()
+    redirection = contextlib.ExitStack()
+
+    def report_error(error: BaseException) -> int:
+        redirection.close()
+        is_effect = isinstance(error, PeerFailed)
+        if is_effect and not _is_main() and RESULTS_FOLDER not in os.environ:
+            return RunError.exit_code  # rank 0 and the rank that failed say it
+        return _report(command, failure(error), as_json, is_effect)
+
     try:
-        with signals.interruptible(), _stdout_to_stderr():
+        with signals.interruptible(), exiting.reporting_with(report_error), redirection:
+            redirection.enter_context(_stdout_to_stderr())
             result = work()
     except (Exception, Interrupted) as error:
-        result = failure(error)
-    if results_folder:
-        files.write_json(Path(results_folder, f"{os.environ['RANK']}.json"), result)
+        return report_error(error)
+    return _report(command, result, as_json)
+
+
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _report(command: str, result: Result, as_json: bool, is_effect: bool = False) -> int:
+    """Gives the result to the user, or to the launcher. `is_effect` marks a failure that another rank caused."""
+    is_main = _is_main()
+    if results_folder := os.environ.get(RESULTS_FOLDER):
+        report = {"result": result, "is_effect": is_effect}
+        files.write_json(Path(results_folder, f"{os.environ['RANK']}.json"), report)
         return result.get("exit_code", 0)
     if "error" in result:
         level = logging.WARNING if result["status"] == "interrupted" else logging.ERROR

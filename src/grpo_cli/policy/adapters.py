@@ -13,6 +13,7 @@ from torch import Tensor
 
 from grpo_cli.config.schema import Model
 from grpo_cli.errors import UsageError, first_line
+from grpo_cli.policy.memory import to_host
 from grpo_cli.policy.policy import ADAPTER_NAMES, Policy
 
 # vLLM cannot serve these, and they would make the policy's adapter more than its LoRA matrices.
@@ -46,7 +47,7 @@ def load_adapter(policy: Policy, adapter: str) -> None:
 def write_adapter(folder: Path, policy: Policy, tensors: dict[str, Tensor] | None = None) -> None:
     """The policy's adapter: as it is now, or with tensors that were kept from earlier."""
     config = policy.model.peft_config[ADAPTER_NAMES["policy"]].to_dict() | {"inference_mode": True}
-    tensors = tensors or {name: weight.detach().cpu() for name, weight in policy.weights("policy").items()}
+    tensors = tensors or to_host(policy.weights("policy"))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted))
     save_tensors(tensors, folder / "adapter_model.safetensors")

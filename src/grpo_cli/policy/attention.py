@@ -1,5 +1,6 @@
 """Attention over a packed batch, through transformers' AttentionInterface and a `layout` forward keyword."""
 
+import inspect
 import itertools
 from typing import Any, Protocol
 
@@ -15,6 +16,10 @@ from grpo_cli.policy.memory import to_device
 from grpo_cli.policy.packing import Block
 
 IMPLEMENTATION = "grpo_layout"
+# The kernel always takes fewer key heads than query heads. torch 2.11 has no keyword for that, and later ones ask for it.
+_GROUPED_QUERIES: dict[str, Any] = {}
+if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
+    _GROUPED_QUERIES["enable_gqa"] = True
 
 
 class Layout(Protocol):
@@ -84,7 +89,7 @@ class VarlenLayout:
             *(query.to(value.dtype).contiguous(), key, value, self.offsets[0], self.offsets[1], *self.longest),
             scale=scale,
             window_size=(-1, 0),  # causal, aligned with the last key; the default is not causal
-            enable_gqa=True,
+            **_GROUPED_QUERIES,
         )
         assert isinstance(output, Tensor)
         return output

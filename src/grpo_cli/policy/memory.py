@@ -1,6 +1,8 @@
 """Moving, releasing and measuring memory, for either kind of device."""
 
 import ctypes
+from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -34,3 +36,16 @@ def to_device(values: Tensor | list[int] | list[float], device: torch.device) ->
     """Through pinned memory: an ordinary copy to a GPU waits for all the work queued there."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def to_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the tensors on the CPU, in one transfer for each type: every transfer waits for the GPU."""
+    kinds = defaultdict(list)
+    for name, tensor in tensors.items():
+        kinds[tensor.device, tensor.dtype].append(name)
+    copies = {}
+    for names in kinds.values():
+        flat = torch.cat([tensors[name].detach().flatten() for name in names]).cpu()
+        for name, part in zip(names, flat.split([tensors[name].numel() for name in names]), strict=True):
+            copies[name] = part.view(tensors[name].shape)
+    return {name: copies[name] for name in tensors}

@@ -58,13 +58,16 @@ def pack(spans: Sequence[Span]) -> Packed:
 def micro_batches(spans: Sequence[Span], limit: int, ranks: int = 1) -> list[list[int]]:
     """Indices of spans, balanced by tokens, in a multiple of `ranks` batches of which some may be empty.
 
-    A group is split only where it is over the limit, and a response never: one longer than the limit runs alone.
+    A group is split only where it is over the limit, or where a rank would otherwise have no work. A response is never
+    split: one longer than the limit runs alone.
     """
     pieces: list[tuple[int, list[int]]] = []
-    for members in _by_group(spans):
+    groups = _by_group(spans)
+    for members in groups:
+        shares = math.ceil(ranks / len(groups))
         prompt = len(spans[members[0]].prompt_ids)
         costs = [(len(spans[index].ids) - 1, [index]) for index in members]
-        pieces += [(prompt + cost, indices) for cost, indices in _balance(costs, limit - prompt, 1) if indices]
+        pieces += [(prompt + cost, indices) for cost, indices in _balance(costs, limit - prompt, shares) if indices]
     return [sorted(indices) for _, indices in _balance(pieces, limit, ranks)]
 
 
@@ -80,3 +83,15 @@ def _balance(items: list[tuple[int, list[int]]], limit: int, multiple: int) -> l
             bins += [(0, [])] * multiple
         bins[lightest] = (bins[lightest][0] + cost, bins[lightest][1] + indices)
     return bins
+
+
+def padded_batches(spans: Sequence[Span], limit: int) -> list[list[int]]:
+    """Indices of spans of similar length, in batches of at most `limit` tokens with their padding."""
+    batches: list[list[int]] = []
+    lengths = [len(span.prompt_ids) + len(span.ids) - 1 for span in spans]
+    for index in sorted(range(len(spans)), key=lambda index: -lengths[index]):
+        if batches and (len(batches[-1]) + 1) * lengths[batches[-1][0]] <= limit:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches

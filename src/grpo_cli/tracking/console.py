@@ -67,7 +67,7 @@ class StepLines:
         self.times.append(metrics["step_time"] or 0)
         left = timedelta(seconds=round(fmean(self.times) * (self.steps - step)))
         figures = [f"{label} {metrics[key]:{form}}" for label, key, form in _COLUMNS if metrics.get(key) is not None]
-        phases = [f"{key[5:]} {value:.1f}s" for key, value in metrics.items() if key.startswith("time/")]
+        phases = [f"{phase} {metrics[f'time/{phase}']:.1f}s" for phase in ("sample", "estimate", "update")]
         if skipped := metrics.get("updates/skipped"):
             figures.append(f"empty updates {skipped}")
         log.info("  ".join([f"step {step}/{self.steps}", *figures, "|", *phases, f"| left {left}"]))

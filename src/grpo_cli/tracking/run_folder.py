@@ -93,7 +93,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file, self.metrics_file = path / "config.yaml", path / "metrics.jsonl"
-        self._peer_failure = path / ".failure"
+        self._failure_file = path / ".failure"
 
     @classmethod
     def of_training(cls, path: Path) -> "RunFolder":
@@ -152,7 +152,6 @@ class RunFolder:
         installed = {name: version for name in _PACKAGES if (version := _version(name))}
         self.update_info(command=command, status="running", error=None, packages=installed, **facts)
         files.write_text(self.config_file, config_yaml)
-        self._peer_failure.unlink(missing_ok=True)
         try:
             try:
                 yield
@@ -161,25 +160,26 @@ class RunFolder:
                 raise
         except BaseException as error:
             try:
-                cause = self._peer_failure.read_text(encoding="utf-8") if self._peer_failure.exists() else None
-                stopped = isinstance(error, Interrupted) and cause is None
-                self.update_info(status="interrupted" if stopped else "failed", error=cause or str(error))
+                self.update_info(status="interrupted" if isinstance(error, Interrupted) else "failed", error=str(error))
             except OSError:
                 log.warning("The status in %s could not be updated.", self.path)
             raise
         self.update_info(status="finished")
 
-    @contextmanager
-    def running_beside(self, rank: int) -> Iterator[None]:
-        """For the other ranks. When one fails, rank 0 sees only torchrun's SIGTERM, which looks like a preemption."""
+    def note_failure(self, message: str) -> None:
+        """Tells the other ranks why this one is ending. The first note stands."""
+        with suppress(OSError):
+            if not self.failure():
+                files.write_text(self._failure_file, message)
+
+    def failure(self) -> str | None:
         try:
-            yield
-        except Exception as error:
-            raise_if_signalled()
-            with suppress(OSError):
-                if "gloo" not in str(error).lower():  # a broken connection is an effect, not the cause
-                    self._peer_failure.write_text(f"rank {rank}: {error}", encoding="utf-8")
-            raise
+            return self._failure_file.read_text(encoding="utf-8")
+        except OSError:
+            return None
+
+    def clear_failure(self) -> None:
+        self._failure_file.unlink(missing_ok=True)
 
     def write_result(self, summary: dict[str, Any], groups: Sequence[Group]) -> None:
         """Of `rollout` or `eval`."""

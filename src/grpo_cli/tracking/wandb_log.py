@@ -6,8 +6,11 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
+from grpo_cli import exiting
 from grpo_cli.config.compose import resolved_settings
 from grpo_cli.config.keys import nest
 from grpo_cli.config.schema import Config
@@ -18,12 +21,22 @@ log = logging.getLogger(__name__)
 
 _TABLE_COLUMNS = ["prompt", "completion", "answer", "reward", "correct", "finish"]
 _TABLE_ROWS = 64
+# An upload that is cut short marks the run as crashed, so a finished run waits long for a slow link.
+_UPLOAD_SECONDS = 1800
 
 
 def _has_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+    """Whether wandb will find credentials for its server, which a settings file or the environment may name."""
+    import wandb
+
+    settings = wandb.Settings(silent=True)
+    if folder := os.environ.get("WANDB_CONFIG_DIR"):
+        settings.settings_system = os.path.join(folder, "settings")
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    if settings.api_key or settings.identity_token_file:
         return True
-    host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai").split("/")[2]
+    host = urlsplit(settings.base_url).netloc
     try:
         return host in netrc.netrc(os.environ.get("NETRC")).hosts
     except (OSError, netrc.NetrcParseError):
@@ -70,7 +83,7 @@ class WandbLog:
             name=self.settings.name or folder.path.name,
             dir=folder.path,
             config=nest(resolved_settings(config)),
-            settings=wandb.Settings(console="off", silent=True, init_timeout=30, finish_timeout=10),
+            settings=wandb.Settings(console="off", silent=True, init_timeout=30, finish_timeout=_UPLOAD_SECONDS),
         )
         # Our own axis: wandb's drops a step that a resumed run repeats.
         self.run.define_metric("*", step_metric="step")
@@ -88,9 +101,15 @@ class WandbLog:
             self.run.log(row)
 
     def close(self, error: BaseException | None) -> None:
-        if self.run is not None:
-            with self._guarded():
-                self.run.finish(exit_code=int(isinstance(error, Exception)))  # a stop by a signal is no failure
+        """Waits for the upload: briefly after a failure or a stop, when the job's time may be running out."""
+        if self.run is None:
+            return
+        with self._guarded():
+            finish = partial(self.run.finish, exit_code=int(isinstance(error, Exception)))  # a stop is no failure
+            if error is None:
+                finish()
+            elif not exiting.finishes_within(exiting.EXIT_SECONDS, finish):
+                log.warning("wandb's upload has not ended. `wandb sync` uploads the rest from the run folder.")
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from grpo_cli.errors import RunError, UsageError, first_line
 from grpo_cli.policy.adapters import save_tensors, write_adapter
+from grpo_cli.policy.memory import to_host
 from grpo_cli.policy.policy import Policy, Role
 from grpo_cli.tracking import files
 from grpo_cli.tracking.run_folder import FORMAT, check_format
@@ -44,18 +45,15 @@ class Snapshot:
 
 
 def take_snapshot(progress: Progress, learner: Learner) -> Snapshot:
-    def copy(tensor: Tensor) -> Tensor:
-        return tensor.detach().to("cpu", copy=True)
-
     policy = learner.policy
-    weights = {role: {n: copy(p) for n, p in policy.weights(role).items()} for role in _FILES if policy.has(role)}
+    weights = {role: to_host(policy.weights(role)) for role in _FILES if policy.has(role)}
     moments = {
-        f"{role}/{name}/{key}": copy(value)
+        f"{role}/{name}/{key}": value
         for role, optimizer in learner.optimizers.items()
         for name, parameter in policy.weights(role).items()
         for key, value in optimizer.state.get(parameter, {}).items()
     }
-    return Snapshot(progress, weights, moments)
+    return Snapshot(progress, weights, to_host(moments))
 
 
 def save(snapshot: Snapshot, target: Path, policy: Policy) -> None:

@@ -42,8 +42,8 @@ class Loop:
 
             progress = Progress(step, progress.num_tokens + sampled_tokens(rollout), self.rollouts.state)
             if self.recorder:
-                metrics = rollout_metrics(rollout) | metrics | timed.metrics()
-                self.recorder.step(progress, rollout, metrics, evaluates_at(step, config))
+                metrics = rollout_metrics(rollout) | metrics
+                self.recorder.step(progress, rollout, metrics, timed, evaluates_at(step, config))
             if evaluates_at(step, config):
                 self._evaluate(step)
 

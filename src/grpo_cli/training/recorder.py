@@ -10,6 +10,7 @@ from grpo_cli.records import Group, Metrics, Rollout
 from grpo_cli.tracking import files
 from grpo_cli.tracking.console import StepLines
 from grpo_cli.tracking.health import Health
+from grpo_cli.tracking.metrics import Stopwatch
 from grpo_cli.tracking.run_folder import RunFolder, sample_rows
 from grpo_cli.tracking.wandb_log import WandbLog
 from grpo_cli.training import checkpoints
@@ -40,17 +41,23 @@ class Recorder:
                 log.warning("%s", failure)
             if error and (step := self.folder.last_step()):
                 log.info("Step %d is saved. To resume, run the same command with run.dir=%s", step, self.folder.path)
-            self.wandb.close(error)
+            if error:
+                self.wandb.close(error)
+        if not error:  # a long upload may be stopped
+            self.wandb.close(None)
 
-    def step(self, progress: Progress, rollout: Rollout, metrics: Metrics, evaluates: bool) -> None:
+    def step(self, progress: Progress, rollout: Rollout, metrics: Metrics, timed: Stopwatch, evaluates: bool) -> None:
         step, train = progress.step, self.config.train
         metrics = {"step": step, "num_tokens": progress.num_tokens} | metrics
         samples = sample_rows(rollout.sampled)
         with signals.held():
             files.write_rows(self.folder.samples_file(step), samples)
-            files.append_row(self.folder.metrics_file, metrics)
             self._unsaved = None  # freed first, so that two copies never exist
-            self._unsaved = checkpoints.take_snapshot(progress, self.learner)
+            with timed("snapshot"):
+                snapshot = checkpoints.take_snapshot(progress, self.learner)
+            metrics |= timed.metrics()
+            files.append_row(self.folder.metrics_file, metrics)
+            self._unsaved = snapshot
             self.lines.show(step, metrics)
             if evaluates or step % train.save_every == 0 or step == train.steps:
                 self._save()
