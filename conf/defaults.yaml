@@ -57,8 +57,8 @@ reward:
   max_failure_rate: 0.25
 sampler:
   engine: auto
-  max_rows: 64
-  vllm: {sleep: null, kv_cache_gib: null, max_num_seqs: 256, enforce_eager: false}
+  max_rows: null
+  vllm: {sleep: null, kv_cache_gib: null, max_num_seqs: null, enforce_eager: false}
   server:
     urls: ["http://127.0.0.1:8000"]
     api_key_env: VLLM_API_KEY

@@ -1,2 +1,6 @@
+# @package _global_
 # Its prompts already ask for a last line that starts with "Answer:".
-train: BytedTsinghua-SIA/DAPO-Math-17k@train
+data:
+  train: BytedTsinghua-SIA/DAPO-Math-17k@train
+# Its solutions are longer than the default allows.
+rollout: {max_new_tokens: 4096}

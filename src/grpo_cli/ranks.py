@@ -107,7 +107,7 @@ def join_ranks(on_cpu: bool = False) -> Iterator[Ranks]:
 
 
 def _first_all_reduce(ranks: Ranks) -> None:
-    """NCCL connects at its first call. Made now, a fault shows at once, and its buffers exist before the memory plan."""
+    """NCCL connects at its first call. Made now, it shows a fault at once, and the memory plan sees its buffers."""
     advice = (
         "Run with NCCL_DEBUG=INFO to see why. The usual causes are a small /dev/shm (Docker's --shm-size), "
         "the wrong network interface (NCCL_SOCKET_IFNAME) and broken peer-to-peer access (NCCL_P2P_DISABLE=1)."

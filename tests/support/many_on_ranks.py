@@ -8,6 +8,6 @@ from grpo_cli.cli.app import run
 from grpo_cli.jobs import session
 
 with session.join_ranks() as ranks:
-    session.join_ranks = lambda: contextlib.nullcontext(ranks)
+    session.join_ranks = lambda on_cpu: contextlib.nullcontext(ranks)
     for arguments in json.loads(sys.argv[1]):
         assert run(arguments) == 0, arguments

@@ -27,6 +27,10 @@ RunAndOverrides = Annotated[
 Files = Annotated[list[Path] | None, typer.Option("--config", help="A YAML file of settings. Repeatable.")]
 Folders = Annotated[list[Path] | None, typer.Option("--config-dir", help="Your GROUP/NAME.yaml presets. Repeatable.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check all that needs no weights, and print the plan.")]
+Card = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|GB", help="With --dry-run: plan the memory for this GPU, such as h100 or 24."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, on failure too.")]
 Sweep = Annotated[bool, typer.Option("-m", "--multirun", help="Sweep over values with commas: seed=0,1,2.")]
 Index = Annotated[int | None, typer.Option(min=0, help="Run one job of the sweep, counted from 0.")]
@@ -42,6 +46,7 @@ def train(
     config: Files = None,
     config_dir: Folders = None,
     dry_run: DryRun = False,
+    card: Card = None,
     as_json: Json = False,
     sweep: Sweep = False,
     index: Index = None,
@@ -50,8 +55,8 @@ def train(
     """Sample, score and update. Resumes where run.dir holds an unfinished run."""
     from grpo_cli.cli.dispatch import Invocation
 
-    invocation = Invocation("train", overrides or [], config or [], config_dir or [], dry_run, sweep, index, nproc)
-    return invocation.respond(as_json)
+    options = config or [], config_dir or [], dry_run, sweep, index, nproc
+    return Invocation("train", overrides or [], *options, card=card).respond(as_json)
 
 
 @app.command(epilog=_PRESETS)
@@ -61,6 +66,7 @@ def rollout(
     config: Files = None,
     config_dir: Folders = None,
     dry_run: DryRun = False,
+    card: Card = None,
     as_json: Json = False,
     sweep: Sweep = False,
     index: Index = None,
@@ -70,7 +76,7 @@ def rollout(
     from grpo_cli.cli.dispatch import Invocation
 
     options = config or [], config_dir or [], dry_run, sweep, index, nproc
-    return Invocation("rollout", arguments or [], *options, checkpoint).respond(as_json)
+    return Invocation("rollout", arguments or [], *options, checkpoint, card=card).respond(as_json)
 
 
 @app.command("eval", epilog=_PRESETS)
@@ -82,6 +88,7 @@ def evaluate(
     config: Files = None,
     config_dir: Folders = None,
     dry_run: DryRun = False,
+    card: Card = None,
     as_json: Json = False,
     sweep: Sweep = False,
     index: Index = None,
@@ -91,7 +98,7 @@ def evaluate(
     from grpo_cli.cli.dispatch import Invocation
 
     options = config or [], config_dir or [], dry_run, sweep, index, nproc
-    return Invocation("eval", arguments or [], *options, checkpoint, completions, min_accuracy).respond(as_json)
+    return Invocation("eval", arguments or [], *options, checkpoint, completions, min_accuracy, card).respond(as_json)
 
 
 @app.command()

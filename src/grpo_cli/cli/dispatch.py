@@ -11,7 +11,9 @@ from pathlib import Path
 from grpo_cli.cli import launch, outcome
 from grpo_cli.cli.outcome import Result
 from grpo_cli.config import sweep
-from grpo_cli.config.compose import compose
+from grpo_cli.config.compose import compose, resolved_settings
+from grpo_cli.config.corrections import EARLIER_VALUES
+from grpo_cli.config.keys import Settings
 from grpo_cli.config.layers import Layer, from_file
 from grpo_cli.config.rules import check_evaluation, check_training
 from grpo_cli.config.schema import Config
@@ -32,11 +34,14 @@ class Invocation:
     checkpoint: str | None = None
     completions: Path | None = None
     min_accuracy: float | None = None
+    card: str | None = None
 
     def respond(self, as_json: bool) -> int:
         return outcome.respond(self.command, self.run, as_json)
 
     def run(self) -> Result:
+        if self.card is not None and (not self.dry_run or self.completions):
+            raise UsageError("--card names the GPU that a dry run plans a model's memory for. Add --dry-run.")
         if self.sweep:
             return self._sweep()
         if self.index is not None:
@@ -68,6 +73,8 @@ class Invocation:
         if run:
             base = from_file(run.config_file) if self.completions else _run_layer(run, self.checkpoint)
         config = compose(self._overrides, self.files, self.config_dirs, base)
+        if self.command == "train" and (resumed := _resumed_settings(config)):
+            config = compose(self._overrides, self.files, self.config_dirs, resumed=resumed)
         check_evaluation(config)
         if self.command == "train":
             check_training(config)
@@ -88,11 +95,13 @@ class Invocation:
             return fetch(config)
         with _importing_torch():
             from grpo_cli.jobs import scoring, train
+            from grpo_cli.jobs.session import DryRun
 
+        dry_run = DryRun(self.card, self.nproc) if self.dry_run else None
         if self.command == "train":
-            return train.train(config, self.dry_run)
+            return train.train(config, dry_run)
         job = scoring.rollout if self.command == "rollout" else scoring.eval_model
-        return job(config, self.dry_run, self._run_folder)
+        return job(config, dry_run, self._run_folder)
 
     def _gate(self, result: Result) -> Result:
         if self.min_accuracy is None or result.get("accuracy", 1) >= self.min_accuracy:
@@ -127,6 +136,7 @@ class Invocation:
             "--checkpoint": self.checkpoint,
             "--completions": self.completions,
             "--min-accuracy": self.min_accuracy,
+            "--card": self.card,
         }
         given = [f"{name}={value}" for name, value in [*options, *single.items()] if value is not None]
         flags = [f"--nproc={self.nproc}"] * (self.nproc > 1) + ["--dry-run"] * self.dry_run
@@ -144,6 +154,16 @@ def _importing_torch() -> Iterator[None]:
         if is_first:
             gc.freeze()
         gc.enable()
+
+
+def _resumed_settings(config: Config) -> Settings | None:
+    """Those of the run that this one continues, if they hold a value that a preset no longer has."""
+    folder = RunFolder(choose_run_dir(config.run.dir, "train"))
+    if not (folder.last_step() and folder.config_file.is_file()):
+        return None
+    stored, now = folder.settings(), resolved_settings(config)
+    earlier = (pair for values in EARLIER_VALUES.values() for pair in values.items())
+    return stored if any(stored.get(key) == value != now[key] for key, value in earlier) else None
 
 
 def _run_layer(run: RunFolder, checkpoint: str | None) -> Layer:

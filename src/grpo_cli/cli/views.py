@@ -141,9 +141,11 @@ def _plan(result: dict[str, Any]) -> Lines:
         ["Batch", result["batch"]],
         ["Memory, GiB", "about " + ", ".join(f"{size:g} {name}" for name, size in result["memory_gib"].items())],
     ]
-    yield from _table(
-        rows + [["Resumes", f"from step {result.get('resumes_from')}"]] * bool(result.get("resumes_from"))
-    )
+    if result["gpu"]:
+        rows.append(["GPU", result["gpu"]["summary"]])
+    if result.get("resumes_from"):
+        rows.append(["Resumes", f"from step {result['resumes_from']}"])
+    yield from _table(rows)
 
 
 def _sweep(command: str, result: dict[str, Any]) -> Lines:

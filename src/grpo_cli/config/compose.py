@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from grpo_cli.config import rules
+from grpo_cli.config.corrections import values_to_keep
 from grpo_cli.config.keys import FREE_TEXT, PLUGIN_KEYS, Settings, flatten, nest
 from grpo_cli.config.layers import Layer, check_key, from_arguments, from_file
 from grpo_cli.config.presets import CONF, DEFAULT_PRESETS, presets
@@ -35,8 +36,9 @@ def compose(
     files: Sequence[Path] = (),
     config_dirs: Sequence[Path] = (),
     base: Layer | None = None,
+    resumed: Settings | None = None,
 ) -> Config:
-    """`base` is a run's own settings, below everything that the user gives."""
+    """`base` is a run's own settings, below everything that the user gives. `resumed` is those of a run to continue."""
     config_dirs = [folder.expanduser().resolve() for folder in config_dirs]
     for folder in config_dirs:
         if not folder.is_dir():
@@ -55,6 +57,9 @@ def compose(
     for layer in layers:
         _apply(settings, layer.values)
         without_effect |= {key: layer.origin for key in layer.values if rules.is_ignored(key, settings)}
+    if resumed:
+        used = [*(f"{group}={name}" for group, name in chosen.items()), *(layer.origin for layer in layers)]
+        settings |= values_to_keep(used, settings, {key for layer in given for key in layer.values}, resumed)
     _localise_paths(settings := _interpolate(settings))
     _follow_adapter(settings, layers)
     config = rules.validate(settings)

@@ -237,8 +237,8 @@ class Vllm(Section):
     """Free the engine's memory during updates; null does so only when both do not fit."""
     kv_cache_gib: PositiveFloat | None
     """The size of the engine's cache; null leaves room for the trainer."""
-    max_num_seqs: PositiveInt
-    """Responses that the engine decodes at once."""
+    max_num_seqs: PositiveInt | None
+    """Responses that the engine decodes at once; null is 256 on a CPU, and on a GPU a whole round if it fits."""
     enforce_eager: bool
     """Turn CUDA graphs off."""
 
@@ -263,8 +263,8 @@ class Server(Section):
 class Sampler(Section):
     engine: Literal["auto", "vllm", "vllm_server", "transformers"]
     """`auto` is vLLM on CUDA, and else transformers."""
-    max_rows: PositiveInt
-    """Responses that the transformers engine decodes at once."""
+    max_rows: PositiveInt | None
+    """Responses that the transformers engine decodes at once; null is 64 on a CPU, and on a GPU a round if it fits."""
     vllm: Vllm
     server: Server
 

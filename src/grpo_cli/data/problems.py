@@ -8,12 +8,13 @@ import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from grpo_cli.config.schema import Data
 from grpo_cli.data.cells import parse_cells
 from grpo_cli.data.columns import Columns, choose_columns, header_names
+from grpo_cli.data.repeats import Repeat, RepeatFinder
 from grpo_cli.data.sources import read_rows
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem
@@ -78,7 +79,8 @@ def fingerprint(problems: Iterable[Problem]) -> str:
 
 
 def load_problems(source: str, split: str, settings: Data, needs_answer: bool) -> ProblemSet:
-    rows = read_rows(source, split, settings.encoding, header_names(settings))
+    repeats = RepeatFinder()
+    rows = read_rows(source, split, settings.encoding, header_names(settings), repeats)
     head = list(itertools.islice(rows, 100))
     if not head:
         raise UsageError(f"{source} has no rows. It needs a row for each problem, and in CSV a header above them.")
@@ -86,6 +88,8 @@ def load_problems(source: str, split: str, settings: Data, needs_answer: bool) -
     for number, row in head:
         known |= {key: value for key, value in _as_row(row, source, number).items() if not known.get(key)}
     loaded = ProblemSet(source, choose_columns(known, source, settings, needs_answer, lenient=split != "train"))
+    if settings.duplicates == "drop":
+        repeats.columns = tuple(path[0] for path in astuple(loaded.columns) if path)
     gc.disable()  # a million new containers would start one full collection after another
     try:
         _fill(loaded, itertools.chain(head, rows), dict.fromkeys(known), settings)
@@ -102,7 +106,13 @@ def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
 
 def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, None], settings: Data) -> None:
     seen, mangled = set(), []
+    answered: set[int] = set()  # rows with a prompt and an answer, whose repeats are therefore duplicates
     for number, row in rows:
+        if isinstance(row, Repeat):
+            if row.first in answered:
+                loaded.leave_out("duplicate", number)
+                continue
+            row = row.read()
         # Merging gives every row every column, and one copy of the column names.
         problem = Problem("", None, blank | _as_row(row, loaded.source, number), loaded.source, number)
         parse_cells(problem, loaded.columns, settings)
@@ -113,6 +123,8 @@ def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, 
             mangled.append(number)
         # Without an answer, other columns may be what sets two rows apart.
         identity = hash(content if problem.answer is not None else repr(row))
+        if problem.prompt and problem.answer is not None:
+            answered.add(number)
         if not problem.prompt:
             loaded.leave_out("empty_prompt", number)
         elif identity in seen and settings.duplicates == "drop":

@@ -3,29 +3,20 @@
 from statistics import median
 from typing import Any
 
-import torch
-
 from grpo_cli.config.compose import resolved_settings
 from grpo_cli.config.keys import nest
 from grpo_cli.config.schema import Config
+from grpo_cli.jobs.memory import describe, engine_for
 from grpo_cli.jobs.preflight import Prepared
-from grpo_cli.policy.model_info import GIB, footprint
-from grpo_cli.sampling.engines import engine_name
-
-_MEASURED_PROMPTS = 1000
+from grpo_cli.policy.footprint import GIB
+from grpo_cli.sampling.memory_plan import MemoryPlan
 
 
-def plan(command: str, config: Config, prepared: Prepared, device: torch.device) -> dict[str, Any]:
-    source, prompter = prepared.sources[0], prepared.prompter
-    measured = source.problems[:: max(len(source.problems) // _MEASURED_PROMPTS, 1)]
-    lengths = [len(prompter.ids(problem)) for problem in measured]
-    engine, sizes = engine_name(config, device), footprint(prepared.info, config, device)
-    rows = config.sampler.max_rows if engine == "transformers" else config.sampler.vllm.max_num_seqs
-    cache = min(rows, config.rollout.prompts * config.rollout.group_size) * config.longest_response
-    memory = {"weights": sizes.weights, "sampler": (engine != "vllm_server") * cache * sizes.cache_per_token}
-    memory["sampler"] += sizes.weights * (engine == "vllm")
+def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -> dict[str, Any]:
+    source, prompter, lengths = prepared.sources[0], prepared.prompter, prepared.prompt_lengths.sample
+    sizes = {"weights": memory.footprint.weights, "sampler": memory.sampler}
     if command == "train":
-        memory |= {"adapters": sizes.adapters, "activations": sizes.activations}
+        sizes |= {"adapters": memory.footprint.adapters, "activations": memory.activations}
     assert prepared.trial
     text, score = prepared.trial
     return {
@@ -44,11 +35,29 @@ def plan(command: str, config: Config, prepared: Prepared, device: torch.device)
             "prompt_tokens": {"min": min(lengths), "median": median(lengths), "max": max(lengths), "of": len(lengths)},
         },
         "reward": {"response": text, "reward": score.reward, "correct": score.correct, "parts": score.parts},
-        "batch": _batch_sentence(command, config, prepared, sizes.micro_batch_tokens),
-        "sampler": engine,
-        "device": device.type,
-        "memory_gib": {name: round(size / GIB, 2) for name, size in (memory | {"total": sum(memory.values())}).items()},
+        "batch": _batch_sentence(command, config, prepared, memory.micro_batch_tokens),
+        "sampler": engine_for(config, memory.card),
+        "device": "cuda" if memory.card else "cpu",
+        "memory_gib": {name: round(size / GIB, 2) for name, size in (sizes | {"total": memory.peak}).items()},
+        "gpu": _on_the_card(memory),
         "config": nest(resolved_settings(config)),
+    }
+
+
+def _on_the_card(memory: MemoryPlan) -> dict[str, Any] | None:
+    if memory.card is None:
+        return None
+    return {
+        "card": memory.card.name,
+        "free_gib": round(memory.card.free / GIB, 2),
+        "fits": memory.fits,
+        "sleep": memory.sleeps,
+        "rows": memory.rows,
+        "cache_gib": round(memory.cache / GIB, 2),
+        "micro_batch_tokens": memory.micro_batch_tokens,
+        "mean_prompt_tokens": round(memory.workload.mean_prompt, 1),
+        "longest_prompt_tokens": memory.workload.longest_prompt,
+        "summary": describe(memory),
     }
 
 

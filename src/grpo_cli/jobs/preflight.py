@@ -1,8 +1,9 @@
 """Everything that can be checked before any weights load. `--dry-run` stops after this."""
 
+import heapq
 import logging
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from grpo_cli.config.schema import Config
@@ -11,7 +12,7 @@ from grpo_cli.data.prompts import Prompter
 from grpo_cli.data.splits import hold_out, subset
 from grpo_cli.errors import UsageError
 from grpo_cli.policy.model_info import ModelInfo, read_model_info
-from grpo_cli.records import Completion, Problem, Score
+from grpo_cli.records import Completion, Problem, Score, prompt_text
 from grpo_cli.rewards.builtin import NEED_ANSWER, can_be_earned
 from grpo_cli.rewards.grader import Grader
 
@@ -22,6 +23,15 @@ _ADVICE = {
     "overlong_prompt": "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is full.",
     "unreadable_answer": "The answer is empty, or the reward cannot match it. Check data.answer_column and reward.",
 }
+_SAMPLED_PROMPTS, _LARGEST_PROMPTS = 1000, 50
+
+
+@dataclass(frozen=True)
+class PromptLengths:
+    """In tokens, after templating."""
+
+    sample: list[int]  # of prompts spread evenly over the main source
+    longest: int  # among those, and the prompts of every source that have most characters
 
 
 @dataclass
@@ -34,6 +44,14 @@ class Prepared:
     fingerprint: str = ""
     overlap: int = 0
     trial: tuple[str, Score] | None = None
+
+    @cached_property
+    def prompt_lengths(self) -> PromptLengths:
+        main = self.sources[0].problems
+        sample = [len(self.prompter.ids(problem)) for problem in main[:: max(len(main) // _SAMPLED_PROMPTS, 1)]]
+        every = (problem for source in self.sources for problem in source.problems)
+        largest = heapq.nlargest(_LARGEST_PROMPTS, every, key=lambda problem: len(prompt_text(problem.prompt)))
+        return PromptLengths(sample, max(*sample, *(len(self.prompter.ids(problem)) for problem in largest)))
 
 
 def prepare(config: Config, grader: Grader, *, train: bool, evaluate: bool, held_out: bool) -> Prepared:

@@ -12,7 +12,7 @@ from grpo_cli.evaluation.evaluate import evaluate
 from grpo_cli.evaluation.summary import mean, outcome_shares, summarise
 from grpo_cli.jobs import dry_run
 from grpo_cli.jobs.preflight import Prepared, count_overlap, prepare
-from grpo_cli.jobs.session import Session, open_session
+from grpo_cli.jobs.session import DryRun, Session, open_session
 from grpo_cli.records import Group
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.sampling.generator import Generator
@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 Scored = tuple[dict[str, Any], list[Group]]
 
 
-def rollout(config: Config, dry: bool = False, run: RunFolder | None = None) -> dict[str, Any]:
+def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = None) -> dict[str, Any]:
     """Whole responses to the prompts that a training run would draw first."""
-    with open_session("rollout", config) as session:
+    with open_session("rollout", config, dry) as session:
         held_out = run.info()["held_out"] if run else config.holds_out
         prepared = prepare(config, session.grader, train=True, evaluate=False, held_out=held_out)
 
@@ -50,8 +50,8 @@ def _useful_share(groups: list[Group], algo: Algo) -> float | None:
     return mean(group.outcome == "mixed" if algo.collector == "dynamic" else not group.tied for group in groups)
 
 
-def eval_model(config: Config, dry: bool = False, run: RunFolder | None = None) -> dict[str, Any]:
-    with open_session("eval", config) as session:
+def eval_model(config: Config, dry: DryRun | None = None, run: RunFolder | None = None) -> dict[str, Any]:
+    with open_session("eval", config, dry) as session:
         prepared = prepare(config, session.grader, train=False, evaluate=True, held_out=True)
         if run:
             _check_against_training(run, config, prepared, session.grader)
@@ -76,13 +76,16 @@ def _check_against_training(run: RunFolder, config: Config, prepared: Prepared, 
             prepared.overlap = count_overlap(trained.train, prepared.eval)
 
 
-def _run(session: Session, prepared: Prepared, work: Callable[[Generator], Scored], dry: bool) -> dict[str, Any]:
+def _run(
+    session: Session, prepared: Prepared, work: Callable[[Generator], Scored], dry: DryRun | None
+) -> dict[str, Any]:
     config, folder, is_main = session.config, session.folder, session.ranks.is_main
+    plan = session.plan_memory(prepared, dry)
     if dry:
-        return dry_run.plan(session.command, config, prepared, session.ranks.device)
+        return dry_run.plan(session.command, config, prepared, plan)
     session.lock_folder()
     with session.running(data_fingerprint=prepared.fingerprint):
-        _, generator = session.load_model(prepared)
+        _, generator = session.load_model(prepared, plan)
         generator.sampler.publish(0)
         summary, groups = work(generator)
         if is_main:

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,18 +12,29 @@ import torch
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.schema import Config
 from grpo_cli.errors import RunError
+from grpo_cli.jobs.failures import ending_together
+from grpo_cli.jobs.memory import Demand, describe, engine_for, plan_for
 from grpo_cli.jobs.preflight import Prepared
 from grpo_cli.policy.loading import load_policy
-from grpo_cli.policy.model_info import footprint
 from grpo_cli.ranks import Ranks, join_ranks
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.sampling.engines import check_adapter_reaches, engine_name, open_sampler
+from grpo_cli.sampling.cards import Card, card_of, named_card
+from grpo_cli.sampling.engines import check_adapter_reaches, check_installed, open_sampler
 from grpo_cli.sampling.generator import Generator
+from grpo_cli.sampling.memory_plan import MemoryPlan
 from grpo_cli.tracking.console import sampling_bar
 from grpo_cli.tracking.run_folder import RunFolder, choose_run_dir
 from grpo_cli.training.passes import Passes
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """The machine that a dry run plans for, where it is not this one."""
+
+    card: str | None = None
+    ranks: int = 1
 
 
 @dataclass
@@ -42,8 +54,8 @@ class Session:
     def running(self, **facts: Any) -> Iterator[None]:
         """Rank 0 keeps the folder's status."""
         folder, ranks = self.folder, self.ranks
-        main = ranks.is_main
-        with folder.running(self.command, to_yaml(self.config), **facts) if main else folder.running_beside(ranks.rank):
+        status = folder.running(self.command, to_yaml(self.config), **facts) if ranks.is_main else nullcontext()
+        with status, ending_together(folder, ranks):
             try:
                 yield
             except (RuntimeError, MemoryError) as error:
@@ -55,31 +67,44 @@ class Session:
                 raise
         ranks.gather(None)  # no rank leaves, and makes torchrun end rank 0, before all is written
 
-    def load_model(self, prepared: Prepared) -> tuple[Passes, Generator]:
+    def plan_memory(self, prepared: Prepared, dry: DryRun | None = None) -> MemoryPlan:
+        """The same on every rank, since all must split an update alike. So it is made for the fullest card."""
+        config, count = self.config, max(self.ranks.size, dry.ranks if dry else 1)
+        if dry and dry.card:
+            card: Card | None = named_card(dry.card, count)
+        else:
+            cards = self.ranks.gather(card_of(self.ranks.device))
+            card = min(filter(None, cards), key=lambda card: card.free, default=None)
+            check_installed(engine_for(config, card), on_gpu=card is not None)
+        if self.command != "eval" and count > config.rollout.prompts:
+            log.warning("Only %d of %d ranks will sample. Raise rollout.prompts.", config.rollout.prompts, count)
+        lengths = prepared.prompt_lengths
+        demand = Demand(fmean(lengths.sample), lengths.longest, len(prepared.eval))
+        return plan_for(self.command, config, prepared.info, demand, card, count)
+
+    def load_model(self, prepared: Prepared, plan: MemoryPlan) -> tuple[Passes, Generator]:
         config, ranks, info = self.config, self.ranks, prepared.info
-        engine = engine_name(config, ranks.device)
+        engine = engine_for(config, plan.card)
         log.info(
             "Loading %s on %s, sampling with %s. Results go to %s",
-            config.model.name,
-            ranks.device.type,
-            engine,
-            self.folder.path,
+            *(config.model.name, ranks.device.type, engine, self.folder.path),
         )
-        sizes = footprint(info, config, ranks.device)
+        if plan.card:
+            log.info("%s", describe(plan))
         policy = load_policy(config, info, ranks, training=self.command == "train")
-        sampler = self.cleanup.enter_context(
-            closing(open_sampler(config, info, sizes, policy, ranks, self.folder.path))
-        )
+        sampler = open_sampler(engine, config, info, plan, policy, ranks, self.folder.path)
+        self.cleanup.push(lambda kind, error, traceback: sampler.close(failed=error is not None))
         prompt = prepared.prompter.ids(prepared.sources[0].problems[0])
         check_adapter_reaches(sampler, policy, prompt, config.longest_response)
         ranks.gather(None)  # no rank replaces the test adapter while another still samples from it
         on_progress = self.cleanup.enter_context(sampling_bar(ranks.is_main))
         generator = Generator(sampler, self.grader, prepared.prompter, ranks.with_own_channel(), on_progress)
-        return Passes(policy, ranks, sizes.micro_batch_tokens), generator
+        tokens = plan.micro_batch_tokens
+        return Passes(policy, ranks, tokens, plan.footprint.plain_tokens(tokens)), generator
 
 
 @contextmanager
-def open_session(command: str, config: Config) -> Iterator[Session]:
-    with join_ranks() as ranks, Grader(config) as grader, ExitStack() as cleanup:
+def open_session(command: str, config: Config, dry: DryRun | None = None) -> Iterator[Session]:
+    with join_ranks(on_cpu=bool(dry and dry.card)) as ranks, Grader(config) as grader, ExitStack() as cleanup:
         path = ranks.on_main(lambda: choose_run_dir(config.run.dir, command))
         yield Session(command, config, ranks, grader, RunFolder(path), cleanup)

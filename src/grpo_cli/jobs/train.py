@@ -11,8 +11,8 @@ from grpo_cli.errors import UsageError
 from grpo_cli.jobs import dry_run
 from grpo_cli.jobs.preflight import Prepared, prepare
 from grpo_cli.jobs.resuming import check_same_run, code_hashes
-from grpo_cli.jobs.session import Session, open_session
-from grpo_cli.tracking.report import write_report
+from grpo_cli.jobs.session import DryRun, Session, open_session
+from grpo_cli.sampling.memory_plan import MemoryPlan
 from grpo_cli.tracking.run_folder import RunFolder
 from grpo_cli.training import checkpoints
 from grpo_cli.training.collectors import Collector
@@ -24,8 +24,8 @@ from grpo_cli.training.rollouts import Rollouts
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, dry: bool = False) -> dict[str, Any]:
-    with open_session("train", config) as session:
+def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
+    with open_session("train", config, dry) as session:
         folder, ranks = session.folder, session.ranks
         stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
         # A resumed run keeps its training set, even if evaluation has been turned on or off since.
@@ -41,17 +41,19 @@ def train(config: Config, dry: bool = False) -> dict[str, Any]:
             session.lock_folder()
         step = ranks.on_main(lambda: _resume_point(folder, config, facts))
         if dry:
-            return dry_run.plan("train", config, prepared, ranks.device) | {"resumes_from": step or None}
+            plan = session.plan_memory(prepared, dry)
+            return dry_run.plan("train", config, prepared, plan) | {"resumes_from": step or None}
         if step >= config.train.steps and stored.get("status") == "finished":
             log.info("%s already has %d steps. Raise train.steps to extend it.", folder.path, step)
             return _result(folder)
         if step > config.train.steps:
             raise UsageError(f"{folder.path} is unfinished at step {step}. Set train.steps to {step} or more.")
+        plan = session.plan_memory(prepared)
         with session.running(**facts):
             ranks.on_main(lambda: folder.roll_back(step))
-            _run(session, prepared, step)
+            _run(session, prepared, plan, step)
         if ranks.is_main and config.logger.report:
-            write_report([folder], folder.path / "report.html")
+            _write_report(folder)
         return _result(folder) if ranks.is_main else {}
 
 
@@ -65,9 +67,9 @@ def _resume_point(folder: RunFolder, config: Config, facts: dict[str, Any]) -> i
     return step
 
 
-def _run(session: Session, prepared: Prepared, step: int) -> None:
+def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int) -> None:
     config, folder, ranks = session.config, session.folder, session.ranks
-    passes, generator = session.load_model(prepared)
+    passes, generator = session.load_model(prepared, plan)
     learner, progress = Learner(config, passes), checkpoints.Progress()
     if step:
         log.info("Resuming from step %d.", step)
@@ -79,6 +81,15 @@ def _run(session: Session, prepared: Prepared, step: int) -> None:
     with ExitStack() as stack:
         recorder = stack.enter_context(Recorder(folder, config, learner)) if ranks.is_main else None
         Loop(config, Rollouts(collector, config), learner, recorder, prepared.eval).run(progress, already_evaluated)
+
+
+def _write_report(folder: RunFolder) -> None:
+    try:
+        from grpo_cli.tracking.report import write_report
+
+        write_report([folder], folder.path / "report.html")
+    except ModuleNotFoundError as error:
+        log.warning("There is no report, since %s is not installed. `grpo report` writes it later.", error.name)
 
 
 def _result(folder: RunFolder) -> dict[str, Any]:

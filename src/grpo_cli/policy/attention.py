@@ -16,7 +16,7 @@ from grpo_cli.policy.memory import to_device
 from grpo_cli.policy.packing import Block
 
 IMPLEMENTATION = "grpo_layout"
-# The kernel always takes fewer key heads than query heads. torch 2.11 has no keyword for that, and later ones ask for it.
+# The kernel takes fewer key heads than query heads. torch 2.11 has no keyword for that, and later ones ask for it.
 _GROUPED_QUERIES: dict[str, Any] = {}
 if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
     _GROUPED_QUERIES["enable_gqa"] = True

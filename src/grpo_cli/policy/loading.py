@@ -21,13 +21,13 @@ from grpo_cli.seeds import derive_seed
 
 
 def load_policy(config: Config, info: ModelInfo, ranks: Ranks, training: bool = True) -> Policy:
+    dtype = base_dtype(config, has_bfloat16=ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(False))
     try:
-        base = AutoModelForCausalLM.from_pretrained(
-            config.model.name, config=copy.deepcopy(info.config), dtype=base_dtype(config, ranks.device)
-        )
+        base = AutoModelForCausalLM.from_pretrained(config.model.name, config=copy.deepcopy(info.config), dtype=dtype)
     except (OSError, ValueError) as error:
         raise UsageError(f"The weights of {config.model.name} could not be loaded: {first_line(error)}") from None
     policy = Policy(_add_adapters(base, config, training), ranks.device, config.rollout.temperature)
+    policy.may_pad = not info.depends_on_batch_length
     if config.model.adapter:
         load_adapter(policy, config.model.adapter)
     if policy.has("reference"):

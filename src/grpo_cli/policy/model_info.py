@@ -1,4 +1,4 @@
-"""What can be known of a model without its weights: tokenizer, stop ids, limits and sizes."""
+"""What can be known of a model without its weights: tokenizer, stop ids and limits."""
 
 import contextlib
 from dataclasses import dataclass
@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from grpo_cli.config.schema import Config
 from grpo_cli.errors import UsageError, first_line
-
-GIB = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,12 @@ class ModelInfo:
     @property
     def context(self) -> int:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+
+    @property
+    def depends_on_batch_length(self) -> bool:
+        """Whether the position encoding changes with the longest row of a batch, so that even padding is wrong."""
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        return rope.get("rope_type") in ("dynamic", "longrope")
 
     @property
     def misfit(self) -> str | None:
@@ -37,7 +41,7 @@ class ModelInfo:
             return "its logits are soft-capped"
         if any(hasattr(config, name) for name in ("state_size", "mamba_d_state", "conv_kernel", "lru_width")):
             return "it has recurrent layers"
-        if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        if self.depends_on_batch_length:
             return "its position encoding depends on the length of the batch"
         return None
 
@@ -64,45 +68,8 @@ def read_model_info(name: str) -> ModelInfo:
     return ModelInfo(config, tokenizer, sorted(ids))
 
 
-def base_dtype(config: Config, device: torch.device) -> torch.dtype:
+def base_dtype(config: Config, has_bfloat16: bool) -> torch.dtype:
+    """`has_bfloat16` says whether the device is a GPU that computes in it."""
     if config.model.dtype != "auto":
         return getattr(torch, config.model.dtype)
-    return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Estimates, in bytes."""
-
-    weights: int
-    adapters: int  # with their gradients and optimiser state
-    activations: int  # of one micro-batch
-    cache_per_token: int
-    micro_batch_tokens: int
-
-
-def footprint(info: ModelInfo, config: Config, device: torch.device) -> Footprint:
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(info.config)
-    text, width = info.config.get_text_config(), base_dtype(config, device).itemsize
-    layers, head = text.num_hidden_layers, model.get_output_embeddings()
-    edges = sum(sum(m.weight.shape) for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not head)
-    # A layer keeps about as many numbers per token as its linear layers have inputs and outputs.
-    per_token = edges * width
-    if config.train.activation_checkpointing:
-        per_token = 2 * per_token // layers + layers * text.hidden_size * width
-    tokens = config.train.micro_batch_tokens or 1024
-    if config.train.micro_batch_tokens is None and device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory // 5
-        tokens = min(max(room // max(per_token, 1) // 1024, 1) * 1024, 16384)
-    heads = getattr(text, "num_attention_heads", 1)
-    cache_width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * (
-        getattr(text, "num_key_value_heads", None) or heads
-    )
-    return Footprint(
-        weights=sum(parameter.numel() for parameter in model.parameters()) * width,
-        adapters=edges * config.model.lora.rank * 16 * (2 if config.algo.has_critic else 1),
-        activations=tokens * per_token,
-        cache_per_token=2 * layers * cache_width * width,
-        micro_batch_tokens=tokens,
-    )
+    return torch.bfloat16 if has_bfloat16 else torch.float32

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from grpo_cli.policy import attention
 from grpo_cli.policy.attention import Layout, SdpaLayout, VarlenLayout
-from grpo_cli.policy.head import chunked_logprobs
+from grpo_cli.policy.head import chunked_fixed_logprobs, chunked_logprobs
 from grpo_cli.policy.linear import set_fused
 from grpo_cli.policy.memory import to_device
 from grpo_cli.policy.packing import pack
@@ -27,6 +27,7 @@ class Policy:
         self.decoder, self.head = self.base.get_decoder(), self.base.get_output_embeddings()
         self.dtype: torch.dtype = self.head.weight.dtype
         self.layout: type[SdpaLayout | VarlenLayout] | None = None  # None is the plain path
+        self.may_pad = True  # whether the plain path may run several responses in one pass
         self.sharded = False
         self.value_head: nn.Linear | None = None
         if self.has("critic"):
@@ -95,22 +96,26 @@ class Policy:
 
     def logprobs(self, spans: Sequence[Span], entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy at each token of the spans, end to end."""
-        targets = to_device([token for span in spans for token in span.ids[span.start :]], self.device)
+        targets = self._targets(spans)
         if self.layout:
             return chunked_logprobs(self._packed_states(spans), self.head, targets, self.temperature, entropy_gradient)
-        logits = torch.cat([self._plain_pass(self.base, s, logits_to_keep=len(s)).logits[0, -len(s) :] for s in spans])
-        log_p = (logits.float() / self.temperature).log_softmax(-1)
+        log_p = self._plain_log_p(spans)
         with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
             entropy = -(log_p.exp() * log_p).sum(-1)
         return log_p.gather(1, targets[:, None])[:, 0], entropy
 
+    @torch.no_grad()
+    def fixed_logprobs(self, spans: Sequence[Span]) -> Tensor:
+        """The log-probs alone, without a gradient: those of the old policy, or of the reference."""
+        targets = self._targets(spans)
+        if self.layout:
+            return chunked_fixed_logprobs(self._packed_states(spans), self.head, targets, self.temperature)
+        return self._plain_log_p(spans).gather(1, targets[:, None])[:, 0]
+
     def values(self, spans: Sequence[Span]) -> Tensor:
         """The value of the prefix before each token of the spans. Call it as the critic."""
         assert self.value_head is not None
-        if self.layout:
-            states = self._packed_states(spans)
-        else:
-            states = torch.cat([self._plain_pass(self.decoder, span)[0][0, -len(span) :] for span in spans])
+        states = self._packed_states(spans) if self.layout else self._plain_pass(self.decoder, spans)
         return self.value_head(states.float())[:, 0]
 
     def hidden_states(self, ids: list[int], positions: list[int], layout: Layout) -> Tensor:
@@ -126,10 +131,30 @@ class Policy:
         states = self.hidden_states(packed.ids, packed.positions, self.layout(packed.blocks, self.device))
         return states.index_select(0, to_device(packed.predictors, self.device))
 
-    def _plain_pass(self, module: Any, span: Span, **options: int) -> Any:
-        ids = to_device(span.prompt_ids + span.ids[:-1], self.device)[None]
+    def _targets(self, spans: Sequence[Span]) -> Tensor:
+        return to_device([token for span in spans for token in span.ids[span.start :]], self.device)
+
+    def _plain_log_p(self, spans: Sequence[Span]) -> Tensor:
+        return (self._plain_pass(self.base, spans).float() / self.temperature).log_softmax(-1)
+
+    def _plain_pass(self, module: Any, spans: Sequence[Span]) -> Tensor:
+        """The model's own logits, or its decoder's states, at the places that predict the spans' tokens.
+
+        Rows are padded on the right, which no earlier token of a causal model can see, so there is no mask.
+        """
+        if len(spans) > 1 and not self.may_pad:
+            return torch.cat([self._plain_pass(module, [span]) for span in spans])
+        rows = [span.prompt_ids + span.ids[:-1] for span in spans]
+        width = max(map(len, rows))
+        ids = to_device([token for row in rows for token in row + [0] * (width - len(row))], self.device)
+        # Counted from the end, since the model may leave out the logits of earlier places.
+        places = [range(len(row) - len(span) - width, len(row) - width) for row, span in zip(rows, spans, strict=True)]
+        options = {"logits_to_keep": -min(own.start for own in places)} if module is self.base else {}
         with self.autocast():
-            return module(input_ids=ids, use_cache=False, **options)
+            outputs = module(input_ids=ids.view(len(rows), width), use_cache=False, **options)[0]
+        kept = outputs.shape[1]
+        chosen = [(row + 1) * kept + place for row, own in enumerate(places) for place in own]
+        return outputs.flatten(0, 1).index_select(0, to_device(chosen, self.device))
 
 
 def _probe_scale(layer: Any) -> float:

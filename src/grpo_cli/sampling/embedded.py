@@ -60,7 +60,7 @@ class EmbeddedSampler:
     def rest(self) -> None:
         """The cache lives only as long as one call."""
 
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
         """The model is the policy's."""
 
     @torch.inference_mode()

@@ -35,4 +35,5 @@ class Sampler(Protocol):
     def rest(self) -> None:
         """The trainer is about to need the device."""
 
-    def close(self) -> None: ...
+    def close(self, failed: bool = False) -> None:
+        """Frees what the sampler holds. After a failure it must not wait for other ranks, which may never come."""

@@ -6,63 +6,34 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from grpo_cli.config.schema import Config, Vllm
-from grpo_cli.errors import RunError, UsageError, first_line
+from grpo_cli import exiting
+from grpo_cli.config.schema import Config
+from grpo_cli.errors import RunError, first_line
 from grpo_cli.policy.adapters import write_adapter
-from grpo_cli.policy.model_info import GIB, Footprint, ModelInfo
+from grpo_cli.policy.model_info import ModelInfo
 from grpo_cli.policy.policy import Policy
 from grpo_cli.ranks import Ranks
 from grpo_cli.records import Completion
+from grpo_cli.sampling.memory_plan import VLLM_PASS_TOKENS, MemoryPlan, engine_dtype
 from grpo_cli.sampling.protocol import Decoding, Request, Results
 from grpo_cli.sampling.vllm_terms import sampling_fields, served_rank
 
 log = logging.getLogger(__name__)
 
-ENGINE_OVERHEAD = 2 * GIB  # CUDA graphs, its activations and its logits
-TRAINER_OVERHEAD = 2 * GIB  # a chunk of logits, and fragmentation
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    cache: int
-    sleep: bool
-
-
-def plan_memory(free: int, sizes: Footprint, sequence: int, rows: int, settings: Vllm) -> MemoryPlan:
-    """Shares the bytes that are free once the trainer's weights are loaded. Sleeps only if both do not fit."""
-    wanted = max(rows, 2) * sequence * sizes.cache_per_token
-    if settings.kv_cache_gib:
-        wanted = int(settings.kv_cache_gib * GIB)
-    asleep = free - sizes.weights - sizes.adapters - ENGINE_OVERHEAD
-    awake = asleep - sizes.activations - TRAINER_OVERHEAD
-    # Few sequences reach the limit, so half of the worst case rarely makes a request wait.
-    enough = wanted if settings.kv_cache_gib else wanted // 2
-    sleep = awake < enough if settings.sleep is None else settings.sleep
-    cache = wanted if settings.kv_cache_gib else min(wanted, asleep if sleep else awake)
-    if asleep <= 0:
-        raise UsageError(
-            f"The GPU's free {free / GIB:.1f} GiB do not hold vLLM's copy of the weights beside the trainer's.\n"
-            "Use sampler=vllm_server on another GPU, or a smaller model."
-        )
-    if cache < sequence * sizes.cache_per_token:
-        raise UsageError(
-            f"The GPU's free {free / GIB:.1f} GiB leave vLLM no cache for one sequence of {sequence} tokens.\n"
-            "Lower rollout.max_new_tokens or data.max_prompt_tokens, or use sampler=vllm_server on another GPU."
-        )
-    return MemoryPlan(cache, sleep)
-
-
-def engine_dtype(trainer: torch.dtype, device: torch.device) -> str:
-    """vLLM's LoRA kernels on CUDA take only 16-bit types. The sampler weight corrects for the difference."""
-    if device.type == "cuda" and trainer == torch.float32:
-        return "bfloat16" if torch.cuda.is_bf16_supported(False) else "float16"
-    return str(trainer).removeprefix("torch.")
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it is compiled with nvcc, and gives no processed log-probs
+}
+_FIRST_ADAPTER_ID = 1000  # vLLM warms up with empty adapters, numbered from 1
+_SHUTDOWN_SECONDS = 30
 
 
 def _scratch_root(adapter_bytes: int) -> str | None:
@@ -72,38 +43,33 @@ def _scratch_root(adapter_bytes: int) -> str | None:
 
 
 class VllmSampler:
-    def __init__(self, config: Config, info: ModelInfo, sizes: Footprint, policy: Policy, ranks: Ranks) -> None:
+    def __init__(self, config: Config, info: ModelInfo, plan: MemoryPlan, policy: Policy, ranks: Ranks) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
-        for name, value in (defaults | {"VLLM_HOST_IP": "127.0.0.1"}).items():
+        for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         import vllm
 
-        settings, on_gpu = config.sampler.vllm, ranks.device.type == "cuda"
-        sequence = min(config.data.max_prompt_tokens + config.longest_response + 1, info.context)
+        on_gpu, share = ranks.device.type == "cuda", 0.1
         if on_gpu:
             torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info() if on_gpu else (0, 0)
-        if on_gpu:
-            plan = plan_memory(free, sizes, sequence, settings.max_num_seqs, settings)
-            log.info("vLLM gets %.1f GiB of cache%s.", plan.cache / GIB, ", and sleeps during updates" * plan.sleep)
-        else:
-            plan = MemoryPlan(int((settings.kv_cache_gib or 1) * GIB), bool(settings.sleep))
-        # vLLM refuses to start unless this share is free, even though it is told its cache's size.
-        share = min(sizes.weights + plan.cache + ENGINE_OVERHEAD, 0.95 * free) / total if on_gpu else 0.1
+            free, total = torch.cuda.mem_get_info()
+            # vLLM refuses to start unless this share is free, even though it is told its cache's size.
+            share = min(plan.sampler, 0.9 * free) / total
         try:
             self.llm = vllm.LLM(
                 config.model.name,
-                dtype=engine_dtype(policy.dtype, ranks.device),
+                dtype=str(engine_dtype(policy.dtype, plan.card)).removeprefix("torch."),
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # the default ignores the temperature
-                max_model_len=sequence,
-                max_num_seqs=settings.max_num_seqs,
+                max_model_len=plan.workload.sequence_limit,
+                max_num_seqs=plan.rows,
+                max_num_batched_tokens=max(VLLM_PASS_TOKENS, plan.rows),
                 kv_cache_memory_bytes=plan.cache,
                 gpu_memory_utilization=share,
                 enable_prefix_caching=True,
-                enforce_eager=settings.enforce_eager or not on_gpu,
-                enable_sleep_mode=plan.sleep and on_gpu,
+                enforce_eager=config.sampler.vllm.enforce_eager or not on_gpu,
+                enable_flashinfer_autotune=False,  # it tunes only kernels for quantised weights and for experts
+                enable_sleep_mode=plan.sleeps and on_gpu,
                 enable_lora=True,
                 # Otherwise every token also pays for an empty adapter on the embeddings and on all logits.
                 lora_target_modules=sorted({name.split(".")[-3] for name in policy.weights("policy")}),
@@ -111,11 +77,13 @@ class VllmSampler:
                 distributed_executor_backend="external_launcher" if ranks.size > 1 else None,
             )
         except Exception as error:
-            raise RunError(f"vLLM did not start: {error}\nsampler=transformers works without it.") from error
+            advice = "`grpo doctor` checks what it needs, and sampler=transformers works without it."
+            raise RunError(f"vLLM did not start: {error}\n{advice}") from error
         self.engine, self.policy, self.stop_ids = self.llm.llm_engine, policy, info.stop_ids
-        self.sleeps, self.asleep = plan.sleep, False
-        self.scratch = tempfile.TemporaryDirectory(prefix="grpo-", dir=_scratch_root(sizes.adapters // 4))
-        self.numbers = itertools.count(1)
+        self.sleeps, self.asleep = plan.sleeps, False
+        adapter_bytes = 4 * plan.footprint.adapter_parameters
+        self.scratch = tempfile.TemporaryDirectory(prefix="grpo-", dir=_scratch_root(adapter_bytes))
+        self.numbers = itertools.count(_FIRST_ADAPTER_ID)
         self.adapter: Any = None
         self.version = 0
 
@@ -169,6 +137,13 @@ class VllmSampler:
             self.llm.wake_up()
             self.asleep = False
 
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
+        """vLLM's shutdown destroys the process group, which under NCCL waits for every rank."""
         self.scratch.cleanup()
+        if not failed and not exiting.finishes_within(_SHUTDOWN_SECONDS, self._shut_down):
+            log.warning("vLLM did not shut down within %d s. All results are written.", _SHUTDOWN_SECONDS)
+
+    def _shut_down(self) -> None:
+        if self.policy.device.type == "cuda":
+            torch.cuda.set_device(self.policy.device)  # a new thread starts on the first GPU
         self.engine.engine_core.shutdown()

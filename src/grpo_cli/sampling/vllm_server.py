@@ -45,7 +45,8 @@ class ServerSampler:
         self.how_to_serve = (
             f"Start it with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {config.model.name} --enable-lora "
             f"--max-lora-rank {served_rank(config.model.lora.rank)} --logprobs-mode processed_logprobs "
-            f"--generation-config vllm\nIt must see {self.folder.parent} (sampler.server.adapter_dir)."
+            f"--generation-config vllm\nIt must see {self.folder.parent} (sampler.server.adapter_dir). "
+            "With --data-parallel-size, add --api-server-count 1."
         )
 
     def publish(self, version: int) -> None:
@@ -144,7 +145,7 @@ class ServerSampler:
     def rest(self) -> None:
         """The servers have their own GPUs."""
 
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
         self.closed.set()
         if self.ranks.is_main:
             self._forget(self.name)

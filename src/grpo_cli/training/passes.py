@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo_cli import signals
-from grpo_cli.policy.packing import micro_batches
+from grpo_cli.policy.packing import micro_batches, padded_batches
 from grpo_cli.policy.policy import Policy, Role
 from grpo_cli.ranks import Ranks
 from grpo_cli.records import Span
@@ -18,13 +18,15 @@ class Passes:
     policy: Policy
     ranks: Ranks
     micro_batch_tokens: int
+    plain_tokens: int = 1  # for the plain path, whose tokens take more memory
 
     def own_batches(self, spans: Sequence[Span]) -> Iterator[list[int]]:
         """Indices into `spans`. Use each batch before asking for the next."""
         if self.policy.layout:
             batches = micro_batches(spans, self.micro_batch_tokens, self.ranks.size)
-        else:  # the plain path shares no prompt and holds whole logits
-            batches = [[index] for index in range(len(spans))]
+        else:
+            even_share = sum(len(span.prompt_ids) + len(span.ids) for span in spans) // self.ranks.size
+            batches = padded_batches(spans, min(self.plain_tokens, even_share))
         for batch in batches[self.ranks.rank :: self.ranks.size]:
             signals.raise_if_signalled()
             if batch:
@@ -35,7 +37,7 @@ class Passes:
                     nothing.backward()
 
     def logprobs(self, role: Role, spans: Sequence[Span]) -> list[Tensor]:
-        return self._per_span(role, spans, lambda batch: self.policy.logprobs(batch)[0])
+        return self._per_span(role, spans, self.policy.fixed_logprobs)
 
     def values(self, spans: Sequence[Span]) -> list[Tensor]:
         return self._per_span("critic", spans, self.policy.values)

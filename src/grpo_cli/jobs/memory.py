@@ -1,0 +1,105 @@
+"""Makes a job's memory plan from its settings, its model's shape and the lengths of its prompts."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from grpo_cli.config.schema import Config
+from grpo_cli.policy.footprint import GIB, Footprint, Shape
+from grpo_cli.policy.model_info import ModelInfo, base_dtype
+from grpo_cli.sampling.cards import Card
+from grpo_cli.sampling.memory_plan import MARGIN, MemoryPlan, Workload, plan_memory
+from grpo_cli.training.collectors import MAX_ROUND
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the data asks of the memory. Lengths are in tokens."""
+
+    mean_prompt: float
+    longest_prompt: int
+    eval_problems: int = 0
+
+
+def engine_for(config: Config, card: Card | None) -> str:
+    if config.sampler.engine != "auto":
+        return config.sampler.engine
+    return "vllm" if card else "transformers"
+
+
+def plan_for(
+    command: str, config: Config, info: ModelInfo, demand: Demand, card: Card | None, ranks: int = 1
+) -> MemoryPlan:
+    trains, algo = command == "train", config.algo
+    has_reference = algo.kl.beta and (config.model.adapter or algo.kl.refresh_every)
+    footprint = Footprint(
+        Shape.of(info.config),
+        base_dtype(config, has_bfloat16=bool(card and card.has_bfloat16)),
+        config.model.lora.rank,
+        trained_adapters=(2 if algo.has_critic else 1) if trains else 0,
+        frozen_adapters=1 if has_reference or not trains else 0,
+        checkpointing=config.train.activation_checkpointing,
+        packed=config.model.fast_path and not info.misfit,
+        shards=ranks if trains and config.train.fsdp else 1,
+    )
+    settings = config.sampler.model_copy(update={"engine": engine_for(config, card)})
+    workload = _workload(command, config, info, demand, ranks)
+    plan = plan_memory(card, footprint, workload, settings, config.train.micro_batch_tokens)
+    if card and not plan.fits:
+        log.warning(
+            "This may run out of memory: it needs about %.1f GiB, and the GPU (%s) has %.1f GiB free. %s",
+            *((plan.peak + MARGIN) / GIB, card.name, card.free / GIB, _advice(config, plan)),
+        )
+    return plan
+
+
+def describe(plan: MemoryPlan) -> str:
+    """The plan for a GPU, in a sentence."""
+    assert plan.card
+    sentence = f"{plan.card.name}: about {plan.peak / GIB:.1f} of its free {plan.card.free / GIB:.1f} GiB are needed."
+    if plan.rows:
+        sentence += f" The sampler decodes {plan.rows} responses at once, with {plan.cache / GIB:.1f} GiB of cache."
+    if plan.sleeps:
+        sentence += " vLLM sleeps during updates."
+    return sentence
+
+
+def _workload(command: str, config: Config, info: ModelInfo, demand: Demand, ranks: int) -> Workload:
+    def per_rank(prompts: int, samples: int) -> int:
+        return math.ceil(prompts / ranks) * samples
+
+    rollout, algo = config.rollout, config.algo
+    evaluated = per_rank(demand.eval_problems, config.eval.samples)
+    if command == "eval":
+        rows, most_rows, group_size, limit = evaluated, evaluated, config.eval.samples, config.eval_max_new_tokens
+    else:
+        grows = command == "train" and algo.collector == "dynamic" and algo.rounds.adaptive
+        rows, group_size, limit = (
+            per_rank(rollout.prompts, rollout.group_size),
+            rollout.group_size,
+            rollout.max_new_tokens,
+        )
+        most_rows = max(per_rank(MAX_ROUND * rollout.prompts, group_size) if grows else rows, evaluated)
+    return Workload(
+        rows=rows,
+        most_rows=max(most_rows, 4),  # the start-up check samples four
+        group_size=group_size,
+        mean_prompt=demand.mean_prompt,
+        longest_prompt=demand.longest_prompt,
+        response_limit=limit,
+        sequence_limit=min(config.data.max_prompt_tokens + config.longest_response + 1, info.context),
+    )
+
+
+def _advice(config: Config, plan: MemoryPlan) -> str:
+    if plan.sampler > plan.sampler_in_update + plan.activations:
+        if not plan.sleeps and config.sampler.max_rows:
+            return "Lower sampler.max_rows."
+        return "Lower sampler.vllm.kv_cache_gib or rollout.max_new_tokens, or use sampler=vllm_server on another GPU."
+    if plan.sampler_in_update == plan.sampler > 0:
+        return "Set sampler.vllm.sleep=true."
+    if not config.train.activation_checkpointing:
+        return "Set train.activation_checkpointing=true."
+    return "Lower train.micro_batch_tokens or rollout.max_new_tokens."
