@@ -12,10 +12,16 @@ import torch.distributed as dist
 
 from grpo_cli import exiting, nvidia
 from grpo_cli.errors import RunError, UsageError, first_line
+from grpo_cli.signals import STOP_SIGNALS
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=2)  # a rank may wait for another's whole rollout; a dead peer is noticed at once
 _FIRST_CONTACT_SECONDS = 180
+_SAVE_SECONDS = 120  # before torchrun kills a rank that it has asked to stop
+NCCL_ADVICE = (
+    "Run with NCCL_DEBUG=INFO to see why. The usual causes are a small /dev/shm (Docker's --shm-size), "
+    "the wrong network interface (NCCL_SOCKET_IFNAME) and broken peer-to-peer access (NCCL_P2P_DISABLE=1)."
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,17 @@ class Ranks:
         return self if self.size == 1 else replace(self, objects=dist.new_group(backend="gloo", timeout=_PATIENCE))
 
 
+def torchrun_options(count: int) -> list[str]:
+    """For ranks on this node, which meet at a free port on loopback."""
+    from torch.distributed import run as torchrun
+
+    options = [f"--nproc-per-node={count}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    options += ["--local-addr=127.0.0.1", f"--signals-to-handle={','.join(number.name for number in STOP_SIGNALS)}"]
+    if "--shutdown-timeout" in torchrun.get_args_parser().format_help():  # torch 2.11 always allows 30 s
+        options.append(f"--shutdown-timeout={_SAVE_SECONDS}")
+    return options
+
+
 def choose_device() -> torch.device:
     """This rank's GPU, or else the CPU. A card that torch cannot use is refused: the job would hold it idle."""
     if not torch.cuda.is_available():
@@ -108,17 +125,13 @@ def join_ranks(on_cpu: bool = False) -> Iterator[Ranks]:
 
 def _first_all_reduce(ranks: Ranks) -> None:
     """NCCL connects at its first call. Made now, it shows a fault at once, and the memory plan sees its buffers."""
-    advice = (
-        "Run with NCCL_DEBUG=INFO to see why. The usual causes are a small /dev/shm (Docker's --shm-size), "
-        "the wrong network interface (NCCL_SOCKET_IFNAME) and broken peer-to-peer access (NCCL_P2P_DISABLE=1)."
-    )
-    silence = RunError(f"The ranks' first all-reduce did not end within {_FIRST_CONTACT_SECONDS} s.\n{advice}")
+    silence = RunError(f"The ranks' first all-reduce did not end within {_FIRST_CONTACT_SECONDS} s.\n{NCCL_ADVICE}")
     ones = torch.ones(1 << 20, device=ranks.device)
     with exiting.deadline(_FIRST_CONTACT_SECONDS, silence):
         try:
             dist.all_reduce(ones)
             is_right = bool((ones == ranks.size).all())
         except RuntimeError as error:
-            raise RunError(f"The ranks' first all-reduce failed: {first_line(error)}\n{advice}") from None
+            raise RunError(f"The ranks' first all-reduce failed: {first_line(error)}\n{NCCL_ADVICE}") from None
     if not is_right:
-        raise RunError(f"The ranks' first all-reduce gave a wrong sum.\n{advice}")
+        raise RunError(f"The ranks' first all-reduce gave a wrong sum.\n{NCCL_ADVICE}")

@@ -136,6 +136,18 @@ def fetch(overrides: Overrides = None, config: Files = None, config_dir: Folders
     return Invocation("fetch", overrides or [], config or [], config_dir or []).respond(as_json)
 
 
+@app.command()
+def doctor(
+    full: Annotated[bool, typer.Option("--full", help="Also run the longer checks and timings, in 8 minutes.")] = False,
+    nproc: Annotated[int, typer.Option(min=1, help="With --full: also check NCCL and training on N GPUs.")] = 1,
+    as_json: Json = False,
+) -> int:
+    """Check this machine, and say what to do about each fault."""
+    from grpo_cli.cli import doctor
+
+    return doctor.respond(full, nproc, as_json)
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version

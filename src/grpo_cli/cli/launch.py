@@ -17,25 +17,14 @@ from grpo_cli.signals import STOP_SIGNALS, die_with_parent
 
 log = logging.getLogger(__name__)
 
-SAVE_SECONDS = 120  # before torchrun kills a rank that it has asked to stop
-
-
-def torchrun_options(count: int) -> list[str]:
-    """For ranks on this node, which meet at a free port on loopback."""
-    from torch.distributed import run as torchrun
-
-    options = [f"--nproc-per-node={count}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    options += ["--local-addr=127.0.0.1", f"--signals-to-handle={','.join(number.name for number in STOP_SIGNALS)}"]
-    if "--shutdown-timeout" in torchrun.get_args_parser().format_help():  # torch 2.11 always allows 30 s
-        options.append(f"--shutdown-timeout={SAVE_SECONDS}")
-    return options
-
 
 def on_ranks(arguments: list[str], count: int) -> Result:
     """torchrun runs in this process, where it forwards the signals."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from grpo_cli.ranks import torchrun_options
 
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     options = torchrun_options(count)

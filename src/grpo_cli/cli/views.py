@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ def render(command: str, result: dict[str, Any]) -> str:
     if result.get("status") not in ("finished", "below_min_accuracy"):
         return ""
     views = {"train": _train, "rollout": _rollout, "eval": _eval, "export": _export, "report": _report, "fetch": _fetch}
-    return "\n".join(views[command](result))
+    return "\n".join((views | {"doctor": _doctor})[command](result))
 
 
 def _table(rows: list[list[str]]) -> Lines:
@@ -179,3 +180,9 @@ def _report(result: dict[str, Any]) -> Lines:
 def _fetch(result: dict[str, Any]) -> Lines:
     yield f"Ready: {', '.join(result['fetched'])}"
     yield f"On a node without internet, set HF_HOME={shlex.quote(result['cache'])} HF_HUB_OFFLINE=1"
+
+
+def _doctor(result: dict[str, Any]) -> Lines:
+    """The checks were printed as they ended."""
+    statuses = Counter(check["status"] for check in result["checks"])
+    yield f"No check failed: {', '.join(f'{count} {status}' for status, count in statuses.items())}."

@@ -8,7 +8,7 @@ from grpo_cli.config.schema import Config
 from grpo_cli.policy.footprint import GIB, Footprint, Shape
 from grpo_cli.policy.model_info import ModelInfo, base_dtype
 from grpo_cli.sampling.cards import Card
-from grpo_cli.sampling.memory_plan import MARGIN, MemoryPlan, Workload, plan_memory
+from grpo_cli.sampling.memory_plan import MemoryPlan, Workload, plan_memory
 from grpo_cli.training.collectors import MAX_ROUND
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def plan_for(
     if card and not plan.fits:
         log.warning(
             "This may run out of memory: it needs about %.1f GiB, and the GPU (%s) has %.1f GiB free. %s",
-            *((plan.peak + MARGIN) / GIB, card.name, card.free / GIB, _advice(config, plan)),
+            *((plan.peak + card.margin) / GIB, card.name, card.free / GIB, _advice(config, plan)),
         )
     return plan
 

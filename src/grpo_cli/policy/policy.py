@@ -78,9 +78,9 @@ class Policy:
                 self.model.set_adapter(ADAPTER_NAMES["policy"])
 
     @contextmanager
-    def perturbed(self, strength: float) -> Iterator[None]:
+    def perturbed(self, strength: float, seed: int = 0) -> Iterator[None]:
         """A throwaway adapter that moves each layer's output by about this share, for the start-up checks."""
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         saved = [weight.detach().clone() for weight, _ in self._probe_scales]
         for weight, scale in self._probe_scales:
             weight.data.add_(torch.randn(weight.shape, generator=generator).to(self.device), alpha=strength * scale)

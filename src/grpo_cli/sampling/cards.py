@@ -34,6 +34,11 @@ class Card:
     free: int  # bytes, before any weights are loaded
     has_bfloat16: bool = True
 
+    @property
+    def margin(self) -> int:
+        """What a plan leaves unused, for fragmentation and for the kernels that CUDA loads later."""
+        return max(GIB, self.free // 20)
+
 
 def card_of(device: torch.device) -> Card | None:
     if device.type != "cuda":

@@ -1,6 +1,7 @@
 """Chooses an engine, and proves at start-up that it samples from the trainer's adapter."""
 
 import importlib.util
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -46,21 +47,46 @@ def open_sampler(
             return EmbeddedSampler(policy, info.stop_ids, plan.rows)
 
 
-@torch.no_grad()
-def check_adapter_reaches(sampler: Sampler, policy: Policy, prompt_ids: list[int], max_tokens: int) -> None:
-    """One step moves log-probs less than bfloat16 noise does, so only a large adapter can show a deaf engine."""
+@dataclass(frozen=True)
+class AdapterProbe:
+    """Mean absolute differences in log-probs, under a large test adapter."""
+
+    gap: float  # between the sampler and the trainer
+    effect: float  # between the trainer with the test adapter and without
+
+    @property
+    def follows(self) -> bool:
+        return self.gap <= 0.3 * self.effect + 1e-3
+
+    def __str__(self) -> str:
+        return (
+            f"A test adapter moves the trainer's log-probs by {self.effect:.3f}, "
+            f"and the sampler's are {self.gap:.2g} away from them."
+        )
+
+
+def probe_adapter(
+    sampler: Sampler, policy: Policy, prompt_ids: list[int], max_tokens: int, seed: int = 0
+) -> AdapterProbe:
+    """Publishes a large random adapter, and samples from it.
+
+    One step moves log-probs less than bfloat16 noise does, so only a large adapter can show an engine that ignores it.
+    """
     request = Request(prompt_ids, n=4, seed=0, max_tokens=min(max_tokens, 6))
-    with policy.perturbed(0.3):
+    with policy.perturbed(0.3, seed):
         sampler.publish(-1)
         [(_, completions)] = sampler.generate([request], Decoding(policy.temperature))
         spans = [Span(0, prompt_ids, completion.ids) for completion in completions]
         moved = policy.fixed_logprobs(spans).cpu()
     engine = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
-    gap, effect = float((engine - moved).abs().mean()), float((policy.fixed_logprobs(spans).cpu() - moved).abs().mean())
-    if not gap <= 0.3 * effect + 1e-3:
+    unmoved = policy.fixed_logprobs(spans).cpu()
+    return AdapterProbe(float((engine - moved).abs().mean()), float((unmoved - moved).abs().mean()))
+
+
+def check_adapter_reaches(sampler: Sampler, policy: Policy, prompt_ids: list[int], max_tokens: int) -> None:
+    if not (probe := probe_adapter(sampler, policy, prompt_ids, max_tokens)).follows:
         raise RunError(
-            f"The sampler does not follow the trainer: a test adapter moves the trainer's log-probs by {effect:.3f}, "
-            f"and the sampler's are {gap:.3f} away from them.\n"
+            f"The sampler does not follow the trainer. {probe}\n"
             "A server must run the same model, with --logprobs-mode processed_logprobs. "
             "If vLLM cannot apply adapters to this model, use sampler=transformers."
         )

@@ -15,7 +15,6 @@ from grpo_cli.policy.footprint import GIB, Footprint
 from grpo_cli.sampling.cards import Card
 from grpo_cli.sampling.vllm_terms import served_rank
 
-MARGIN = GIB  # for fragmentation, and for the kernels that CUDA loads later
 VLLM_PASS_TOKENS = 4096  # the most that vLLM runs in one pass, which it also does once as it starts
 MAX_ROWS = 1024
 _CUDA_GRAPHS = GIB  # which stay while vLLM sleeps
@@ -67,7 +66,7 @@ class MemoryPlan:
 
     @property
     def fits(self) -> bool:
-        return self.card is None or self.peak + MARGIN <= self.card.free
+        return self.card is None or self.peak + self.card.margin <= self.card.free
 
 
 def engine_dtype(trainer: torch.dtype, card: Card | None) -> torch.dtype:
@@ -101,7 +100,7 @@ def _free(card: Card) -> str:
 
 def _room(card: Card, footprint: Footprint) -> int:
     """What the sampler and the activations share."""
-    return card.free - MARGIN - footprint.weights - footprint.adapters
+    return card.free - card.margin - footprint.weights - footprint.adapters
 
 
 def _activations(footprint: Footprint, work: Workload, tokens: int, card: Card | None) -> int:
@@ -175,7 +174,7 @@ def _with_vllm(
                 _rows_within(room, logits_per_row + usual_cache, work), _rows_within(room - least, logits_per_row, work)
             )
         left = room - rows * logits_per_row
-        _check_vllm_fits(card, work, asleep + MARGIN, left + MARGIN, cache or least, least, sampler)
+        _check_vllm_fits(card, work, asleep + card.margin, left + card.margin, cache or least, least, sampler)
         cache = cache or max(min(int(rows * cache_per_row(work.response_limit)), left), least)
     total = fixed + rows * logits_per_row + cache
     in_update = graphs if sleeps else total

@@ -1,0 +1,60 @@
+"""Prints the table in docs/gpu.md of which model preset fits on which card. It is computed, and needs no download."""
+
+import logging
+from typing import Any
+
+from transformers import AutoConfig
+
+from grpo_cli.config.compose import compose
+from grpo_cli.errors import UsageError
+from grpo_cli.jobs.memory import Demand, plan_for
+from grpo_cli.policy.model_info import ModelInfo
+from grpo_cli.sampling.cards import named_card
+from grpo_cli.sampling.memory_plan import MemoryPlan
+
+CARDS = {"t4": "16 GB (T4)", "rtx4090": "24 GB (RTX 4090)", "a100-40": "40 GB (A100)", "h100": "80 GB (H100)"}
+GSM8K = Demand(mean_prompt=105, longest_prompt=256, eval_problems=1319)
+_FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+# Each preset's architecture, those sizes, its vocabulary, and whatever else its config.json sets.
+SHAPES: dict[str, tuple[str, tuple[int, ...], int, dict[str, Any]]] = {
+    "smollm2-135m": ("llama", (576, 1536, 30, 9, 3), 49152, {}),
+    "smollm2-360m": ("llama", (960, 2560, 32, 15, 5), 49152, {}),
+    "qwen-0.5b": ("qwen2", (896, 4864, 24, 14, 2), 151936, {}),
+    "qwen3-0.6b": ("qwen3", (1024, 3072, 28, 16, 8), 151936, {"head_dim": 128}),
+    "qwen-1.5b": ("qwen2", (1536, 8960, 28, 12, 2), 151936, {}),
+    "qwen-3b": ("qwen2", (2048, 11008, 36, 16, 2), 151936, {}),
+    "qwen-7b": ("qwen2", (3584, 18944, 28, 28, 4), 152064, {"tie_word_embeddings": False}),
+}
+
+
+def model_config(preset: str) -> Any:
+    kind, sizes, vocabulary, rest = SHAPES[preset]
+    usual = {"vocab_size": vocabulary, "tie_word_embeddings": True, "max_position_embeddings": 8192}
+    return AutoConfig.for_model(kind, **dict(zip(_FIELDS, sizes, strict=True)) | usual | rest)
+
+
+def plan(preset: str, card: str, *settings: str, demand: Demand = GSM8K) -> MemoryPlan:
+    config = compose(["algo=dapo", f"model={preset}", *settings])
+    return plan_for("train", config, ModelInfo(model_config(preset), None, []), demand, named_card(card))
+
+
+def verdict(preset: str, card: str) -> str:
+    for settings, remark in ((), ""), (("train.activation_checkpointing=true",), ", with checkpointing"):
+        try:
+            found = plan(preset, card, *settings)
+        except UsageError:
+            break
+        if found.fits:
+            return f"{'sleeps' if found.sleeps else 'fits'}, {found.rows} rows{remark}"
+    return "no"
+
+
+def table() -> str:
+    rows = [["`model=`", *CARDS.values()], ["---"] * (len(CARDS) + 1)]
+    rows += [[f"`{preset}`", *(verdict(preset, card) for card in CARDS)] for preset in SHAPES]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+if __name__ == "__main__":
+    logging.disable()
+    print(table(), end="")

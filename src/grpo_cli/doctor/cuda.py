@@ -1,0 +1,71 @@
+"""The checks of the device itself: that CUDA works, and how fast the card multiplies and copies."""
+
+import warnings
+from typing import TYPE_CHECKING
+
+import torch
+
+from grpo_cli import nvidia
+from grpo_cli.doctor.findings import Finding
+from grpo_cli.errors import first_line
+
+if TYPE_CHECKING:  # it imports transformers, which the quick checks have no time for
+    from grpo_cli.doctor.bench import Bench
+
+_OLDEST_CARD = (7, 5)  # for CUDA 13 and for vLLM
+
+
+def check_cuda() -> Finding:
+    figures = {"torch": torch.__version__, "cuda": torch.version.cuda}
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        is_available = torch.cuda.is_available()
+    if not is_available:
+        driver = nvidia.read_driver()
+        if not driver.has_card:
+            return Finding("skipped", f"torch {torch.__version__} imports, and has no GPU to use.", figures=figures)
+        if nvidia.cards_are_hidden():
+            advice = "To use it, unset CUDA_VISIBLE_DEVICES, or ask the scheduler for a GPU."
+            return Finding("warning", "CUDA_VISIBLE_DEVICES hides the GPU, so runs train on the CPU.", advice, figures)
+        summary = " ".join(["There is a GPU, but torch cannot use CUDA.", *(str(one.message) for one in said)])
+        advice = f"{nvidia.why_cuda_is_unavailable(driver, torch.version.cuda)} {nvidia.USE_THE_CPU}"
+        return Finding("failed", summary, advice, figures)
+    return _check_card(figures)
+
+
+def _check_card(figures: dict[str, object]) -> Finding:
+    """Only the first card is given work: another may belong to someone else's job."""
+    name, capability = torch.cuda.get_device_name(0), torch.cuda.get_device_capability(0)
+    figures = figures | {"card": name, "cards": torch.cuda.device_count(), "capability": list(capability)}
+    if capability < _OLDEST_CARD and int(str(torch.version.cuda).partition(".")[0]) >= 13:
+        return Finding("failed", f"The {name} is too old for CUDA 13.", "Use a T4 or any later card.", figures)
+    try:
+        ones = torch.ones(64, 64, device="cuda")
+        total = float((ones @ ones).sum())
+        free, size = (amount / 2**30 for amount in torch.cuda.mem_get_info(0))
+    except RuntimeError as error:
+        advice = "See in nvidia-smi whether another process holds the card, and that this torch supports it."
+        return Finding("failed", f"A product on the {name} failed: {first_line(error)}", advice, figures)
+    figures |= {
+        "free_gib": round(free, 1),
+        "total_gib": round(size, 1),
+        "bfloat16": torch.cuda.is_bf16_supported(False),
+    }
+    summary = f"CUDA {torch.version.cuda} works on the {name}, which has {free:.1f} of {size:.1f} GiB free."
+    if total != 64**3:
+        return Finding("failed", f"A product on the {name} is wrong.", "Have the card checked.", figures)
+    if free < 0.8 * size:
+        return Finding(
+            "warning", summary, "Another process uses it. Pick a free one with CUDA_VISIBLE_DEVICES.", figures
+        )
+    if not figures["bfloat16"]:
+        advice = "It has no bfloat16, so the trainer uses float32, which takes twice the memory and is slower."
+        return Finding("warning", summary, advice, figures)
+    return Finding("ok", summary, figures=figures)
+
+
+def check_limits(bench: "Bench") -> Finding:
+    """The two rates that the timings are read against."""
+    flops, bandwidth = bench.limits
+    summary = f"Large products run at {flops / 1e12:.3g} TFLOP/s, and copies at {bandwidth / 1e9:.0f} GB/s."
+    return Finding("ok", summary, figures={"tflops": flops / 1e12, "gb_per_second": bandwidth / 1e9})

@@ -1,0 +1,94 @@
+"""The checks that need torch, and the process that runs them.
+
+They run apart from the doctor itself, since a broken driver or kernel may crash or hang its process.
+"""
+
+import inspect
+import json
+import os
+import pkgutil
+import signal
+import sys
+import traceback
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from grpo_cli.doctor.findings import REPORT_IT, Finding
+from grpo_cli.errors import RunError, first_line
+from grpo_cli.signals import die_with_parent
+from grpo_cli.tracking.console import start_logging
+
+_MODEL = ("torch", "transformers", "peft")
+_VLLM = (*_MODEL, "vllm")
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    function: str  # as module:name; it may take the Bench
+    seconds: int  # its time limit
+    packages: tuple[str, ...] = _MODEL
+    after: str | None = "cuda"  # a part that must not have failed
+    own_process: bool = False  # whether it starts a new one, on a card that holds nothing of the earlier parts
+
+
+CUDA = Part("cuda", "grpo_cli.doctor.cuda:check_cuda", 45, ("torch",), after=None)
+FULL = (
+    Part("limits", "grpo_cli.doctor.cuda:check_limits", 90),
+    Part("attention_sdpa", "grpo_cli.doctor.trainer:check_sdpa", 120),
+    Part("attention_varlen", "grpo_cli.doctor.trainer:check_varlen", 90),
+    Part("update", "grpo_cli.doctor.trainer:check_update", 90),
+    Part("update_memory", "grpo_cli.doctor.trainer:check_update_memory", 90),
+    Part("sampling", "grpo_cli.doctor.samplers:check_embedded", 90),
+    Part("learning", "grpo_cli.doctor.trainer:check_learning", 90),
+    Part("vllm", "grpo_cli.doctor.samplers:check_vllm_start", 240, _VLLM, own_process=True),
+    Part("vllm_swaps", "grpo_cli.doctor.samplers:check_vllm_swaps", 150, _VLLM, "vllm"),
+    Part("vllm_sampling", "grpo_cli.doctor.samplers:check_vllm_speed", 150, _VLLM, "vllm"),
+    Part("vllm_memory", "grpo_cli.doctor.samplers:check_vllm_memory", 150, _VLLM, "vllm"),
+    Part("vllm_sleep", "grpo_cli.doctor.samplers:check_vllm_sleep", 150, _VLLM, "vllm"),
+)
+ON_RANKS = (
+    Part("nccl", "grpo_cli.doctor.several_ranks:check_all_reduce", 75, own_process=True),
+    Part("ranks", "grpo_cli.doctor.several_ranks:check_training_on_ranks", 150, after="nccl"),
+)
+
+
+def _serve(replies: int, scratch: Path, tiny: bool, nproc: int) -> None:
+    """Calls each function that is named on stdin, and writes its finding as a line of JSON."""
+
+    @cache
+    def bench() -> Any:
+        from grpo_cli.doctor.bench import Bench
+
+        return Bench(scratch, tiny, nproc)
+
+    os.set_inheritable(replies, False)
+    with os.fdopen(replies, "w") as output:
+        for line in sys.stdin:
+            raised = None
+            try:
+                check = pkgutil.resolve_name(line.strip())
+                finding = check(bench()) if inspect.signature(check).parameters else check()
+            except Exception as error:
+                finding, raised = _from_error(error), traceback.format_exc()
+            print(json.dumps(asdict(finding) | {"traceback": raised}, default=str), file=output, flush=True)
+    if bench.cache_info().currsize:
+        bench().close()
+
+
+def _from_error(error: Exception) -> Finding:
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        return Finding("skipped", f"It needs {error.name}, which is not installed.")
+    summary = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {first_line(error)}"
+    if "out of memory" in summary.lower():
+        return Finding("failed", summary, "See in nvidia-smi whether another process holds the card's memory.")
+    return Finding("failed", summary, f"Mend any earlier failure or warning first. If there is none: {REPORT_IT}")
+
+
+if __name__ == "__main__":
+    die_with_parent(by=signal.SIGKILL)
+    start_logging(is_main=True)
+    _serve(**json.loads(sys.argv[1]) | {"scratch": Path(sys.argv[2])})
+    os._exit(0)  # the exit handlers of torch and vLLM take seconds

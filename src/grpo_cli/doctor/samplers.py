@@ -1,0 +1,167 @@
+"""The checks of sampling: its speed on both engines, and vLLM beside the trainer, with its swaps, sleep and memory."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from grpo_cli.doctor.bench import GROUP_SIZE, Bench
+from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
+from grpo_cli.doctor.measuring import seconds_of
+from grpo_cli.policy.footprint import GIB
+from grpo_cli.sampling.embedded import EmbeddedSampler
+from grpo_cli.sampling.engines import AdapterProbe, probe_adapter
+from grpo_cli.sampling.memory_plan import MemoryPlan, engine_dtype
+from grpo_cli.sampling.protocol import Decoding, Sampler
+
+_WITHOUT_VLLM = f"Use sampler=transformers or sampler=vllm_server here. {REPORT_IT}"
+
+
+def check_embedded(bench: Bench) -> Finding:
+    plan = bench.plan("sampler=transformers")
+    sampler = EmbeddedSampler(bench.policy, bench.info.stop_ids, plan.rows)
+    without_adapter = bench.policy.acting_as("reference")  # there is none, so this is the bare base
+    return _time_sampling(bench, sampler, without_adapter, plan, bench.policy.dtype, bench.response_limit // 8)
+
+
+def check_vllm_speed(bench: Bench) -> Finding:
+    sampler, plan = bench.vllm, bench.vllm_plan
+
+    @contextlib.contextmanager
+    def without_adapter() -> Iterator[None]:
+        adapter, sampler.adapter = sampler.adapter, None
+        yield
+        sampler.adapter = adapter
+
+    sampler.publish(0)
+    dtype = engine_dtype(bench.policy.dtype, bench.card)
+    return _time_sampling(bench, sampler, without_adapter(), plan, dtype, bench.response_limit // 2)
+
+
+def _time_sampling(
+    bench: Bench,
+    sampler: Sampler,
+    without_adapter: contextlib.AbstractContextManager[None],
+    plan: MemoryPlan,
+    dtype: torch.dtype,
+    length: int,
+) -> Finding:
+    """Times a step's responses with the adapter and without, and against the least that the card allows."""
+
+    def tokens_per_second(seed: int) -> float:
+        _sample(bench, sampler, max_tokens=4, seed=seed)  # warms up
+        counts: list[int] = []
+        seconds = seconds_of(lambda: counts.append(_sample(bench, sampler, length, seed + 1)), bench.device)
+        return counts[0] / seconds
+
+    adapted = tokens_per_second(seed=10)
+    with without_adapter:
+        bare = tokens_per_second(seed=20)
+    # A decoding pass reads every weight and its rows' keys and values, and multiplies each row with every weight.
+    shape, (flops, bandwidth) = plan.footprint.shape, bench.limits
+    rows, weights = min(plan.rows, bench.prompts * GROUP_SIZE), shape.layer_parameters + shape.hidden * shape.vocabulary
+    cached = rows * (bench.prompt_tokens / GROUP_SIZE + length / 2) * shape.cache_per_token
+    limit = rows / max((weights + cached) * dtype.itemsize / bandwidth, 2 * rows * weights / flops)
+    summary = (
+        f"{adapted:,.0f} tokens a second on {rows} rows: {adapted / limit:.1%} of what the limits allow, "
+        f"and {adapted / bare:.0%} of the bare base's speed."
+    )
+    figures = {"tokens_per_second": round(adapted), "bare_tokens_per_second": round(bare), "rows": rows}
+    return Finding("ok", summary, figures=figures | {"share_of_limit": round(adapted / limit, 4), "length": length})
+
+
+def _sample(bench: Bench, sampler: Sampler, max_tokens: int, seed: int) -> int:
+    """Samples a step's responses, and counts their tokens."""
+    results = sampler.generate(bench.requests(max_tokens, seed), Decoding(1.0))
+    return sum(len(response.ids) for _, responses in results for response in responses)
+
+
+def _probe(bench: Bench, seed: int) -> AdapterProbe:
+    """Always on one prompt, of several cache blocks, so that keys left from an earlier adapter would show."""
+    return probe_adapter(bench.vllm, bench.policy, [n % 256 for n in range(150)], max_tokens=6, seed=seed)
+
+
+def _figures(probe: AdapterProbe) -> dict[str, Any]:
+    return {"gap": probe.gap, "adapter_effect": probe.effect}
+
+
+def check_vllm_start(bench: Bench) -> Finding:
+    bench.update(bench.ragged_groups(1, 16), bench.vllm_plan)  # the trainer is on the card first, as in a run
+    seconds = seconds_of(lambda: bench.vllm, bench.device)
+    probe = _probe(bench, seed=0)
+    bench.update(bench.ragged_groups(1, 16), bench.vllm_plan)  # the trainer still works beside it
+    return judged(
+        probe.follows,
+        f"It starts beside the trainer in {seconds:.0f} s. {probe}",
+        _WITHOUT_VLLM,
+        _figures(probe) | {"start_seconds": round(seconds, 1)},
+    )
+
+
+def check_vllm_swaps(bench: Bench) -> Finding:
+    probes = [_probe(bench, seed) for seed in (1, 2, 3)]
+    worst = max(probes, key=lambda probe: (not probe.follows, probe.gap))
+    seconds = seconds_of(lambda: bench.vllm.publish(0), bench.device)
+    return judged(
+        worst.follows,
+        f"A swap takes {seconds:.2f} s. Three adapters sample in turn. {worst}",
+        _WITHOUT_VLLM,
+        _figures(worst) | {"swap_seconds": round(seconds, 3)},
+    )
+
+
+def check_vllm_sleep(bench: Bench) -> Finding:
+    sampler, plan = bench.vllm, bench.vllm_plan
+    before = _free_bytes(bench)
+    asleep = seconds_of(sampler.rest, bench.device)
+    freed = _free_bytes(bench) - before
+    bench.update(bench.ragged_groups(4, bench.response_limit), plan)
+    awake = seconds_of(lambda: sampler.publish(0), bench.device)
+    probe = _probe(bench, seed=4)
+    weights = plan.footprint.shape.parameters * engine_dtype(bench.policy.dtype, bench.card).itemsize
+    expected = plan.cache + weights if bench.card else 0
+    frees = (
+        f"frees {freed / GIB:.1f} of an expected {expected / GIB:.1f} GiB" if bench.card else "frees nothing on a CPU"
+    )
+    return judged(
+        probe.follows and freed >= 0.9 * expected,
+        f"Sleep {frees}, and with waking takes {asleep + awake:.1f} s. {probe}",
+        f"Set sampler.vllm.sleep=false here. {REPORT_IT}",
+        _figures(probe) | {"freed_gib": freed / GIB, "sleep_seconds": asleep, "wake_seconds": awake},
+    )
+
+
+def _free_bytes(bench: Bench) -> int:
+    if bench.card is None:
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def check_vllm_memory(bench: Bench) -> Finding:
+    """Runs the plan's largest round and a whole update with the engine awake, and reads the card's own counter."""
+    plan, free = bench.vllm_plan, [_free_bytes(bench)]
+    bench.vllm.publish(0)
+    seeds = range(30, 30 + max(plan.rows // (bench.prompts * GROUP_SIZE), 1))
+    requests = [request for seed in seeds for request in bench.requests(16, seed)]
+    phases = (
+        lambda: list(bench.vllm.generate(requests, Decoding(1.0))),
+        lambda: bench.update(bench.ragged_groups(bench.prompts // 2, bench.response_limit), plan),
+    )
+    for phase in phases:
+        phase()
+        if bench.card:  # torch keeps what it has reserved, so what is free after a phase is the least during it
+            free.append(torch.cuda.mem_get_info()[0])
+    if bench.card is None:
+        return Finding("skipped", "A round and an update ran beside vLLM, but only a GPU has a peak to compare.")
+    footprint = plan.footprint
+    moments = 8 * footprint.adapter_parameters  # no optimiser runs here
+    planned = footprint.weights + footprint.adapters - moments + plan.sampler + plan.activations + bench.card.margin
+    peak = bench.card.free - min(free)
+    return judged(
+        peak <= planned,
+        f"The trainer and vLLM together peak at {peak / GIB:.1f} GiB, and the plan allows {planned / GIB:.1f}.",
+        f"The plan is too small here. Set sampler.vllm.kv_cache_gib below {plan.cache / GIB:.1f}. {REPORT_IT}",
+        {"peak_gib": peak / GIB, "planned_gib": planned / GIB, "cache_gib": plan.cache / GIB, "rows": plan.rows},
+    )

@@ -1,0 +1,142 @@
+"""The checks of the trainer: its attention kernels, the update's speed and memory, and a short training."""
+
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from grpo_cli.config.compose import compose
+from grpo_cli.doctor.bench import Bench
+from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
+from grpo_cli.doctor.measuring import Work, best_seconds, largest_operations, peak_bytes
+from grpo_cli.jobs.train import train
+from grpo_cli.policy import self_check
+from grpo_cli.policy.attention import SdpaLayout, VarlenLayout
+from grpo_cli.policy.footprint import GIB
+from grpo_cli.policy.policy import Policy
+from grpo_cli.records import Span
+from grpo_cli.tracking.files import read_rows
+from grpo_cli.tracking.metrics import GAP
+
+_REWARD = """
+def low_ids(completion_ids, **_):
+    return [sum(token < {half} for token in ids) / len(ids) for ids in completion_ids]
+"""
+
+
+def check_sdpa(bench: Bench) -> Finding:
+    return _check_layout(bench, SdpaLayout)
+
+
+def check_varlen(bench: Bench) -> Finding:
+    if bench.card is None or not bench.card.has_bfloat16:
+        return Finding("skipped", "The variable-length kernel needs a GPU with bfloat16.")
+    return _check_layout(bench, VarlenLayout)
+
+
+def _check_layout(bench: Bench, layout: type[SdpaLayout | VarlenLayout]) -> Finding:
+    """Compares the packed pass with the model's own, on longer groups than at start-up, and times it."""
+    policy, probe, work = bench.policy, bench.ragged_groups(2, bench.response_limit // 8), _update_work(bench)
+    chosen, plan = policy.layout, bench.plan("sampler=transformers")
+    try:
+        policy.use_layout(None)
+        plain = self_check.measure(policy, probe)
+        allowed = self_check.tolerance(policy, probe, plain)
+        policy.use_layout(layout)
+        found = self_check.difference(self_check.measure(policy, probe), plain)
+        kernel = self_check.kernel_error(layout, bench.device, policy.dtype)
+        figures = vars(found) | {"kernel_error": kernel} | _speed(bench, lambda: bench.update(work, plan), work)
+    finally:
+        policy.use_layout(chosen)
+    return judged(
+        found.within(allowed) and kernel <= self_check.KERNEL_TOLERANCE,
+        f"Against the plain pass it moves {found}, and attention alone by {kernel:.2g}.",
+        f"Training falls back to a slower path if its own check at start-up fails too. {REPORT_IT}",
+        figures,
+    )
+
+
+def _update_work(bench: Bench) -> list[Span]:
+    return bench.ragged_groups(8, bench.response_limit)
+
+
+def _speed(bench: Bench, update: Work, work: list[Span]) -> dict[str, Any]:
+    rate = sum(map(len, work)) / best_seconds(update, bench.device, repeats=1)
+    peak = round(peak_bytes(update, bench.device) / GIB, 2) if bench.card else None
+    return {"tokens_per_second": round(rate), "peak_gib": peak}
+
+
+def check_update(bench: Bench) -> Finding:
+    """Times an update against the card's limit for products, and against a padded one as stock trainers run it."""
+    policy, work, plan = bench.policy, _update_work(bench), bench.plan("sampler=transformers")
+    shape, chosen, responses = plan.footprint.shape, policy.layout, sum(map(len, work))
+    packed = _speed(bench, lambda: bench.update(work, plan), work)
+    prompts = sum({span.group: len(span.prompt_ids) for span in work}.values())
+    # Frozen weights need one product forward and one backward, each of two operations a weight.
+    flops = 4 * ((prompts + responses) * shape.layer_parameters + responses * shape.hidden * shape.vocabulary)
+    share = flops * packed["tokens_per_second"] / responses / bench.limits[0]
+    operations = largest_operations(lambda: bench.update(work[:16], plan), bench.device)
+    rows = max(plan.footprint.plain_tokens(2 * plan.micro_batch_tokens) // plan.workload.longest_sequence, 1)
+    try:
+        policy.use_layout(None)
+        padded = _speed(bench, lambda: _padded_update(policy, work[:16], min(rows, 8)), work[:16])
+    finally:
+        policy.use_layout(chosen)
+    rate = packed["tokens_per_second"]
+    return judged(
+        chosen is not None,
+        f"{rate:,} tokens a second on the {'packed' if chosen else 'plain'} path: {share:.0%} of the limit for "
+        f"products, and {rate / padded['tokens_per_second']:.1f} times a padded update.",
+        f"The packed path failed its check at start-up. {REPORT_IT}",
+        packed | {"share_of_limit": round(share, 3), "padded": padded, "largest_operations": operations},
+    )
+
+
+def _padded_update(policy: Policy, spans: list[Span], rows: int) -> None:
+    """Micro-batches of padded rows, with all of their logits."""
+    for start in range(0, len(spans), rows):
+        sequences = [torch.tensor(span.prompt_ids + span.ids) for span in spans[start : start + rows]]
+        padded = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=-1).to(policy.device)
+        ids, mask = padded.clamp(min=0), padded >= 0
+        with policy.autocast():
+            logits = policy.model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1]
+        logprobs = logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+        (logprobs * mask[:, 1:])[:, len(spans[start].prompt_ids) - 1 :].sum().backward()
+    policy.model.zero_grad()
+
+
+def check_update_memory(bench: Bench) -> Finding:
+    plan = bench.plan("sampler=transformers")
+    work = bench.ragged_groups(bench.prompts // 2, bench.response_limit)
+    planned = plan.activations + 4 * plan.footprint.adapter_parameters  # with the gradients
+    peak = peak_bytes(lambda: bench.update(work, plan), bench.device)
+    return judged(
+        peak <= planned,
+        f"An update's peak is {peak / GIB:.3g} GiB, and the plan allows {planned / GIB:.3g}.",
+        f"The plan is too small here. Set train.micro_batch_tokens below {plan.micro_batch_tokens}. {REPORT_IT}",
+        {"peak_gib": peak / GIB, "planned_gib": planned / GIB, "micro_batch_tokens": plan.micro_batch_tokens},
+    )
+
+
+def training_arguments(bench: Bench, name: str, steps: int) -> list[str]:
+    """A task that the random model can learn: to prefer the lower half of the token ids."""
+    reward = bench.scratch / "reward.py"
+    reward.write_text(_REWARD.format(half=bench.size.vocab_size // 2))
+    task = ["data=arithmetic", f"reward={reward}:low_ids", "reward.correct=null", "rollout.max_new_tokens=8"]
+    training = [f"train.steps={steps}", f"train.lr={3e-3 if bench.is_tiny else 1e-4}", "train.warmup_steps=0"]
+    output = ["eval.every=0", "logger.report=false", "train.save_every=1000", f"run.dir={bench.scratch / name}"]
+    return [*bench.settings, *task, *training, *output]
+
+
+def check_learning(bench: Bench) -> Finding:
+    arguments = [*training_arguments(bench, "learning", steps=15), "rollout.prompts=4", "sampler=transformers"]
+    train(compose(arguments))
+    metrics = read_rows(bench.scratch / "learning" / "metrics.jsonl")
+    rewards, gap = [row["reward"] for row in metrics], max(row[GAP] for row in metrics)
+    early, late = fmean(rewards[:2]), fmean(rewards[-3:])
+    return judged(
+        late - early > (1 - early) / 3,
+        f"In {len(metrics)} steps the reward goes from {early:.2f} to {late:.2f}.",
+        f"It should close over a third of its distance to 1, so do not train here. {REPORT_IT}",
+        {"reward_early": early, "reward_late": late, "largest_gap": gap},
+    )
