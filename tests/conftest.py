@@ -36,7 +36,14 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that both test processes end together."""
-    slow = ("test_ranks.py", "test_vllm_server.py", "test_resume.py", "test_vllm.py", "test_headline.py")
+    slow = (
+        "test_ranks.py",
+        "test_vllm_server.py",
+        "test_resume.py",
+        "test_vllm.py",
+        "test_headline.py",
+        "test_doctor.py",
+    )
     items.sort(key=lambda item: item.path.name not in slow)
 
 

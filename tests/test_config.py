@@ -185,3 +185,10 @@ def test_help_and_mistakes_need_no_torch():
 def test_json_is_one_object_on_failure_too(arguments, grpo):
     result = grpo(*arguments, "--json").refused().json
     assert result["status"] == "failed" and result["error"]
+
+
+def test_the_maths_presets_leave_room_for_their_solutions():
+    limits = [compose([f"data={name}"]).rollout.max_new_tokens for name in ("gsm8k", "math", "dapo-math")]
+    assert limits == [512, 2048, 4096]
+    assert compose(["data=math", "rollout.max_new_tokens=100"]).rollout.max_new_tokens == 100
+    assert compose(["data=math", "data.train=my.csv"]).data.eval == "HuggingFaceH4/MATH-500@test"

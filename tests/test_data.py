@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import sys
 from pathlib import Path
 
 import datasets
@@ -11,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo_cli.config.compose import compose
+from grpo_cli.data import problems
+from grpo_cli.data.cells import parse_cells
 from grpo_cli.data.problems import fingerprint, load_problems
 from grpo_cli.data.prompts import Prompter
 from grpo_cli.data.splits import Stream, hold_out, subset
@@ -269,3 +272,42 @@ def test_rendering():
     assert render([*CHAT, {"role": "assistant", "content": "So"}])[0].endswith("assistant\nSo")
     assert render("Once upon ", chat_template=False)[0] == "Once upon "
     assert render("Q", tokenizer(template=False))[0] == "User: Q\n\nAssistant:"
+
+
+CELLS = st.sampled_from(["", "a", "1:a", "ab", None])
+TURNS = st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": CELLS.map(str)}), max_size=2)
+
+
+@given(st.lists(st.tuples(TURNS, CELLS, st.integers(0, 1)), min_size=1, max_size=12), st.sampled_from(["drop", "keep"]))
+def test_repeats_in_a_table_are_left_out_as_in_any_other_file(shapes, duplicates):
+    rows = [
+        {"prompt": turns, "reward_model": {"ground_truth": answer}, "extra_info": {"index": index}}
+        for turns, answer, index in [(CHAT, "1", 0), *shapes] * (220 // len(shapes))
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("grpo_cli.data.sources._BATCH_ROWS", 7)
+        table, lines = (load(file, duplicates=duplicates) for file in ("rows.parquet", write_jsonl("rows.jsonl", rows)))
+    assert [(p.row, p.columns) for p in table.problems] == [(p.row, p.columns) for p in lines.problems]
+    assert (table.left_out, table._examples) == (lines.left_out, lines._examples)
+
+
+def test_a_table_that_repeats_itself_is_parsed_about_once(monkeypatch):
+    rows = [
+        {"prompt": [{"role": "user", "content": f"Q{n % 500}"}], "reward_model": {"ground_truth": "1"}, "id": str(n)}
+        for n in range(20_000)
+    ]
+    datasets.Dataset.from_list(rows).save_to_disk("saved")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    for source in "saved", "rows.parquet":
+        parsed = []
+        monkeypatch.setattr(problems, "parse_cells", lambda *given, seen=parsed: seen.append(parse_cells(*given)))
+        loaded = load(source)
+        assert (len(loaded.problems), loaded.left_out["duplicate"]) == (500, 19_500) and len(parsed) < 2000
+
+
+@pytest.mark.parametrize(("package", "source"), [("datasets", "openai/gsm8k"), ("pyarrow", "rows.parquet")])
+def test_a_missing_package_is_named(package, source, train, monkeypatch):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "rows.parquet")
+    monkeypatch.setitem(sys.modules, package, None)
+    train(f"data.train={source}").refused(f"the package {package}", "pip install")

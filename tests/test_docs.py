@@ -4,7 +4,6 @@ import re
 import shlex
 from pathlib import Path
 
-import gpu_check
 import pytest
 import settings_reference
 
@@ -64,8 +63,3 @@ def test_the_settings_page_is_current_and_every_preset_is_documented():
     assert (TESTS.parent / "docs/settings.md").read_text() == settings_reference.page()
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for group in GROUPS for name in presets(group) if not re.search(f"[`=]{name}`", manual)] == []
-
-
-def test_the_gpu_checks_logic_at_a_tiny_size():
-    report = gpu_check.check(tiny=True)
-    assert report["SdpaLayout"]["ok"] and report["learning"]["ok"] and report["padded"]["tokens_per_second"] > 0

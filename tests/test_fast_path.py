@@ -1,14 +1,20 @@
 """The packed pass against a stock model's plain one."""
 
+import inspect
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from grpo_cli.doctor.measuring import peak_bytes
 from grpo_cli.policy import attention, head, linear, self_check
-from grpo_cli.policy.packing import micro_batches, pack
+from grpo_cli.policy.memory import to_host
+from grpo_cli.policy.packing import micro_batches, pack, padded_batches
 from grpo_cli.records import Span
 from grpo_cli.training import estimate as estimating
 from grpo_cli.training.learner import Learner, _Tally
@@ -75,7 +81,7 @@ def check_against_separate_models(tiny, folder, algo, *overrides, beta=None, lim
             c.logprobs = (tables(group.prompt_ids, c.ids)["old"] + 0.03).tolist()
     expected = dict(zip(("policy", "critic"), plain.losses(algo, rollout, tables, updates, 6, step, beta), strict=True))
     for limit in limits:
-        passes = Passes(policy, CPU, limit)
+        passes = Passes(policy, CPU, limit, plain_tokens=limit)
         plan = estimating.estimate(rollout, step, config, passes)
         ours, metrics = plain.capture_gradients(Learner(config, passes), plan, step)
         for role, role_losses in expected.items():
@@ -108,7 +114,77 @@ def test_critic_and_kl_equal_separate_models(algo, reference, checkpointing, tin
 
 
 def test_the_plain_path_trains_alike(tiny, models):
-    check_against_separate_models(tiny, models["qwen2"], "vapo", "model.fast_path=false", limits=[20])
+    check_against_separate_models(tiny, models["qwen2"], "vapo", "model.fast_path=false", limits=[1, 30, 1000])
+
+
+@pytest.mark.parametrize(("rope", "passes"), [("default", 1), ("dynamic", 3)])
+def test_the_plain_path_pads_responses_into_one_pass_where_that_is_exact(rope, passes, tiny, tmp_path):
+    changes = {
+        "rope_parameters": {"rope_type": rope, "rope_theta": 1e4} | ({"factor": 2.0} if rope != "default" else {})
+    }
+    folder = build_model(tmp_path / rope, "mistral", sliding_window=3, **changes)
+    _, policy = load(tiny, f"model.name={folder}")
+    spans, calls = [Span(0, [1, 2], [3, 4, 5, 6, 7]), Span(0, [1, 2], [8]), Span(1, [9] * 4, [5, 6, 7], start=1)], []
+    policy.decoder.register_forward_pre_hook(lambda *_: calls.append(1))
+    ours = Passes(policy, CPU, 1000, plain_tokens=1000).logprobs("policy", spans[:2] + spans)[2:]
+    calls.clear()
+    together = policy.fixed_logprobs(spans)
+    stock = plain.PlainModel(folder, policy.weights("policy"), 1.0)
+    expected = torch.cat([stock.logprobs(span.prompt_ids, span.ids)[0][span.start :] for span in spans])
+    for found in torch.cat(ours), together:
+        torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
+    assert len(calls) == passes
+
+
+def test_padded_batches_count_their_padding():
+    spans = [Span(0, [0], [0] * length) for length in (3, 10, 4, 9, 30)]
+    assert padded_batches(spans, 20) == [[4], [1, 3], [2, 0]]
+
+
+def test_fixed_logprobs_are_the_updates_own_without_an_entropy(tiny, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * VOCABULARY)
+    (_, policy), spans = load(tiny, "rollout.temperature=0.6"), spans_of(plain.random_rollout(3, "t_ppo"))
+    trained = policy.logprobs(spans)[0]
+    monkeypatch.setattr(torch, "exp", None)
+    assert torch.equal(policy.fixed_logprobs(spans), trained)
+
+
+def test_the_head_frees_each_chunk_before_the_next(monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1 << 18)
+    layer, hidden = torch.nn.Linear(8, 4096).requires_grad_(False), torch.randn(256, 8, requires_grad=True)
+    peak = peak_bytes(lambda: head.chunked_logprobs(hidden, layer, torch.zeros(256).long(), 1.0, True), CPU.device)
+    assert 8 << 18 <= peak <= head.BYTES_PER_LOGIT << 18
+
+
+def test_large_key_biases_widen_the_bfloat16_tolerance_and_a_fault_still_shows(tiny, tmp_path, monkeypatch):
+    folder = build_model(tmp_path / "biased", "qwen2", num_hidden_layers=6)
+    weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name in [name for name in weights if name.endswith("k_proj.bias")]:
+        weights[name] = 300 * torch.randn(weights[name].shape, generator=generator)
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    settings = f"model.name={folder}", "model.dtype=bfloat16"
+    allowed, tolerance = [], self_check.tolerance
+    monkeypatch.setattr(self_check, "tolerance", lambda *given: allowed.append(tolerance(*given)) or allowed[-1])
+    assert load(tiny, *settings)[1].layout is attention.SdpaLayout
+    assert allowed[0].gradient > self_check.TOLERANCE[torch.bfloat16].gradient
+    monkeypatch.setattr("grpo_cli.policy.policy.pack", lambda s: replace(pack(s), positions=[0] * len(pack(s).ids)))
+    assert load(tiny, *settings)[1].layout is None
+
+
+def test_a_step_is_copied_to_the_host_in_one_transfer(tiny):
+    weights = load(tiny)[1].weights("policy")
+    copies = to_host(weights)
+    assert list(copies) == list(weights) and all(torch.equal(copies[name], weights[name]) for name in weights)
+    assert len({copy.untyped_storage().data_ptr() for copy in copies.values()}) == 1
+    next(iter(weights.values())).data += 1
+    assert not torch.equal(*(next(iter(tensors.values())) for tensors in (copies, weights)))
+
+
+@pytest.mark.parametrize(("groups", "ranks"), [(1, 2), (3, 8), (8, 32)])
+def test_ranks_beyond_the_groups_get_work(groups, ranks):
+    spans = [Span(group, [0] * 9, [0] * (5 + n)) for group in range(groups) for n in range(8)]
+    batches = micro_batches(spans, 10_000, ranks)
+    assert len(batches) == ranks and all(batches)
 
 
 def test_checkpointing_really_runs_layers_twice(tiny):
@@ -160,10 +236,13 @@ def test_in_bfloat16_a_kernel_with_a_wrong_backward_pass_is_caught(tiny, monkeyp
 
 def test_the_varlen_layout_gives_its_kernel_the_right_segments(tiny, models, monkeypatch):
     """The kernel runs on CUDA alone, so a loop with its documented meaning stands in. The start-up check tries it."""
+    real = inspect.signature(attention.varlen.varlen_attn)
 
     def kernel(
-        query, key, value, query_offsets, key_offsets, longest_query, longest_key, *, scale, window_size, enable_gqa
+        query, key, value, query_offsets, key_offsets, longest_query, longest_key, *, scale, window_size, **more
     ):
+        real.bind(query, key, value, query_offsets, key_offsets, longest_query, longest_key, **more)
+        enable_gqa = more["enable_gqa"] if "enable_gqa" in real.parameters else True
         assert window_size == (-1, 0) and query_offsets.dtype == torch.int32
         assert (longest_query, longest_key) == (query_offsets.diff().max(), key_offsets.diff().max())
         outputs, query_sizes, key_sizes = [], query_offsets.diff().tolist(), key_offsets.diff().tolist()

@@ -103,6 +103,10 @@ class Tabular:
                 centre = (table["lp"].detach() + old) / 2
                 c.logprobs = (centre + column(lambda: draw.choice([0.0, 0.1, -0.1, -0.8]))).tolist()
 
+    @torch.no_grad()
+    def fixed_logprobs(self, spans):
+        return self.logprobs(spans)[0]
+
     def weights(self, role):
         names = ("values",) if role == "critic" else ("lp", "entropy")
         return {(key, name): table[name] for key, table in self.tables.items() for name in names}

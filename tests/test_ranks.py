@@ -1,13 +1,19 @@
 """Two gloo ranks, through the real torchrun."""
 
+import argparse
 import json
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
 
+from grpo_cli.cli.launch import _cause
+from grpo_cli.cli.outcome import failure
+from grpo_cli.errors import Interrupted, PeerFailed
+from grpo_cli.ranks import torchrun_options
 from support import processes
 from support.plain import ALGORITHMS, WITH_CRITIC
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
@@ -61,22 +67,41 @@ def test_a_signal_to_two_ranks_ends_in_75_and_one_rank_resumes(number, tiny, tra
     assert f"Resuming from step {done}" in train("run.dir=run", f"train.steps={done + 1}").ok().err
 
 
-def test_a_rank_that_fails_ends_them_all_with_its_own_error(tiny):
-    Path("own.py").write_text(
-        "import os\n"
-        "calls = []\n"
-        "def objective(tokens):\n"
-        "    calls.append(1)\n"
-        "    assert os.environ['RANK'] == '0' or len(calls) < 3, 'rank one is unwell'\n"
-        "    return tokens.ratio * tokens.advantages\n"
+def test_ranks_that_are_stuck_for_good_still_end_with_the_cause():
+    with started([*TORCHRUN, TESTS / "support/stuck_rank.py"], "log") as launcher:
+        wait_until(Path("run/.failure").exists, launcher)
+        output, _ = launcher.communicate(timeout=20)
+    assert launcher.returncode == 1 and json.loads(output)["error"] == "rank 1: rank one is unwell"
+    assert json.loads(Path("run/run.json").read_text())["status"] == "failed"
+
+
+def test_an_exit_handler_that_blocks_does_not_keep_a_process():
+    script = (
+        "import atexit, time; from grpo_cli import exiting; exiting.EXIT_SECONDS = 0.1\n"
+        "assert not exiting.finishes_within(0.01, lambda: time.sleep(3600)) and exiting.finishes_within(60, int)\n"
+        "atexit.register(time.sleep, 3600); exiting.leave(75)"
     )
-    options = "algo.objective._target_=own.py:objective", "train.updates=1", "train.steps=9", "run.dir=run"
-    with started([*GRPO, "train", "--config", tiny, *options, "--nproc", "2", "--json"], "log") as launcher:
-        output, _ = launcher.communicate(timeout=200)
-    assert launcher.returncode == 1 and "rank one is unwell" in json.loads(output)["error"]
-    assert Path("run/checkpoints/step-2").exists()
-    stored = json.loads(Path("run/run.json").read_text())
-    assert stored["status"] == "failed" and "rank one is unwell" in stored["error"]
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 75
+
+
+def test_the_launcher_reports_the_cause_and_not_its_effects():
+    def report(error, is_effect=False):
+        return {"result": failure(error), "is_effect": is_effect}
+
+    stopped, broken = report(Interrupted("stopped")), report(RuntimeError("[gloo] connection closed"))
+    effect, crash = report(PeerFailed("rank 2: division by zero"), is_effect=True), report(ZeroDivisionError())
+    assert _cause([effect, broken, crash, stopped], 4) == crash["result"]
+    assert _cause([effect], 2) == effect["result"]
+    assert _cause([broken, stopped], 2) == stopped["result"]
+    assert _cause([stopped], 2) is None
+
+
+def test_torchrun_is_given_only_options_that_it_has(monkeypatch):
+    from torch.distributed import run
+
+    assert run.parse_args([*torchrun_options(2), "script.py"]).shutdown_timeout == 120
+    monkeypatch.setattr(run, "get_args_parser", argparse.ArgumentParser)
+    assert not any("shutdown" in option for option in torchrun_options(2))
 
 
 def test_a_signal_stops_a_sweep_and_a_failed_job_does_not(tiny):

@@ -4,12 +4,14 @@ import json
 import re
 import shlex
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 from grpo_cli.config.compose import compose
+from grpo_cli.tracking import wandb_log
 from grpo_cli.tracking.health import symptoms
 from grpo_cli.tracking.metrics import GAP
 from support import processes
@@ -95,6 +97,45 @@ def test_wandb_is_one_run_across_resumes_and_never_asks_to_log_in(train, monkeyp
     assert repr(read_jsonl("run/metrics.jsonl")[2]["grad_norm"]).encode() in stored
     [table] = Path("run/wandb").glob("offline-run-*/files/media/table/*")
     assert len(json.loads(table.read_text())["data"]) == 32
+
+
+def test_wandbs_key_is_found_for_a_server_that_its_settings_file_names(monkeypatch, wandb_home):
+    monkeypatch.delenv("WANDB_BASE_URL", raising=False)
+    Path(".netrc").write_text(f"machine 127.0.0.1:9 login user password {'k' * 40}")
+    Path(".netrc").chmod(0o600)
+    assert not wandb_log._has_key()
+    Path("settings").write_text("[default]\nbase_url = http://127.0.0.1:9\n")
+    assert wandb_log._has_key()
+
+
+def test_a_finished_run_waits_for_wandbs_upload_and_a_failed_one_does_not(train, monkeypatch, wandb_home):
+    import wandb
+
+    limits, link, finish = [], threading.Event(), wandb.Run.finish
+
+    def slow_finish(run, exit_code):
+        limits.append(run.settings.finish_timeout)
+        link.wait(60 if exit_code else 0.3)
+        finish(run, exit_code=exit_code)
+
+    monkeypatch.setattr(wandb.Run, "finish", slow_finish)
+    monkeypatch.setattr("grpo_cli.exiting.EXIT_SECONDS", 0.1)
+    assert "wandb" not in train("logger=wandb").ok().err and limits[0] >= 600
+    monkeypatch.setattr("grpo_cli.training.learner.GAP_LIMIT", -1)
+    threads = set(threading.enumerate())
+    train("logger=wandb").refused("`wandb sync` uploads the rest", code=1)
+    link.set()
+    for thread in set(threading.enumerate()) - threads:
+        if "call" in thread.name:
+            thread.join(60)
+
+
+def test_a_run_without_matplotlib_ends_well_without_its_report(train, monkeypatch):
+    for name in [name for name in sys.modules if name.endswith(("tracking.report", "tracking.charts"))]:
+        monkeypatch.delitem(sys.modules, name)
+    for name in ["matplotlib", *(name for name in sys.modules if name.startswith("matplotlib."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert "There is no report" in train("logger.report=true").ok().err
 
 
 def test_a_wandb_failure_never_stops_training(train, monkeypatch, wandb_home):

@@ -3,11 +3,11 @@ import torch
 
 from grpo_cli.config.compose import compose
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.policy.model_info import GIB, Footprint
+from grpo_cli.jobs.memory import engine_for
 from grpo_cli.sampling import engines
+from grpo_cli.sampling.cards import named_card
 from grpo_cli.sampling.embedded import EmbeddedSampler, pick_tokens
 from grpo_cli.sampling.protocol import Decoding, Request
-from grpo_cli.sampling.vllm_local import engine_dtype, plan_memory
 from grpo_cli.sampling.vllm_terms import served_rank
 from support.plain import PlainModel
 from support.tiny import NO_TEXT, STOPS, load
@@ -77,28 +77,15 @@ def test_an_engine_that_ignores_the_adapter_is_caught(tiny):
 
 
 def test_auto_on_cuda_says_what_to_install(monkeypatch):
-    config = compose()
-    assert engines.engine_name(config, torch.device("cpu")) == "transformers"
-    assert engines.engine_name(config, torch.device("cuda")) == "vllm"
+    assert [engine_for(compose(), card) for card in (None, named_card("t4"))] == ["transformers", "vllm"]
+    monkeypatch.setenv("CC", "no-such-compiler")
+    engines.check_installed("vllm", on_gpu=False)
+    with pytest.raises(UsageError, match="Install gcc"):
+        engines.check_installed("vllm", on_gpu=True)
     monkeypatch.setattr(engines.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"\[vllm\]"):
-        engines.engine_name(config, torch.device("cuda"))
+        engines.check_installed("vllm", on_gpu=True)
 
 
-def test_vllm_sleeps_only_when_both_do_not_fit():
-    sizes, settings = Footprint(15 * GIB, GIB, 8 * GIB, 56 << 10, 1024), compose().sampler.vllm
-    roomy, tight = (plan_memory(free * GIB, sizes, 1536, 256, settings) for free in (64, 30))
-    assert (roomy.sleep, roomy.cache) == (False, 256 * 1536 * (56 << 10))
-    assert (tight.sleep, tight.cache) == (True, 12 * GIB)
-    with pytest.raises(UsageError, match="no cache"):
-        plan_memory(18 * GIB + 1, sizes, 1536, 256, settings)
-    with pytest.raises(UsageError, match="copy of the weights"):
-        plan_memory(17 * GIB, sizes, 1536, 256, settings)
+def test_a_rank_is_rounded_up_to_one_that_vllm_serves():
     assert [served_rank(rank) for rank in (1, 4, 32, 300)] == [1, 8, 32, 320]
-
-
-@pytest.mark.parametrize(("has_bfloat16", "expected"), [(True, "bfloat16"), (False, "float16")])
-def test_vllm_on_cuda_never_gets_float32(has_bfloat16, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda _: has_bfloat16)
-    assert engine_dtype(torch.float32, torch.device("cuda")) == expected
-    assert engine_dtype(torch.float32, torch.device("cpu")) == "float32"

@@ -3,11 +3,12 @@
 import json
 import os
 import sys
+from pathlib import Path
 from statistics import fmean
 
 from grpo_cli.tracking.metrics import GAP
 from support import processes
-from support.processes import GRPO, TESTS
+from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
 from support.tiny import read_jsonl
 
 ENGINE = "sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.1"
@@ -33,3 +34,35 @@ def test_two_ranks_each_with_an_engine_carry_t_ppo_windows(tiny):
     assert json.loads(processes.run([*GRPO, "train", "--config", tiny, *ENGINE, *options]).stdout)["steps"] == 4
     assert all(row["completions/carried"] > 0 and row[GAP] < 1e-4 for row in read_jsonl("run/metrics.jsonl"))
     assert any(len(row["completion_ids"]) > 4 for row in read_jsonl("run/samples/step-3.jsonl"))
+
+
+BLOCKED_SHUTDOWN = """
+import os, time
+from pathlib import Path
+
+calls = []
+
+def objective(tokens):
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    # As under NCCL when the other ranks do not come. vLLM's exit handler has bound the first, and calls the second.
+    EngineCore.shutdown = UniProcExecutor.shutdown = lambda self: time.sleep(3600)
+    calls.append(1)
+    assert os.environ["RANK"] == "0" or len(calls) < 3, "rank one is unwell"
+    return tokens.ratio * tokens.advantages
+"""
+
+
+def test_a_rank_that_fails_ends_them_all_though_the_engines_shutdown_never_returns(tiny):
+    Path("own.py").write_text(BLOCKED_SHUTDOWN)
+    options = "algo.objective._target_=own.py:objective", "train.updates=1", "train.steps=9", "run.dir=run"
+    with started([*GRPO, "train", "--config", tiny, *ENGINE, *options, "--nproc", "2", "--json"], "log") as launcher:
+        wait_until(lambda: steps_done("run") >= 2, launcher)
+        members = family(launcher)
+        output, _ = launcher.communicate(timeout=25)
+    assert launcher.returncode == 1 and "rank one is unwell" in json.loads(output)["error"]
+    wait_until(lambda: all(map(is_gone, members)), seconds=5)
+    assert Path("run/checkpoints/step-2").exists()
+    stored = json.loads(Path("run/run.json").read_text())
+    assert stored["status"] == "failed" and "rank one is unwell" in stored["error"]

@@ -7,15 +7,16 @@ import pytest
 import torch
 
 from grpo_cli.errors import RunError
-from grpo_cli.policy.model_info import footprint, read_model_info
+from grpo_cli.jobs.memory import Demand, plan_for
+from grpo_cli.policy.model_info import read_model_info
 from grpo_cli.sampling.protocol import Decoding, Request
 from grpo_cli.sampling.vllm_local import VllmSampler
 from support.plain import PlainModel
 from support.tiny import CPU, NO_TEXT, STOPS, load
 
-config, policy = load(Path(sys.argv[1]), "sampler.vllm.sleep=true", "sampler.vllm.max_num_seqs=32")
+config, policy = load(Path(sys.argv[1]), "sampler=vllm", "sampler.vllm.sleep=true", "sampler.vllm.max_num_seqs=32")
 info = read_model_info(config.model.name)
-sampler = VllmSampler(config, info, footprint(info, config, CPU.device), policy, CPU)
+sampler = VllmSampler(config, info, plan_for("train", config, info, Demand(10, 10), None), policy, CPU)
 block = sampler.engine.vllm_config.cache_config.block_size
 prompt = [n % 250 for n in range(2 * block + 20)] + [NO_TEXT]
 base_weights = {name: p.clone() for name, p in policy.base.named_parameters() if "lora_" not in name}
@@ -39,6 +40,7 @@ for version in range(3):
 for version in range(100):
     sampler.publish(version)
 assert len(sampler.engine.list_loras()) == len(list(Path(sampler.scratch.name).iterdir())) == 1
+assert min(sampler.engine.list_loras()) > sampler.engine.vllm_config.lora_config.max_loras + 103
 assert all(torch.equal(p, base_weights[name]) for name, p in policy.base.named_parameters() if name in base_weights)
 sampler.engine.step = lambda: 1 / 0
 with pytest.raises(RunError, match="vLLM failed while sampling"):

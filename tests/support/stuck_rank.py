@@ -1,0 +1,31 @@
+"""Under torchrun: rank 1 fails and then blocks in its cleanup, while rank 0 is in a call that no signal can end."""
+
+import signal
+import time
+from pathlib import Path
+
+from grpo_cli import exiting
+from grpo_cli.cli.outcome import respond
+from grpo_cli.errors import RunError
+from grpo_cli.jobs.failures import ending_together
+from grpo_cli.ranks import join_ranks
+from grpo_cli.tracking.run_folder import RunFolder
+
+exiting.EXIT_SECONDS = 1
+
+
+def work():
+    with join_ranks() as ranks:
+        try:
+            with ending_together(RunFolder(Path("run")), ranks):
+                if ranks.is_main:
+                    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                    ranks.gather(None)
+                    time.sleep(3600)
+                ranks.gather(None)
+                raise RunError("rank one is unwell")
+        finally:
+            time.sleep(3600)
+
+
+exiting.leave(respond("train", work, as_json=True))
