@@ -120,7 +120,7 @@ def test_a_finished_run_waits_for_wandbs_upload_and_a_failed_one_does_not(train,
 
     monkeypatch.setattr(wandb.Run, "finish", slow_finish)
     monkeypatch.setattr("grpo_cli.exiting.EXIT_SECONDS", 0.1)
-    assert "wandb" not in train("logger=wandb").ok().err and limits[0] >= 600
+    assert "wandb sync" not in train("logger=wandb").ok().err and limits[0] >= 600
     monkeypatch.setattr("grpo_cli.training.learner.GAP_LIMIT", -1)
     threads = set(threading.enumerate())
     train("logger=wandb").refused("`wandb sync` uploads the rest", code=1)

@@ -1,7 +1,7 @@
 """Test-only vLLM plugin: plain-torch stand-ins for the C++ CPU kernels that the official (CUDA) wheel lacks.
 
 Active only with VLLM_TARGET_DEVICE=cpu. Dense causal decoders only. Scheduler, paged KV cache, prefix cache,
-LoRA, sampler and server remain vLLM's own code.
+the handling of adapters, sampler and server remain vLLM's own code.
 """
 
 import os
@@ -53,10 +53,28 @@ def attention(
         output[a:b] = out[0].transpose(0, 1)
 
 
+def lora_product(inputs, weights, slots):
+    """Each row times the matrix in its adapter's slot, or 0 without one. vLLM's own copies it for every row."""
+    result = inputs.new_zeros(len(inputs), weights.shape[-2])
+    for slot, weight in enumerate(weights):
+        result += F.linear(inputs, weight.flatten(0, -2).to(inputs.dtype)) * (slots == slot)[:, None]
+    return result
+
+
+def lora_shrink(inputs, weights, output, slots, scaling=1.0):
+    output[:, : weights.shape[-2]] = scaling * lora_product(inputs.to(output.dtype), weights, slots)
+
+
+def lora_expand(inputs, weights, output, slots, offset, size, add_inputs=True):
+    assert add_inputs
+    output[:, offset : offset + size] += lora_product(inputs.to(output.dtype), weights, slots)
+
+
 def register():
     if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
         return
     from vllm import _custom_ops as ops
+    from vllm.lora.ops import torch_ops
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
 
@@ -66,5 +84,7 @@ def register():
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = attention
+    for module in torch_ops, torch_ops.lora_ops:
+        module.bgmv_shrink, module.bgmv_expand_slice = lora_shrink, lora_expand
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     TopKTopPSampler.forward_cpu = TopKTopPSampler.forward_native
