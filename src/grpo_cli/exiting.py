@@ -15,6 +15,7 @@ from typing import NoReturn
 EXIT_SECONDS = 10  # for a process that has failed or was stopped
 CLEAN_EXIT_SECONDS = 120  # for one whose work is done
 
+_skips_exit_handlers = threading.Event()
 _reporters: list[Callable[[BaseException], int]] = []
 
 
@@ -68,9 +69,14 @@ def deadline(seconds: float, error: BaseException) -> Iterator[None]:
         timer.cancel()
 
 
+def skip_exit_handlers() -> None:
+    """Makes `leave` end the process at once, since a library's exit handler is known to be unsafe."""
+    _skips_exit_handlers.set()
+
+
 def leave(code: int) -> NoReturn:
     """Ends the process once its result is reported. A rank that has failed runs no exit handlers."""
-    if code and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if _skips_exit_handlers.is_set() or (code and int(os.environ.get("WORLD_SIZE", 1)) > 1):
         _exit_now(code)
     _after(EXIT_SECONDS if code else CLEAN_EXIT_SECONDS, lambda: _exit_now(code))
     sys.exit(code)

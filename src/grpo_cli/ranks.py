@@ -16,7 +16,6 @@ from grpo_cli.signals import STOP_SIGNALS
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=2)  # a rank may wait for another's whole rollout; a dead peer is noticed at once
-_FIRST_CONTACT_SECONDS = 180
 _SAVE_SECONDS = 120  # before torchrun kills a rank that it has asked to stop
 NCCL_ADVICE = (
     "Run with NCCL_DEBUG=INFO to see why. The usual causes are a small /dev/shm (Docker's --shm-size), "
@@ -106,7 +105,7 @@ def choose_device() -> torch.device:
 
 
 @contextmanager
-def join_ranks(on_cpu: bool = False) -> Iterator[Ranks]:
+def join_ranks(on_cpu: bool = False, first_contact_seconds: int = 180) -> Iterator[Ranks]:
     """Joins the ranks that torchrun started. `on_cpu` is for work that leaves this machine's GPUs alone."""
     device = torch.device("cpu") if on_cpu else choose_device()
     # Read from the environment: vLLM initialises torch.distributed even for one process.
@@ -116,18 +115,18 @@ def join_ranks(on_cpu: bool = False) -> Iterator[Ranks]:
         return
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     ranks = Ranks(device, dist.get_rank(), size).with_own_channel()
-    _first_all_reduce(ranks)
+    _first_all_reduce(ranks, first_contact_seconds)
     yield ranks
     # Not after an error: a peer may be inside a collective, and only this process's exit frees it.
     if dist.is_initialized():
         exiting.finishes_within(exiting.EXIT_SECONDS, dist.destroy_process_group)
 
 
-def _first_all_reduce(ranks: Ranks) -> None:
+def _first_all_reduce(ranks: Ranks, seconds: int) -> None:
     """NCCL connects at its first call. Made now, it shows a fault at once, and the memory plan sees its buffers."""
-    silence = RunError(f"The ranks' first all-reduce did not end within {_FIRST_CONTACT_SECONDS} s.\n{NCCL_ADVICE}")
+    silence = RunError(f"The ranks' first all-reduce did not end within {seconds} s.\n{NCCL_ADVICE}")
     ones = torch.ones(1 << 20, device=ranks.device)
-    with exiting.deadline(_FIRST_CONTACT_SECONDS, silence):
+    with exiting.deadline(seconds, silence):
         try:
             dist.all_reduce(ones)
             is_right = bool((ones == ranks.size).all())

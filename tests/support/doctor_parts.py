@@ -23,7 +23,7 @@ def crashes():
 
 
 def hangs():
-    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
     with open("child.pid", "w") as file:
         file.write(str(child.pid))
     time.sleep(600)

@@ -34,6 +34,8 @@ class Bench:
         self.is_tiny = tiny or self.card is None
         self.size = TINY if self.is_tiny else FULL
         self.prompts, self.prompt_tokens, self.response_limit = (4, 12, 32) if self.is_tiny else (32, 104, 512)
+        # In an update. A card without bfloat16 multiplies some thirty times slower, and must end in time too.
+        self.update_groups = 8 if self.card is None or self.card.has_bfloat16 else 2
 
     @cached_property
     def settings(self) -> list[str]:

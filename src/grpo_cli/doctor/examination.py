@@ -16,6 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from grpo_cli import nvidia
 from grpo_cli.doctor import machine, parts
 from grpo_cli.doctor.findings import REPORT_IT, Finding
@@ -129,10 +131,15 @@ class _Runner:
         if self.process is None:
             return
         process, self.process = self.process, None
+        # torchrun gives each rank a session of its own, so a signal to the process group would miss them.
+        family = psutil.Process(process.pid).children(recursive=True)
         with contextlib.suppress(subprocess.TimeoutExpired, BrokenPipeError):
             process.communicate(timeout=2)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver cannot be killed
             process.wait(timeout=2)
         self.replies.close()

@@ -55,11 +55,13 @@ def check_driver(driver: nvidia.Driver) -> Finding:
     if not driver.has_card:
         advice = "If there should be one: in Docker add --gpus all, under Slurm --gpus=1, or else install the driver."
         return Finding("warning", "There is no NVIDIA GPU, so runs train on the CPU.", advice)
-    status: Status = "warning" if nvidia.cards_are_hidden() else "failed"
-    cuda = _cuda_of_torch()
-    if driver.fault or (cuda and driver.is_too_old_for(cuda)):
-        summary = driver.fault or f"Driver {driver.version} is too old."
-        return Finding(status, summary, nvidia.why_cuda_is_unavailable(driver, cuda or "13.0"))
+    cuda = _cuda_of_torch() or "13.0"
+    if driver.fault:
+        status: Status = "warning" if nvidia.cards_are_hidden() else "failed"
+        return Finding(status, driver.fault, nvidia.why_cuda_is_unavailable(driver, cuda))
+    if driver.is_too_old_for(cuda):  # cuda-compat may make up for it, which only the check of CUDA can tell
+        summary = f"Driver {driver.version} is too old, unless the check of CUDA passes."
+        return Finding("warning", summary, nvidia.why_cuda_is_unavailable(driver, cuda))
     names = [card.partition(", ")[0] for card in driver.cards]
     cards = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
     return Finding("ok", f"Driver {driver.version}, with {cards}.", figures={"version": driver.version})

@@ -50,7 +50,7 @@ FULL = (
     Part("vllm_sleep", "grpo_cli.doctor.samplers:check_vllm_sleep", 150, _VLLM, "vllm"),
 )
 ON_RANKS = (
-    Part("nccl", "grpo_cli.doctor.several_ranks:check_all_reduce", 75, own_process=True),
+    Part("nccl", "grpo_cli.doctor.several_ranks:check_all_reduce", 100, own_process=True),
     Part("ranks", "grpo_cli.doctor.several_ranks:check_training_on_ranks", 150, after="nccl"),
 )
 

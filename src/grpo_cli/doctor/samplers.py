@@ -116,7 +116,7 @@ def check_vllm_sleep(bench: Bench) -> Finding:
     before = _free_bytes(bench)
     asleep = seconds_of(sampler.rest, bench.device)
     freed = _free_bytes(bench) - before
-    bench.update(bench.ragged_groups(4, bench.response_limit), plan)
+    bench.update(bench.ragged_groups(2, bench.response_limit), plan)
     awake = seconds_of(lambda: sampler.publish(0), bench.device)
     probe = _probe(bench, seed=4)
     weights = plan.footprint.shape.parameters * engine_dtype(bench.policy.dtype, bench.card).itemsize
@@ -147,7 +147,7 @@ def check_vllm_memory(bench: Bench) -> Finding:
     requests = [request for seed in seeds for request in bench.requests(16, seed)]
     phases = (
         lambda: list(bench.vllm.generate(requests, Decoding(1.0))),
-        lambda: bench.update(bench.ragged_groups(bench.prompts // 2, bench.response_limit), plan),
+        lambda: bench.update(bench.ragged_groups(bench.update_groups, bench.response_limit), plan),
     )
     for phase in phases:
         phase()

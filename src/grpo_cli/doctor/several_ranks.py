@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # it imports transformers, which a rank of the all-reduce doe
     from grpo_cli.doctor.bench import Bench
 
 _GRADIENT_NUMBERS = 17_596_416  # of a rank-32 adapter on Qwen2.5-0.5B
+_FIRST_CONTACT_SECONDS = 40  # within the check's own limit, so that a hang gets NCCL's advice
 
 
 def check_all_reduce(bench: "Bench") -> Finding:
@@ -78,7 +79,7 @@ def check_training_on_ranks(bench: "Bench") -> Finding:
 
 
 def _time_all_reduce() -> dict[str, Any]:
-    with join_ranks() as ranks:
+    with join_ranks(first_contact_seconds=_FIRST_CONTACT_SECONDS) as ranks:
         parameter = torch.nn.Parameter(torch.zeros(_GRADIENT_NUMBERS, device=ranks.device))
         parameter.grad = torch.full_like(parameter, ranks.rank + 1)
         ranks.sum_gradients([parameter])

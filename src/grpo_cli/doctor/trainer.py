@@ -57,7 +57,7 @@ def _check_layout(bench: Bench, layout: type[SdpaLayout | VarlenLayout]) -> Find
 
 
 def _update_work(bench: Bench) -> list[Span]:
-    return bench.ragged_groups(8, bench.response_limit)
+    return bench.ragged_groups(bench.update_groups, bench.response_limit)
 
 
 def _speed(bench: Bench, update: Work, work: list[Span]) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _padded_update(policy: Policy, spans: list[Span], rows: int) -> None:
 
 def check_update_memory(bench: Bench) -> Finding:
     plan = bench.plan("sampler=transformers")
-    work = bench.ragged_groups(bench.prompts // 2, bench.response_limit)
+    work = bench.ragged_groups(bench.update_groups, bench.response_limit)
     planned = plan.activations + 4 * plan.footprint.adapter_parameters  # with the gradients
     peak = peak_bytes(lambda: bench.update(work, plan), bench.device)
     return judged(

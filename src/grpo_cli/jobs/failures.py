@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 
 from grpo_cli import exiting, signals
-from grpo_cli.errors import PeerFailed
+from grpo_cli.errors import PeerFailed, RunError
 from grpo_cli.ranks import Ranks
 from grpo_cli.tracking.run_folder import RunFolder
 
@@ -37,11 +37,15 @@ def ending_together(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
             raise
     except BaseException as error:
         is_over.set()
-        if isinstance(error, Exception) and "gloo" not in str(error).lower():
+        note = folder.failure()
+        # After a peer's failure, an error in a collective is its effect. One of our own errors is never that.
+        if isinstance(error, RunError) or (
+            isinstance(error, Exception) and not note and "gloo" not in str(error).lower()
+        ):
             signals.ignore_stops()  # before the note, which brings a SIGTERM
             folder.note_failure(f"rank {ranks.rank}: {error}")
             exiting.abandon_after(exiting.EXIT_SECONDS, error)
-        elif note := folder.failure():
+        elif note:
             signals.ignore_stops()
             exiting.abandon_after(exiting.EXIT_SECONDS, PeerFailed(note))
             raise PeerFailed(note) from None

@@ -95,8 +95,8 @@ def _workload(command: str, config: Config, info: ModelInfo, demand: Demand, ran
 
 def _advice(config: Config, plan: MemoryPlan) -> str:
     if plan.sampler > plan.sampler_in_update + plan.activations:
-        if not plan.sleeps and config.sampler.max_rows:
-            return "Lower sampler.max_rows."
+        if engine_for(config, plan.card) == "transformers":
+            return "Lower sampler.max_rows or rollout.max_new_tokens."
         return "Lower sampler.vllm.kv_cache_gib or rollout.max_new_tokens, or use sampler=vllm_server on another GPU."
     if plan.sampler_in_update == plan.sampler > 0:
         return "Set sampler.vllm.sleep=true."

@@ -140,10 +140,14 @@ class VllmSampler:
     def close(self, failed: bool = False) -> None:
         """vLLM's shutdown destroys the process group, which under NCCL waits for every rank."""
         self.scratch.cleanup()
-        if not failed and not exiting.finishes_within(_SHUTDOWN_SECONDS, self._shut_down):
+        if failed:
+            exiting.skip_exit_handlers()  # one of them is that shutdown
+        elif not exiting.finishes_within(_SHUTDOWN_SECONDS, self._shut_down):
+            exiting.skip_exit_handlers()
             log.warning("vLLM did not shut down within %d s. All results are written.", _SHUTDOWN_SECONDS)
 
     def _shut_down(self) -> None:
         if self.policy.device.type == "cuda":
             torch.cuda.set_device(self.policy.device)  # a new thread starts on the first GPU
+        self._wake()  # or it would free again the memory that sleep has freed
         self.engine.engine_core.shutdown()
