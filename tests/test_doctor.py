@@ -77,7 +77,7 @@ def test_torchs_cuda_is_read_without_importing_it():
 
 def test_the_compiler_must_really_build(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert "Install gcc" in machine.check_compiler(uses_gpu=True).advice
+    assert "CC=no-such-compiler" in machine.check_compiler(uses_gpu=True).advice
     assert [machine.check_compiler(uses_gpu).status for uses_gpu in (True, False)] == ["failed", "warning"]
     monkeypatch.setenv("CC", "false")
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))

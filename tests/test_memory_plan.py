@@ -120,6 +120,7 @@ def test_the_dry_run_plans_for_a_named_card(train):
     assert "Only 4 of 8 ranks" in train(*options, "--card", "24", "--nproc", "8").ok().err
     assert "t4: about" in train(*options, "--card", "t4").ok().out
     train(*options, "--card", "h10").refused("Did you mean h100")
+    train(*options, "--card", "a100").refused("Did you mean a100-40 or a100-80")
     train("--card", "h100").refused("Add --dry-run")
 
 

@@ -104,6 +104,8 @@ def python_header() -> Path:
 
 def missing_build_tools() -> str | None:
     """What vLLM lacks to compile its Triton kernels at start-up, with the way out."""
+    if c_compiler() is None and os.environ.get("CC"):
+        return f"CC={os.environ['CC']} names no program. Install gcc (apt install gcc), and correct or unset CC."
     if c_compiler() is None:
         return "There is no C compiler. Install gcc (apt install gcc), or name one with CC."
     if not python_header().is_file():

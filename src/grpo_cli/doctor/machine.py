@@ -58,7 +58,7 @@ def check_driver(driver: nvidia.Driver) -> Finding:
     cuda = _cuda_of_torch() or "13.0"
     if driver.fault:
         status: Status = "warning" if nvidia.cards_are_hidden() else "failed"
-        return Finding(status, driver.fault, nvidia.why_cuda_is_unavailable(driver, cuda))
+        return Finding(status, "nvidia-smi cannot list the cards.", nvidia.why_cuda_is_unavailable(driver, cuda))
     if driver.is_too_old_for(cuda):  # cuda-compat may make up for it, which only the check of CUDA can tell
         summary = f"Driver {driver.version} is too old, unless the check of CUDA passes."
         return Finding("warning", summary, nvidia.why_cuda_is_unavailable(driver, cuda))

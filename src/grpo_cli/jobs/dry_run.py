@@ -74,5 +74,6 @@ def _batch_sentence(command: str, config: Config, prepared: Prepared, micro_batc
         return f"{sampling}."
     return (
         f"Each of {steps} steps samples {sampling} and takes {config.updates} updates, in passes of up to "
-        f"{micro_batch_tokens} tokens: {steps * rollout.prompts / len(prepared.train):,.2f} epochs without resampling."
+        f"{micro_batch_tokens} tokens or one whole response: "
+        f"{steps * rollout.prompts / len(prepared.train):,.2f} epochs without resampling."
     )

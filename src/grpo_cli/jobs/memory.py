@@ -48,22 +48,24 @@ def plan_for(
     workload = _workload(command, config, info, demand, ranks)
     plan = plan_memory(card, footprint, workload, settings, config.train.micro_batch_tokens)
     if card and not plan.fits:
-        log.warning(
-            "This may run out of memory: it needs about %.1f GiB, and the GPU (%s) has %.1f GiB free. %s",
-            *((plan.peak + card.margin) / GIB, card.name, card.free / GIB, _advice(config, plan)),
-        )
+        log.warning("This may run out of memory. %s %s", _need(plan), _advice(config, plan))
     return plan
 
 
 def describe(plan: MemoryPlan) -> str:
     """The plan for a GPU, in a sentence."""
-    assert plan.card
-    sentence = f"{plan.card.name}: about {plan.peak / GIB:.1f} of its free {plan.card.free / GIB:.1f} GiB are needed."
+    sentence = _need(plan)
     if plan.rows:
         sentence += f" The sampler decodes {plan.rows} responses at once, with {plan.cache / GIB:.1f} GiB of cache."
     if plan.sleeps:
-        sentence += " vLLM sleeps during updates."
+        sentence += " vLLM sleeps during updates, so its memory and the activations are never held together."
     return sentence
+
+
+def _need(plan: MemoryPlan) -> str:
+    assert plan.card
+    need = f"{plan.card.name}: about {plan.peak / GIB:.1f} of its free {plan.card.free / GIB:.1f} GiB are needed"
+    return f"{need}." if plan.fits else f"{need}, and {plan.card.margin / GIB:.1f} more as a margin, which may not fit."
 
 
 def _workload(command: str, config: Config, info: ModelInfo, demand: Demand, ranks: int) -> Workload:

@@ -105,6 +105,8 @@ class Session:
 
 @contextmanager
 def open_session(command: str, config: Config, dry: DryRun | None = None) -> Iterator[Session]:
+    if dry and dry.card:
+        named_card(dry.card)  # a wrong name is refused before the data loads
     with join_ranks(on_cpu=bool(dry and dry.card)) as ranks, Grader(config) as grader, ExitStack() as cleanup:
         path = ranks.on_main(lambda: choose_run_dir(config.run.dir, command))
         yield Session(command, config, ranks, grader, RunFolder(path), cleanup)

@@ -56,8 +56,10 @@ def named_card(name: str, ranks: int = 1) -> Card:
     elif (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:g|gb|gib)?", name.strip().lower())) and 2 <= float(size[1]) < 1000:
         card, gib = f"{size[1]} GB", float(size[1]) * _USABLE_SHARE
     else:
+        sizes = [card for card in CARD_GIB if card.startswith(f"{plain}-")]
+        suggestion = f"Did you mean {' or '.join(sizes)}?" if sizes else nearest(name.lower(), CARD_GIB)
         raise UsageError(
-            f"--card {name} is no card that grpo knows. {nearest(name.lower(), CARD_GIB)}\n"
+            f"--card {name} is no card that grpo knows. {suggestion}\n"
             f"Give its size in GB, as in --card 24, or one of: {', '.join(CARD_GIB)}."
         )
     reserved = _CONTEXT + _NCCL if ranks > 1 else _CONTEXT

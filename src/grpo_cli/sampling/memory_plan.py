@@ -188,7 +188,7 @@ def _check_vllm_fits(
     elsewhere = "sampler=vllm_server on another GPU"
     if beside_engine <= 0:
         raise UsageError(
-            f"vLLM's copy of the weights does not fit beside the trainer's: {_free(card)}, which is "
+            f"vLLM's copy of the weights does not fit beside grpo's own: {_free(card)}, which is "
             f"{-beside_engine / GIB:.1f} GiB too little.\nUse {elsewhere}, sampler=transformers or a smaller model."
         )
     if cache < least:
