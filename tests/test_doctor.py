@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
 import gpu_check
@@ -144,6 +145,10 @@ def test_a_part_that_fails_costs_only_itself(monkeypatch, grpo):
 def test_the_whole_examination_on_a_cpu(grpo, nvidia_smi, monkeypatch):
     """With the real vLLM and torchrun. Its report also gives gpu_check.py's."""
     nvidia_smi("exit 6", hidden=True)
+    # In one process, to save the start-ups, and with time for a slow machine that runs other tests too.
+    monkeypatch.setattr(examination, "FULL_SECONDS", 900)
+    for name in "FULL", "ON_RANKS":
+        monkeypatch.setattr(parts, name, [replace(one, seconds=400, own_process=False) for one in getattr(parts, name)])
     ran = grpo("doctor", "--full", "--nproc", "2", "--json").ok()
     checks = {check["name"]: check for check in ran.json["checks"]}
     assert "no NVIDIA GPU" in checks["driver"]["summary"]

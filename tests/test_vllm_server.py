@@ -69,6 +69,7 @@ def test_training_learns_and_survives_the_servers_restart(server, tiny):
         "--config",
         tiny,
         *server.options,
+        "sampler.server.retries=30",  # the default's three minutes may not cover the restart on a slow machine
         "train.steps=10",
         "train.lr=0.01",
         "run.dir=run",

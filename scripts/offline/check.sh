@@ -31,7 +31,7 @@ END
 "$python" -m grpo_cli.doctor.random_model "$scratch/model"
 "$python" -m grpo_cli train algo=dapo sampler=transformers data=arithmetic "model.name=$scratch/model" \
   "reward=$scratch/reward.py:even_ids" reward.correct=null rollout.prompts=8 rollout.max_new_tokens=32 \
-  train.steps=3 eval.every=0 logger.report=false "run.dir=$scratch/run" --json "$@" >"$results/train.json" || code=$?
+  train.steps=3 eval.every=0 logger.report=false "run.dir=$scratch/run" --json "$@" >"$results/training.json" || code=$?
 if [ -f "$scratch/run/metrics.jsonl" ]; then cp "$scratch/run/metrics.jsonl" "$results"; fi
 echo "The results are in $results" >&2
 exit "$code"
