@@ -16,7 +16,7 @@ _OLDEST_CARD = (7, 5)  # for CUDA 13 and for vLLM
 
 
 def check_cuda() -> Finding:
-    figures = {"torch": torch.__version__, "cuda": torch.version.cuda}
+    figures: dict[str, object] = {"torch": torch.__version__, "cuda": torch.version.cuda}
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         is_available = torch.cuda.is_available()
