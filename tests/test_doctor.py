@@ -98,8 +98,10 @@ def test_the_compiler_must_really_build(monkeypatch, tmp_path):
     ],
 )
 def test_versions(installed, status, phrase, monkeypatch):
-    real = machine._version
-    monkeypatch.setattr(machine, "_version", lambda name: ({"torch": "2.14.0"} | installed).get(name, real(name)))
+    real = machine.installed_version
+    monkeypatch.setattr(
+        machine, "installed_version", lambda name: ({"torch": "2.14.0"} | installed).get(name, real(name))
+    )
     finding = machine.check_versions(uses_gpu=True)
     assert finding.status == status and phrase in finding.summary
     assert status == "ok" or "pip install" in finding.advice

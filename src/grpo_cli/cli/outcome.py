@@ -14,6 +14,7 @@ from typing import Any
 from grpo_cli import exiting, signals
 from grpo_cli.cli import views
 from grpo_cli.errors import Interrupted, PeerFailed, RunError, UsageError, printable
+from grpo_cli.packages import missing_package
 from grpo_cli.tracking import files
 from grpo_cli.tracking.console import start_logging
 
@@ -27,9 +28,9 @@ RESULTS_FOLDER = "GRPO_RANK_RESULTS"
 def failure(error: BaseException) -> Result:
     if isinstance(error, Interrupted):
         return {"status": "interrupted", "error": str(error), "exit_code": error.exit_code}
-    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+    if package := missing_package(error):
         error = UsageError(
-            f"This needs the package {error.name}, which is not installed.\n"
+            f"This needs the package {package}, which is not installed.\n"
             "Run pip install -c constraints.txt . in the checkout. `grpo doctor` lists what is missing."
         )
     if isinstance(error, RunError):

@@ -24,8 +24,16 @@ def render(command: str, result: dict[str, Any]) -> str:
         return "\n".join(_plan(result))
     if result.get("status") not in ("finished", "below_min_accuracy"):
         return ""
-    views = {"train": _train, "rollout": _rollout, "eval": _eval, "export": _export, "report": _report, "fetch": _fetch}
-    return "\n".join((views | {"doctor": _doctor})[command](result))
+    views = {
+        "train": _train,
+        "rollout": _rollout,
+        "eval": _eval,
+        "export": _export,
+        "report": _report,
+        "fetch": _fetch,
+        "doctor": _doctor,
+    }
+    return "\n".join(views[command](result))
 
 
 def _table(rows: list[list[str]]) -> Lines:

@@ -367,6 +367,11 @@ class Config(Section):
         return self.train.updates or min(self.algo.default_updates, self.rollout.prompts)
 
     @property
+    def has_reference_adapter(self) -> bool:
+        """Whether the KL's reference needs an adapter of its own. Otherwise it is the base with the adapter off."""
+        return bool(self.algo.kl.beta and (self.model.adapter or self.algo.kl.refresh_every))
+
+    @property
     def holds_out(self) -> bool:
         """Whether a new run keeps part of data.train for evaluation."""
         return self.eval.every > 0 and self.data.eval is None

@@ -106,10 +106,10 @@ def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
 
 def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, None], settings: Data) -> None:
     seen, mangled = set(), []
-    answered: set[int] = set()  # rows with a prompt and an answer, whose repeats are therefore duplicates
+    incomplete: set[int] = set()  # rows without a prompt or an answer, whose repeats need not be duplicates
     for number, row in rows:
         if isinstance(row, Repeat):
-            if row.first in answered:
+            if row.first not in incomplete:
                 loaded.leave_out("duplicate", number)
                 continue
             row = row.read()
@@ -123,8 +123,8 @@ def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, 
             mangled.append(number)
         # Without an answer, other columns may be what sets two rows apart.
         identity = hash(content if problem.answer is not None else repr(row))
-        if problem.prompt and problem.answer is not None:
-            answered.add(number)
+        if not problem.prompt or problem.answer is None:
+            incomplete.add(number)
         if not problem.prompt:
             loaded.leave_out("empty_prompt", number)
         elif identity in seen and settings.duplicates == "drop":

@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 
 from grpo_cli import nvidia
 from grpo_cli.doctor.findings import Finding, Status
+from grpo_cli.packages import installed_version
 
 _SHARED_MEMORY, _ENOUGH_SHARED_MEMORY = Path("/dev/shm"), 1 << 30
 _TESTED_PYTHONS = ((3, 11), (3, 12), (3, 13))
@@ -42,7 +43,7 @@ def describe_machine(driver: nvidia.Driver) -> dict[str, Any]:
         "cpus": os.cpu_count(),
         "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1),
         "cards": list(driver.cards),
-        "packages": {name: _version(name) for name in sorted(names)},
+        "packages": {name: installed_version(name) for name in sorted(names)},
         "environment": {
             name: value
             for name, value in sorted(os.environ.items())
@@ -81,7 +82,7 @@ def check_versions(uses_gpu: bool) -> Finding:
     shared = {requirement.name for requirement in ours} | {"setuptools"}
     faults, remarks = [], []
     for asker, requirement in [("grpo", r) for r in ours] + [("vLLM", r) for r in _requirements("vllm")]:
-        name, version = requirement.name, _version(requirement.name)
+        name, version = requirement.name, installed_version(requirement.name)
         if name not in shared:
             continue
         if version is None and name not in _NEEDED_FOR:
@@ -98,19 +99,16 @@ def check_versions(uses_gpu: bool) -> Finding:
         extra = "[vllm]" if uses_gpu else ""
         advice = f'For the tested versions, run pip install -c constraints.txt ".{extra}" in the checkout.'
         return Finding("failed" if faults else "warning", "; ".join(dict.fromkeys(faults + remarks)) + ".", advice)
-    shown = [f"{name} {_version(name)}" for name in ("torch", "transformers", "peft", "vllm") if _version(name)]
+    shown = [
+        f"{name} {installed_version(name)}"
+        for name in ("torch", "transformers", "peft", "vllm")
+        if installed_version(name)
+    ]
     return Finding("ok", f"Python {platform.python_version()}, {', '.join(shown)}.")
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _requirements(package: str, extra: str = "") -> list[Requirement]:
-    every = map(Requirement, (metadata.requires(package) or []) if _version(package) else [])
+    every = map(Requirement, (metadata.requires(package) or []) if installed_version(package) else [])
     return [needed for needed in every if needed.marker is None or needed.marker.evaluate({"extra": extra})]
 
 

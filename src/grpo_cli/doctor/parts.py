@@ -17,6 +17,7 @@ from typing import Any
 
 from grpo_cli.doctor.findings import REPORT_IT, Finding
 from grpo_cli.errors import RunError, first_line
+from grpo_cli.packages import missing_package
 from grpo_cli.signals import die_with_parent
 from grpo_cli.tracking.console import start_logging
 
@@ -79,8 +80,8 @@ def _serve(replies: int, scratch: Path, tiny: bool, nproc: int) -> None:
 
 
 def _from_error(error: Exception) -> Finding:
-    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
-        return Finding("skipped", f"It needs {error.name}, which is not installed.")
+    if package := missing_package(error):
+        return Finding("skipped", f"It needs {package}, which is not installed.")
     summary = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {first_line(error)}"
     if "out of memory" in summary.lower():
         return Finding("failed", summary, "See in nvidia-smi whether another process holds the card's memory.")

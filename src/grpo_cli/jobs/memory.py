@@ -33,13 +33,12 @@ def plan_for(
     command: str, config: Config, info: ModelInfo, demand: Demand, card: Card | None, ranks: int = 1
 ) -> MemoryPlan:
     trains, algo = command == "train", config.algo
-    has_reference = algo.kl.beta and (config.model.adapter or algo.kl.refresh_every)
     footprint = Footprint(
         Shape.of(info.config),
         base_dtype(config, has_bfloat16=bool(card and card.has_bfloat16)),
         config.model.lora.rank,
         trained_adapters=(2 if algo.has_critic else 1) if trains else 0,
-        frozen_adapters=1 if has_reference or not trains else 0,
+        frozen_adapters=1 if config.has_reference_adapter or not trains else 0,
         checkpointing=config.train.activation_checkpointing,
         packed=config.model.fast_path and not info.misfit,
         shards=ranks if trains and config.train.fsdp else 1,

@@ -49,8 +49,8 @@ def load_policy(config: Config, info: ModelInfo, ranks: Ranks, training: bool = 
 def _add_adapters(base: Any, config: Config, training: bool) -> Any:
     algo = config.algo
     roles: list[Role] = ["policy"]
-    if training and algo.kl.beta and (config.model.adapter or algo.kl.refresh_every):
-        roles.append("reference")  # otherwise the reference is the base with the adapter off
+    if training and config.has_reference_adapter:
+        roles.append("reference")
     if training and algo.has_critic:
         roles.append("critic")
     lora = lora_config(config.model)

@@ -10,7 +10,6 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ import yaml
 
 from grpo_cli.config.keys import Settings, flatten
 from grpo_cli.errors import Interrupted, UsageError
+from grpo_cli.packages import installed_version
 from grpo_cli.records import Group
 from grpo_cli.signals import raise_if_signalled
 from grpo_cli.tracking import files
@@ -149,7 +149,7 @@ class RunFolder:
     @contextmanager
     def running(self, command: str, config_yaml: str, **facts: Any) -> Iterator[None]:
         """Keeps `status` true, however the block ends."""
-        installed = {name: version for name in _PACKAGES if (version := _version(name))}
+        installed = {name: version for name in _PACKAGES if (version := installed_version(name))}
         self.update_info(command=command, status="running", error=None, packages=installed, **facts)
         files.write_text(self.config_file, config_yaml)
         try:
@@ -254,10 +254,3 @@ class RunFolder:
         for step in self.steps_in("checkpoints")[:-keep]:
             if step not in best:  # renamed first, so that a half-removed one never looks whole
                 shutil.rmtree(self.checkpoint(step).rename(self.checkpoint(step).with_name(f".step-{step}.old")))
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
