@@ -1,6 +1,7 @@
 """A run is never lost, and a resumed one is the unbroken one."""
 
 import errno
+import itertools
 import json
 import random
 import shutil
@@ -54,11 +55,17 @@ def test_a_kill_after_any_write_of_a_save_leaves_a_whole_checkpoint(train, tiny)
     options = "train.save_every=1", "train.keep_checkpoints=1"
     train(*options, "run.dir=whole").ok()
     train(*options, "run.dir=start", "train.steps=1").ok()
-    for nth in range(4, 16):
+    saved_steps = []
+    for nth in itertools.count(4):  # until a run outlives its last write
         shutil.copytree("start", run := f"killed-{nth}")
-        assert run_forked(["train", "--config", tiny, *options, f"run.dir={run}"], SYNC, nth) in (-signal.SIGKILL, 0)
-        assert "Resuming" in train(*options, f"run.dir={run}").ok().err or status(run) == "finished"
+        if (code := run_forked(["train", "--config", tiny, *options, f"run.dir={run}"], SYNC, nth)) == 0:
+            break
+        assert code == -signal.SIGKILL and status(run) == "running"
+        saved_steps.append(RunFolder(Path(run)).last_step())
+        assert f"Resuming from step {saved_steps[-1]}" in train(*options, f"run.dir={run}").ok().err
         assert_identical("whole", run, 2)
+    # Kills fell on each of the checkpoint's files before it had its name, and after.
+    assert saved_steps.count(1) >= 7 and saved_steps[-2:] == [2, 2]
 
 
 def test_signals_save_the_last_whole_step(train, tiny):
