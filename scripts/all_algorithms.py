@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from grpo_cli.config.presets import presets
-from grpo_cli.tracking.comparison import StoredRun, compare, pool_runs
-from grpo_cli.tracking.run_folder import RunFolder
+from grpo_cli.reporting.comparison import StoredRun, compare, pool_runs
+from grpo_cli.runs.folder import RunFolder
 
 SEED = 0
 SIZES = {"train.steps": 12, "eval.every": 1000}

@@ -6,11 +6,11 @@ from typing import Any
 from transformers import AutoConfig
 
 from grpo_cli.config.compose import compose
+from grpo_cli.engines.cards import named_card
+from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs.memory import Demand, plan_for
-from grpo_cli.policy.model_info import ModelInfo
-from grpo_cli.sampling.cards import named_card
-from grpo_cli.sampling.memory_plan import MemoryPlan
+from grpo_cli.model.facts import ModelInfo
 
 CARDS = {"t4": "16 GB (T4)", "rtx4090": "24 GB (RTX 4090)", "a100-40": "40 GB (A100)", "h100": "80 GB (H100)"}
 GSM8K = Demand(mean_prompt=105, longest_prompt=256, eval_problems=1319)

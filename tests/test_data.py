@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo_cli.config.compose import compose
-from grpo_cli.data import problems
-from grpo_cli.data.cells import parse_cells
-from grpo_cli.data.problems import fingerprint, load_problems
-from grpo_cli.data.prompts import Prompter
-from grpo_cli.data.splits import Stream, hold_out, subset
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem
+from grpo_cli.tasks.chat import Prompter
+from grpo_cli.tasks.data import problems
+from grpo_cli.tasks.data.cells import parse_cells
+from grpo_cli.tasks.data.problems import fingerprint, load_problems
+from grpo_cli.tasks.data.splits import Stream, hold_out, subset
 from support.tiny import BOS, tokenizer, write_jsonl
 
 DATA = compose(["data.train=unused.csv"]).data
@@ -286,7 +286,7 @@ def test_repeats_in_a_table_are_left_out_as_in_any_other_file(shapes, duplicates
     ]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("grpo_cli.data.sources._BATCH_ROWS", 7)
+        patch.setattr("grpo_cli.tasks.data.sources._BATCH_ROWS", 7)
         table, lines = (load(file, duplicates=duplicates) for file in ("rows.parquet", write_jsonl("rows.jsonl", rows)))
     assert [(p.row, p.columns) for p in table.problems] == [(p.row, p.columns) for p in lines.problems]
     assert (table.left_out, table._examples) == (lines.left_out, lines._examples)

@@ -11,11 +11,11 @@ import psutil
 import pytest
 import torch
 
-from grpo_cli import nvidia
 from grpo_cli.doctor import cuda, examination, machine, parts
 from grpo_cli.doctor.parts import Part
 from grpo_cli.errors import UsageError
-from grpo_cli.ranks import choose_device
+from grpo_cli.system import nvidia
+from grpo_cli.system.ranks import choose_device
 from support.processes import TESTS, is_gone, wait_until
 
 OLD_DRIVER = 'echo "NVIDIA A100-SXM4-40GB, 535.104.05, 40960 MiB, 8.0"'

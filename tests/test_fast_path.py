@@ -12,13 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo_cli.doctor.measuring import peak_bytes
-from grpo_cli.policy import attention, head, linear, self_check
-from grpo_cli.policy.memory import to_host
-from grpo_cli.policy.packing import micro_batches, pack, padded_batches
+from grpo_cli.model.forward import self_check
+from grpo_cli.model.forward.packing import micro_batches, pack, padded_batches
+from grpo_cli.model.kernels import attention, head, linear
+from grpo_cli.model.memory import to_host
 from grpo_cli.records import Span
 from grpo_cli.training import estimate as estimating
 from grpo_cli.training.learner import Learner, _Tally
-from grpo_cli.training.passes import Passes
+from grpo_cli.training.micro_batches import Passes
 from support import plain
 from support.tiny import CPU, VOCABULARY, build_model, load, tokenizer
 
@@ -167,7 +168,7 @@ def test_large_key_biases_widen_the_bfloat16_tolerance_and_a_fault_still_shows(t
     monkeypatch.setattr(self_check, "tolerance", lambda *given: allowed.append(tolerance(*given)) or allowed[-1])
     assert load(tiny, *settings)[1].layout is attention.SdpaLayout
     assert allowed[0].gradient > self_check.TOLERANCE[torch.bfloat16].gradient
-    monkeypatch.setattr("grpo_cli.policy.policy.pack", lambda s: replace(pack(s), positions=[0] * len(pack(s).ids)))
+    monkeypatch.setattr("grpo_cli.model.policy.pack", lambda s: replace(pack(s), positions=[0] * len(pack(s).ids)))
     assert load(tiny, *settings)[1].layout is None
 
 

@@ -18,7 +18,7 @@ from grpo_cli.config.compose import compose
 from grpo_cli.records import Rollout
 from grpo_cli.training.estimate import estimate
 from grpo_cli.training.learner import Learner
-from grpo_cli.training.passes import Passes
+from grpo_cli.training.micro_batches import Passes
 from support import plain
 from support.tiny import CPU
 

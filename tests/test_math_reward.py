@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from grpo_cli.config.compose import compose
 from grpo_cli.records import Completion
 from grpo_cli.rewards import builtin
-from grpo_cli.rewards.equivalence import canonical, equivalent
-from grpo_cli.rewards.extraction import final_answer
 from grpo_cli.rewards.grader import reward_rules
+from grpo_cli.rewards.math.equivalence import canonical, equivalent
+from grpo_cli.rewards.math.extraction import final_answer
 from support.tiny import read_jsonl
 
 CASES_FILE = Path(__file__).parent / "data" / "verifier-cases.jsonl"  # model-labelled, as are the cases below

@@ -9,13 +9,13 @@ from memory_table import CARDS, GSM8K, SHAPES, model_config, plan
 
 from grpo_cli.config.presets import presets
 from grpo_cli.doctor.measuring import peak_bytes
+from grpo_cli.engines.cards import Card, named_card
+from grpo_cli.engines.memory_plan import engine_dtype
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs.memory import Demand
-from grpo_cli.policy.footprint import GIB, Footprint, Shape
+from grpo_cli.model.footprint import GIB, Footprint, Shape
 from grpo_cli.records import Span
-from grpo_cli.sampling.cards import Card, named_card
-from grpo_cli.sampling.memory_plan import engine_dtype
-from grpo_cli.training.passes import Passes
+from grpo_cli.training.micro_batches import Passes
 from support.processes import TESTS
 from support.tiny import CPU, build_model, load, write_jsonl
 

@@ -13,7 +13,7 @@ import pytest
 from grpo_cli.cli.launch import _cause
 from grpo_cli.cli.outcome import failure
 from grpo_cli.errors import Interrupted, PeerFailed
-from grpo_cli.ranks import torchrun_options
+from grpo_cli.system.ranks import torchrun_options
 from support import processes
 from support.plain import ALGORITHMS, WITH_CRITIC
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until

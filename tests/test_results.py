@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from grpo_cli.config.compose import compose
-from grpo_cli.tracking import wandb_log
-from grpo_cli.tracking.health import symptoms
-from grpo_cli.tracking.metrics import GAP
+from grpo_cli.reporting import wandb_log
+from grpo_cli.reporting.health import symptoms
+from grpo_cli.reporting.metrics import GAP
 from support import processes
 from support.tiny import STOPS, read_jsonl, tokenizer, write_jsonl
 
@@ -119,7 +119,7 @@ def test_a_finished_run_waits_for_wandbs_upload_and_a_failed_one_does_not(train,
         finish(run, exit_code=exit_code)
 
     monkeypatch.setattr(wandb.Run, "finish", slow_finish)
-    monkeypatch.setattr("grpo_cli.exiting.EXIT_SECONDS", 0.1)
+    monkeypatch.setattr("grpo_cli.system.exiting.EXIT_SECONDS", 0.1)
     assert "wandb sync" not in train("logger=wandb").ok().err and limits[0] >= 600
     monkeypatch.setattr("grpo_cli.training.learner.GAP_LIMIT", -1)
     threads = set(threading.enumerate())

@@ -11,16 +11,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from grpo_cli.tracking.run_folder import RunFolder, choose_run_dir
+from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.training import checkpoints
 from grpo_cli.training.learner import Learner
 from support.processes import run_forked, steps_done
 from support.runs import assert_identical
 from support.tiny import read_jsonl
 
-SYNC = "grpo_cli.tracking.files.sync"
+SYNC = "grpo_cli.system.files.sync"
 APPLY = "grpo_cli.training.learner:Learner._apply"
-DECODE = "grpo_cli.sampling.embedded:EmbeddedSampler._step"
+DECODE = "grpo_cli.engines.embedded:EmbeddedSampler._step"
 EVALUATE = "grpo_cli.training.loop.evaluate"
 
 

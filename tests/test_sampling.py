@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from grpo_cli.config.compose import compose
+from grpo_cli.engines import checks as engines
+from grpo_cli.engines.cards import named_card
+from grpo_cli.engines.embedded import EmbeddedSampler, pick_tokens
+from grpo_cli.engines.protocol import Decoding, Request
+from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.jobs.memory import engine_for
-from grpo_cli.sampling import engines
-from grpo_cli.sampling.cards import named_card
-from grpo_cli.sampling.embedded import EmbeddedSampler, pick_tokens
-from grpo_cli.sampling.protocol import Decoding, Request
-from grpo_cli.sampling.vllm_terms import served_rank
 from support.plain import PlainModel
 from support.tiny import NO_TEXT, STOPS, load
 

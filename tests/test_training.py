@@ -12,11 +12,11 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from grpo_cli.policy import loading
-from grpo_cli.policy.attention import SdpaLayout
-from grpo_cli.policy.policy import Policy
-from grpo_cli.sampling.embedded import EmbeddedSampler
-from grpo_cli.tracking.metrics import GAP
+from grpo_cli.engines.embedded import EmbeddedSampler
+from grpo_cli.model import loading
+from grpo_cli.model.kernels.attention import SdpaLayout
+from grpo_cli.model.policy import Policy
+from grpo_cli.reporting.metrics import GAP
 from support.tiny import NO_TEXT, read_jsonl, tokenizer
 
 OWN_PARTS = """

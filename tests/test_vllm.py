@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from grpo_cli.tracking.metrics import GAP
+from grpo_cli.reporting.metrics import GAP
 from support import processes
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
 from support.tiny import read_jsonl

@@ -11,7 +11,7 @@ from statistics import fmean
 import pytest
 import requests
 
-from grpo_cli.tracking.metrics import GAP
+from grpo_cli.reporting.metrics import GAP
 from support import processes
 from support.processes import GRPO, started, steps_done, wait_until
 from support.runs import assert_same_step, copies

@@ -16,7 +16,7 @@ import torch
 from measuring import HERE, Measurement, Work, measure, run_ours, write_questions
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from grpo_cli.policy.linear import product
+from grpo_cli.model.kernels.linear import product
 
 TRL = "trl==1.20.0"
 CUDA = torch.cuda.is_available()

@@ -8,10 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from grpo_cli.config.compose import compose
-from grpo_cli.data.splits import Stream
 from grpo_cli.records import Completion, Group, Problem, Score
-from grpo_cli.tracking.metrics import sampled_tokens
-from grpo_cli.training.collectors import Collector
+from grpo_cli.reporting.metrics import sampled_tokens
+from grpo_cli.rollout.rules import Collector
+from grpo_cli.tasks.data.splits import Stream
 
 STEPS, RESPONSE_TOKENS = 200, 100
 

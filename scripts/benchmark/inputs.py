@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 from grpo_cli.config.compose import compose
-from grpo_cli.data.problems import load_problems
 from grpo_cli.records import Completion
 from grpo_cli.rewards.grader import Grader
+from grpo_cli.tasks.data.problems import load_problems
 
 ROWS = 1_000_000
 

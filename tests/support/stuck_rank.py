@@ -4,12 +4,12 @@ import signal
 import time
 from pathlib import Path
 
-from grpo_cli import exiting
 from grpo_cli.cli.outcome import respond
 from grpo_cli.errors import RunError
 from grpo_cli.jobs.failures import ending_together
-from grpo_cli.ranks import join_ranks
-from grpo_cli.tracking.run_folder import RunFolder
+from grpo_cli.runs.folder import RunFolder
+from grpo_cli.system import exiting
+from grpo_cli.system.ranks import join_ranks
 
 exiting.EXIT_SECONDS = 1
 

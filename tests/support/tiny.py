@@ -10,9 +10,9 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 from grpo_cli.config.compose import compose
-from grpo_cli.policy.loading import load_policy
-from grpo_cli.policy.model_info import read_model_info
-from grpo_cli.ranks import Ranks
+from grpo_cli.model.facts import read_model_info
+from grpo_cli.model.loading import load_policy
+from grpo_cli.system.ranks import Ranks
 
 END_OF_TEXT, TURN_START, TURN_END, BOS = range(256, 260)
 STOPS = [END_OF_TEXT, TURN_END]

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from grpo_cli.engines.protocol import Decoding, Request
+from grpo_cli.engines.vllm_local import VllmSampler
 from grpo_cli.errors import RunError
 from grpo_cli.jobs.memory import Demand, plan_for
-from grpo_cli.policy.model_info import read_model_info
-from grpo_cli.sampling.protocol import Decoding, Request
-from grpo_cli.sampling.vllm_local import VllmSampler
+from grpo_cli.model.facts import read_model_info
 from support.plain import PlainModel
 from support.tiny import CPU, NO_TEXT, STOPS, load
 

@@ -11,7 +11,7 @@ from grpo_cli.algorithms import advantages
 from grpo_cli.algorithms.objectives import OBJECTIVES, Objective
 from grpo_cli.config.schema import Algo, Plugin
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.plugins import load_function, user_traceback
+from grpo_cli.system.plugins import load_function, user_traceback
 
 
 def objective(algo: Algo) -> Objective:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from grpo_cli.config.presets import GROUPS, presets
-from grpo_cli.exiting import leave
+from grpo_cli.system.exiting import leave
 
 _PRESETS = "Presets, chosen as GROUP=NAME:\n\n" + "\n\n".join(f"{g}= {', '.join(presets(g))}" for g in GROUPS)
 app = typer.Typer(

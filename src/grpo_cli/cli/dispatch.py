@@ -18,7 +18,7 @@ from grpo_cli.config.layers import Layer, from_file
 from grpo_cli.config.rules import check_evaluation, check_training
 from grpo_cli.config.schema import Config
 from grpo_cli.errors import UsageError
-from grpo_cli.tracking.run_folder import RunFolder, choose_run_dir
+from grpo_cli.runs.folder import RunFolder, choose_run_dir
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype:
 
 
 def report(paths: list[Path], target: Path | None) -> Result:
-    from grpo_cli.tracking.report import write_report
+    from grpo_cli.reporting.report import write_report
 
     def runs_in(path: Path) -> list[Path]:
         inside = [file.parent for file in sorted(path.glob("*/run.json"))]  # a sweep's

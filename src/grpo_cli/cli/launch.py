@@ -13,7 +13,7 @@ from typing import Any
 
 from grpo_cli.cli.outcome import RESULTS_FOLDER, Result, failure
 from grpo_cli.errors import Interrupted, RunError
-from grpo_cli.signals import STOP_SIGNALS, die_with_parent
+from grpo_cli.system.signals import STOP_SIGNALS, die_with_parent
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def on_ranks(arguments: list[str], count: int) -> Result:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from grpo_cli.ranks import torchrun_options
+    from grpo_cli.system.ranks import torchrun_options
 
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     options = torchrun_options(count)

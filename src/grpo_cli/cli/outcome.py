@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from grpo_cli import exiting, signals
 from grpo_cli.cli import views
 from grpo_cli.errors import Interrupted, PeerFailed, RunError, UsageError, printable
-from grpo_cli.packages import missing_package
-from grpo_cli.tracking import files
-from grpo_cli.tracking.console import start_logging
+from grpo_cli.reporting.console import start_logging
+from grpo_cli.system import exiting, files, signals
+from grpo_cli.system.packages import missing_package
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from grpo_cli.errors import shorten
 from grpo_cli.records import prompt_text
-from grpo_cli.tracking import files
-from grpo_cli.tracking.comparison import as_table
-from grpo_cli.tracking.run_folder import RunFolder
+from grpo_cli.reporting.comparison import as_table
+from grpo_cli.runs.folder import RunFolder
+from grpo_cli.system import files
 
 Lines = Iterator[str]
 _SHOWN_GROUPS = 3

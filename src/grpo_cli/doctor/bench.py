@@ -10,17 +10,17 @@ from grpo_cli.config.compose import compose
 from grpo_cli.config.schema import Config
 from grpo_cli.doctor.measuring import best_seconds
 from grpo_cli.doctor.random_model import FULL, TINY, write_model
+from grpo_cli.engines.cards import card_of
+from grpo_cli.engines.memory_plan import MemoryPlan
+from grpo_cli.engines.protocol import Request
+from grpo_cli.engines.vllm_local import VllmSampler
 from grpo_cli.jobs.memory import Demand, plan_for
-from grpo_cli.policy.loading import load_policy
-from grpo_cli.policy.model_info import ModelInfo, read_model_info
-from grpo_cli.policy.policy import Policy
-from grpo_cli.ranks import Ranks, choose_device
+from grpo_cli.model.facts import ModelInfo, read_model_info
+from grpo_cli.model.loading import load_policy
+from grpo_cli.model.policy import Policy
 from grpo_cli.records import Span
-from grpo_cli.sampling.cards import card_of
-from grpo_cli.sampling.memory_plan import MemoryPlan
-from grpo_cli.sampling.protocol import Request
-from grpo_cli.sampling.vllm_local import VllmSampler
-from grpo_cli.training.passes import Passes
+from grpo_cli.system.ranks import Ranks, choose_device
+from grpo_cli.training.micro_batches import Passes
 
 GROUP_SIZE = 8
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from grpo_cli import nvidia
 from grpo_cli.doctor.findings import Finding
 from grpo_cli.errors import first_line
+from grpo_cli.system import nvidia
 
 if TYPE_CHECKING:  # it imports transformers, which the quick checks have no time for
     from grpo_cli.doctor.bench import Bench

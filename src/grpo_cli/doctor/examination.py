@@ -18,10 +18,10 @@ from typing import Any
 
 import psutil
 
-from grpo_cli import nvidia
 from grpo_cli.doctor import machine, parts
 from grpo_cli.doctor.findings import REPORT_IT, Finding
 from grpo_cli.doctor.parts import Part
+from grpo_cli.system import nvidia
 
 Check = dict[str, Any]  # a finding with its name and its seconds, as --json prints it
 QUICK_SECONDS, FULL_SECONDS = 55, 465

@@ -14,9 +14,9 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from grpo_cli import nvidia
 from grpo_cli.doctor.findings import Finding, Status
-from grpo_cli.packages import installed_version
+from grpo_cli.system import nvidia
+from grpo_cli.system.packages import installed_version
 
 _SHARED_MEMORY, _ENOUGH_SHARED_MEMORY = Path("/dev/shm"), 1 << 30
 _TESTED_PYTHONS = ((3, 11), (3, 12), (3, 13))

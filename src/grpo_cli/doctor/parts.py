@@ -17,9 +17,9 @@ from typing import Any
 
 from grpo_cli.doctor.findings import REPORT_IT, Finding
 from grpo_cli.errors import RunError, first_line
-from grpo_cli.packages import missing_package
-from grpo_cli.signals import die_with_parent
-from grpo_cli.tracking.console import start_logging
+from grpo_cli.reporting.console import start_logging
+from grpo_cli.system.packages import missing_package
+from grpo_cli.system.signals import die_with_parent
 
 _MODEL = ("torch", "transformers", "peft")
 _VLLM = (*_MODEL, "vllm")

@@ -9,11 +9,11 @@ import torch
 from grpo_cli.doctor.bench import GROUP_SIZE, Bench
 from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
 from grpo_cli.doctor.measuring import seconds_of
-from grpo_cli.policy.footprint import GIB
-from grpo_cli.sampling.embedded import EmbeddedSampler
-from grpo_cli.sampling.engines import AdapterProbe, probe_adapter
-from grpo_cli.sampling.memory_plan import MemoryPlan, engine_dtype
-from grpo_cli.sampling.protocol import Decoding, Sampler
+from grpo_cli.engines.checks import AdapterProbe, probe_adapter
+from grpo_cli.engines.embedded import EmbeddedSampler
+from grpo_cli.engines.memory_plan import MemoryPlan, engine_dtype
+from grpo_cli.engines.protocol import Decoding, Sampler
+from grpo_cli.model.footprint import GIB
 
 _WITHOUT_VLLM = f"Use sampler=transformers or sampler=vllm_server here. {REPORT_IT}"
 

@@ -17,10 +17,10 @@ import torch.distributed as dist
 from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
 from grpo_cli.doctor.measuring import best_seconds
 from grpo_cli.errors import RunError
-from grpo_cli.exiting import leave, reporting_with
-from grpo_cli.ranks import NCCL_ADVICE, join_ranks, torchrun_options
-from grpo_cli.signals import die_with_parent
-from grpo_cli.tracking import files
+from grpo_cli.system import files
+from grpo_cli.system.exiting import leave, reporting_with
+from grpo_cli.system.ranks import NCCL_ADVICE, join_ranks, torchrun_options
+from grpo_cli.system.signals import die_with_parent
 
 if TYPE_CHECKING:  # it imports transformers, which a rank of the all-reduce does not need
     from grpo_cli.doctor.bench import Bench
@@ -49,7 +49,7 @@ def check_all_reduce(bench: "Bench") -> Finding:
 
 def check_training_on_ranks(bench: "Bench") -> Finding:
     from grpo_cli.doctor.trainer import training_arguments
-    from grpo_cli.tracking.metrics import GAP, GAP_WARNING
+    from grpo_cli.reporting.metrics import GAP, GAP_WARNING
 
     engine = "vllm" if bench.card and importlib.util.find_spec("vllm") else "transformers"
     # Small and eager, so that it starts soon.

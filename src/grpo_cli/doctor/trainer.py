@@ -10,13 +10,13 @@ from grpo_cli.doctor.bench import Bench
 from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
 from grpo_cli.doctor.measuring import Work, best_seconds, largest_operations, peak_bytes
 from grpo_cli.jobs.train import train
-from grpo_cli.policy import self_check
-from grpo_cli.policy.attention import SdpaLayout, VarlenLayout
-from grpo_cli.policy.footprint import GIB
-from grpo_cli.policy.policy import Policy
+from grpo_cli.model.footprint import GIB
+from grpo_cli.model.forward import self_check
+from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
+from grpo_cli.model.policy import Policy
 from grpo_cli.records import Span
-from grpo_cli.tracking.files import read_rows
-from grpo_cli.tracking.metrics import GAP
+from grpo_cli.reporting.metrics import GAP
+from grpo_cli.system.files import read_rows
 
 _REWARD = """
 def low_ids(completion_ids, **_):

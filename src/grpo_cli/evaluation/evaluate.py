@@ -4,10 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from grpo_cli.config.schema import Config
+from grpo_cli.engines.protocol import Decoding
 from grpo_cli.evaluation.summary import summarise
 from grpo_cli.records import Group, Problem
-from grpo_cli.sampling.generator import Generator, Order
-from grpo_cli.sampling.protocol import Decoding
+from grpo_cli.rollout.turn_loop import Generator, Order
 from grpo_cli.seeds import derive_seed
 
 

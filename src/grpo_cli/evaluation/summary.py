@@ -6,11 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from grpo_cli.config.schema import Config
-from grpo_cli.data.problems import fingerprint
 from grpo_cli.evaluation.statistics import Estimate, majority_vote, pass_at_k, share
 from grpo_cli.records import Completion, Group
-from grpo_cli.rewards.equivalence import canonical
-from grpo_cli.rewards.extraction import final_answer
+from grpo_cli.rewards.math.equivalence import canonical
+from grpo_cli.rewards.math.extraction import final_answer
+from grpo_cli.tasks.data.problems import fingerprint
 
 
 def mean(values: Iterable[float | None]) -> float | None:

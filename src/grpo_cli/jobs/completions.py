@@ -7,15 +7,15 @@ from typing import Any
 
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.schema import Config
-from grpo_cli.data.cells import final_gold
-from grpo_cli.data.columns import PROMPT_NAMES
-from grpo_cli.data.problems import fingerprint
-from grpo_cli.data.sources import read_rows
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.summary import summarise
 from grpo_cli.records import Completion, Group, Problem
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.tracking.run_folder import RunFolder, choose_run_dir
+from grpo_cli.runs.folder import RunFolder, choose_run_dir
+from grpo_cli.tasks.data.cells import final_gold
+from grpo_cli.tasks.data.columns import PROMPT_NAMES
+from grpo_cli.tasks.data.problems import fingerprint
+from grpo_cli.tasks.data.sources import read_rows
 
 log = logging.getLogger(__name__)
 

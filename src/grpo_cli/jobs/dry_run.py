@@ -6,10 +6,10 @@ from typing import Any
 from grpo_cli.config.compose import resolved_settings
 from grpo_cli.config.keys import nest
 from grpo_cli.config.schema import Config
+from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.jobs.memory import describe, engine_for
 from grpo_cli.jobs.preflight import Prepared
-from grpo_cli.policy.footprint import GIB
-from grpo_cli.sampling.memory_plan import MemoryPlan
+from grpo_cli.model.footprint import GIB
 
 
 def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -> dict[str, Any]:

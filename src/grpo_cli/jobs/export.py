@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from grpo_cli.config.keys import FREE_TEXT, nest
 from grpo_cli.config.schema import Config
+from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.policy.model_info import read_model_info
-from grpo_cli.sampling.vllm_terms import served_rank
-from grpo_cli.tracking.run_folder import RunFolder
+from grpo_cli.model.facts import read_model_info
+from grpo_cli.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from grpo_cli import exiting, signals
 from grpo_cli.errors import PeerFailed, RunError
-from grpo_cli.ranks import Ranks
-from grpo_cli.tracking.run_folder import RunFolder
+from grpo_cli.runs.folder import RunFolder
+from grpo_cli.system import exiting, signals
+from grpo_cli.system.ranks import Ranks
 
 _POLL_SECONDS = 0.5
 

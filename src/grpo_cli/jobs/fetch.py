@@ -6,8 +6,8 @@ from typing import Any
 from huggingface_hub import constants, list_repo_files, snapshot_download
 
 from grpo_cli.config.schema import Config
-from grpo_cli.data.sources import read_rows
 from grpo_cli.errors import UsageError, first_line
+from grpo_cli.tasks.data.sources import read_rows
 
 
 def fetch(config: Config) -> dict[str, Any]:

@@ -5,11 +5,11 @@ import math
 from dataclasses import dataclass
 
 from grpo_cli.config.schema import Config
-from grpo_cli.policy.footprint import GIB, Footprint, Shape
-from grpo_cli.policy.model_info import ModelInfo, base_dtype
-from grpo_cli.sampling.cards import Card
-from grpo_cli.sampling.memory_plan import MemoryPlan, Workload, plan_memory
-from grpo_cli.training.collectors import MAX_ROUND
+from grpo_cli.engines.cards import Card
+from grpo_cli.engines.memory_plan import MemoryPlan, Workload, plan_memory
+from grpo_cli.model.facts import ModelInfo, base_dtype
+from grpo_cli.model.footprint import GIB, Footprint, Shape
+from grpo_cli.rollout.rules import MAX_ROUND
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from functools import cache, cached_property
 from typing import Any
 
 from grpo_cli.config.schema import Config
-from grpo_cli.data.problems import ProblemSet, fingerprint, load_problems, prompt_key
-from grpo_cli.data.prompts import Prompter
-from grpo_cli.data.splits import hold_out, subset
 from grpo_cli.errors import UsageError
-from grpo_cli.policy.model_info import ModelInfo, read_model_info
+from grpo_cli.model.facts import ModelInfo, read_model_info
 from grpo_cli.records import Completion, Problem, Score, prompt_text
 from grpo_cli.rewards.builtin import NEED_ANSWER, can_be_earned
 from grpo_cli.rewards.grader import Grader
+from grpo_cli.tasks.chat import Prompter
+from grpo_cli.tasks.data.problems import ProblemSet, fingerprint, load_problems, prompt_key
+from grpo_cli.tasks.data.splits import hold_out, subset
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from grpo_cli.config.compose import compose
 from grpo_cli.config.schema import Algo, Config
-from grpo_cli.data.splits import Stream
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.evaluate import evaluate
 from grpo_cli.evaluation.summary import mean, outcome_shares, summarise
@@ -15,9 +14,10 @@ from grpo_cli.jobs.preflight import Prepared, count_overlap, prepare
 from grpo_cli.jobs.session import DryRun, Session, open_session
 from grpo_cli.records import Group
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.sampling.generator import Generator
-from grpo_cli.tracking.run_folder import RunFolder
-from grpo_cli.training.collectors import Collector
+from grpo_cli.rollout.rules import Collector
+from grpo_cli.rollout.turn_loop import Generator
+from grpo_cli.runs.folder import RunFolder
+from grpo_cli.tasks.data.splits import Stream
 from grpo_cli.training.estimate import group_advantages
 
 log = logging.getLogger(__name__)

@@ -11,20 +11,20 @@ import torch
 
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.schema import Config
+from grpo_cli.engines.cards import Card, card_of, named_card
+from grpo_cli.engines.checks import check_adapter_reaches, check_installed, open_sampler
+from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.errors import RunError
 from grpo_cli.jobs.failures import ending_together
 from grpo_cli.jobs.memory import Demand, describe, engine_for, plan_for
 from grpo_cli.jobs.preflight import Prepared
-from grpo_cli.policy.loading import load_policy
-from grpo_cli.ranks import Ranks, join_ranks
+from grpo_cli.model.loading import load_policy
+from grpo_cli.reporting.console import sampling_bar
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.sampling.cards import Card, card_of, named_card
-from grpo_cli.sampling.engines import check_adapter_reaches, check_installed, open_sampler
-from grpo_cli.sampling.generator import Generator
-from grpo_cli.sampling.memory_plan import MemoryPlan
-from grpo_cli.tracking.console import sampling_bar
-from grpo_cli.tracking.run_folder import RunFolder, choose_run_dir
-from grpo_cli.training.passes import Passes
+from grpo_cli.rollout.turn_loop import Generator
+from grpo_cli.runs.folder import RunFolder, choose_run_dir
+from grpo_cli.system.ranks import Ranks, join_ranks
+from grpo_cli.training.micro_batches import Passes
 
 log = logging.getLogger(__name__)
 

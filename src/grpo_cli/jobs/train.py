@@ -6,20 +6,20 @@ from typing import Any
 
 from grpo_cli.algorithms import parts
 from grpo_cli.config.schema import Config
-from grpo_cli.data.splits import Stream
+from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs import dry_run
 from grpo_cli.jobs.preflight import Prepared, prepare
-from grpo_cli.jobs.resuming import check_same_run, code_hashes
 from grpo_cli.jobs.session import DryRun, Session, open_session
-from grpo_cli.sampling.memory_plan import MemoryPlan
-from grpo_cli.tracking.run_folder import RunFolder
+from grpo_cli.rollout.rules import Collector
+from grpo_cli.rollout.scheduler import Rollouts
+from grpo_cli.runs.folder import RunFolder
+from grpo_cli.runs.resuming import check_same_run, code_hashes
+from grpo_cli.tasks.data.splits import Stream
 from grpo_cli.training import checkpoints
-from grpo_cli.training.collectors import Collector
 from grpo_cli.training.learner import Learner
 from grpo_cli.training.loop import Loop
 from grpo_cli.training.recorder import Recorder
-from grpo_cli.training.rollouts import Rollouts
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int) -> N
 
 def _write_report(folder: RunFolder) -> None:
     try:
-        from grpo_cli.tracking.report import write_report
+        from grpo_cli.reporting.report import write_report
 
         write_report([folder], folder.path / "report.html")
     except ModuleNotFoundError as error:

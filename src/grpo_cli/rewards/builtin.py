@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_cli.records import Completion
-from grpo_cli.rewards.equivalence import canonical, equivalent, is_readable, normalise
-from grpo_cli.rewards.extraction import after_reasoning, final_answer
+from grpo_cli.rewards.math.equivalence import canonical, equivalent, is_readable, normalise
+from grpo_cli.rewards.math.extraction import after_reasoning, final_answer
 
 
 @dataclass(frozen=True)

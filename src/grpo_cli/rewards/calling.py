@@ -10,12 +10,12 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from grpo_cli.data.columns import plain_name, structured, value_at
 from grpo_cli.errors import UsageError, shorten
-from grpo_cli.plugins import load_function
 from grpo_cli.records import Completion, Problem
 from grpo_cli.rewards.builtin import BUILT_IN, NEED_ANSWER, Rules, Verdict
-from grpo_cli.rewards.equivalence import symbolic_judge
+from grpo_cli.rewards.math.equivalence import symbolic_judge
+from grpo_cli.system.plugins import load_function
+from grpo_cli.tasks.data.columns import plain_name, structured, value_at
 
 _VERL_ANSWER = ("reward_model", "ground_truth")
 _ANSWER_KEYWORDS = ("answer", "solution", "ground_truth")

@@ -9,10 +9,10 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from grpo_cli.errors import UsageError
-from grpo_cli.plugins import user_traceback
 from grpo_cli.rewards.builtin import Rules, Verdict
 from grpo_cli.rewards.calling import Call, LoadedReward
-from grpo_cli.signals import STOP_SIGNALS, die_with_parent
+from grpo_cli.system.plugins import user_traceback
+from grpo_cli.system.signals import STOP_SIGNALS, die_with_parent
 
 LOAD_SECONDS = 600  # a reward's file may load a model
 

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from grpo_cli.errors import RunError, UsageError, first_line
-from grpo_cli.policy.adapters import save_tensors, write_adapter
-from grpo_cli.policy.memory import to_host
-from grpo_cli.policy.policy import Policy, Role
-from grpo_cli.tracking import files
-from grpo_cli.tracking.run_folder import FORMAT, check_format
+from grpo_cli.model.adapters import save_tensors, write_adapter
+from grpo_cli.model.memory import to_host
+from grpo_cli.model.policy import Policy, Role
+from grpo_cli.runs.folder import FORMAT, check_format
+from grpo_cli.system import files
 from grpo_cli.training.learner import Learner
 
 _FILES: dict[Role, str] = {

@@ -11,9 +11,9 @@ from grpo_cli.algorithms import advantages, parts
 from grpo_cli.algorithms.reductions import fill_budgets, token_weights
 from grpo_cli.config.schema import Algo, Config, Plugin
 from grpo_cli.records import Completion, Group, Metrics, Rollout, Span
+from grpo_cli.rollout.rules import is_trainable
 from grpo_cli.seeds import derive_seed
-from grpo_cli.training.collectors import is_trainable
-from grpo_cli.training.passes import Passes
+from grpo_cli.training.micro_batches import Passes
 
 
 @dataclass

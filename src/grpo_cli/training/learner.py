@@ -13,12 +13,12 @@ from grpo_cli.algorithms.losses import TrainBatch, policy_loss, value_loss
 from grpo_cli.algorithms.objectives import Tokens
 from grpo_cli.config.schema import Config
 from grpo_cli.errors import RunError
-from grpo_cli.policy.memory import UpdateMemory, release_host_memory, to_device
-from grpo_cli.policy.policy import Role
+from grpo_cli.model.memory import UpdateMemory, release_host_memory, to_device
+from grpo_cli.model.policy import Role
 from grpo_cli.records import Metrics
-from grpo_cli.tracking.metrics import GAP, GAP_LIMIT
+from grpo_cli.reporting.metrics import GAP, GAP_LIMIT
 from grpo_cli.training.estimate import CriticRow, Plan, Row
-from grpo_cli.training.passes import Passes
+from grpo_cli.training.micro_batches import Passes
 
 AnyRow = TypeVar("AnyRow", Row, CriticRow)
 

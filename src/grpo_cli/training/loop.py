@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from grpo_cli import signals
 from grpo_cli.config.schema import Config
 from grpo_cli.evaluation.evaluate import evaluate
 from grpo_cli.records import Problem
-from grpo_cli.tracking.metrics import Stopwatch, rollout_metrics, sampled_tokens
+from grpo_cli.reporting.metrics import Stopwatch, rollout_metrics, sampled_tokens
+from grpo_cli.rollout.scheduler import Rollouts
+from grpo_cli.system import signals
 from grpo_cli.training.checkpoints import Progress
 from grpo_cli.training.estimate import estimate
 from grpo_cli.training.learner import Learner
 from grpo_cli.training.recorder import Recorder
-from grpo_cli.training.rollouts import Rollouts
 
 
 def evaluates_at(step: int, config: Config) -> bool:

@@ -3,16 +3,15 @@
 import logging
 from typing import Any, Self
 
-from grpo_cli import signals
 from grpo_cli.config.schema import Config
 from grpo_cli.errors import RunError
 from grpo_cli.records import Group, Metrics, Rollout
-from grpo_cli.tracking import files
-from grpo_cli.tracking.console import StepLines
-from grpo_cli.tracking.health import Health
-from grpo_cli.tracking.metrics import Stopwatch
-from grpo_cli.tracking.run_folder import RunFolder, sample_rows
-from grpo_cli.tracking.wandb_log import WandbLog
+from grpo_cli.reporting.console import StepLines
+from grpo_cli.reporting.health import Health
+from grpo_cli.reporting.metrics import Stopwatch
+from grpo_cli.reporting.wandb_log import WandbLog
+from grpo_cli.runs.folder import RunFolder, sample_rows
+from grpo_cli.system import files, signals
 from grpo_cli.training import checkpoints
 from grpo_cli.training.checkpoints import Progress, Snapshot
 from grpo_cli.training.learner import Learner

@@ -1,1 +1,0 @@
-"""Files and hub sets become problems; problems become prompt ids."""

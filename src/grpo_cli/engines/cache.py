@@ -1,0 +1,88 @@
+"""The key-value cache of the embedded sampler: allocated once, with each prompt's keys held once for its group."""
+
+import torch
+from torch import Tensor
+
+from grpo_cli.model.forward.packing import Block
+from grpo_cli.model.kernels.attention import SdpaLayout
+
+
+class GroupCache:
+    """Rows in use are always the first ones, so that a decoding step reads them without a copy."""
+
+    def __init__(self, prompts: int, prompt_length: int, rows: int, response_length: int, device: torch.device) -> None:
+        self.device = device
+        self._shapes = (prompts, prompt_length), (rows, response_length)
+        # By layer, [keys and values, slots, heads, tokens, head_dim].
+        self.prompts: dict[int, Tensor] = {}
+        self.responses: dict[int, Tensor] = {}
+
+    def store_prompt(self, layer: int, slot: int, key: Tensor, value: Tensor) -> None:
+        if layer not in self.prompts:
+            # Zeros: a masked place still enters a product, where leftover NaNs would spread.
+            # float32: keys with large biases, as Qwen has, give scores that bfloat16 cannot tell apart.
+            heads, width = key.shape[1:]
+            self.prompts[layer], self.responses[layer] = (
+                torch.zeros(2, slots, heads, length, width, device=self.device) for slots, length in self._shapes
+            )
+        self.prompts[layer][:, slot, :, : len(key)] = torch.stack([key, value]).transpose(1, 2)
+
+    def move_rows(self, sources: list[int], targets: list[int], length: int) -> None:
+        for cache in self.responses.values():
+            cache[:, targets, :, :length] = cache[:, sources, :, :length]
+
+
+class Prefill(SdpaLayout):
+    """Prompts end to end, whose keys and values are stored on the way."""
+
+    def __init__(self, cache: GroupCache, slots: list[int], lengths: list[int]) -> None:
+        super().__init__([Block(length, is_prompt=True) for length in lengths], cache.device)
+        self.cache, self.slots = cache, slots
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        for slot, k, v in zip(self.slots, key.split(self.sizes), value.split(self.sizes), strict=True):
+            self.cache.store_prompt(layer, slot, k, v)
+        return super().attend(layer, query, key, value, scale)
+
+
+class DecodeStep:
+    """One new token per row. The rows of a group meet their prompt's keys in one product."""
+
+    def __init__(self, cache: GroupCache, slots: list[int], prompt_lengths: list[int], places: list[int]) -> None:
+        self.cache = cache
+        seats, taken = [], dict.fromkeys(slots, 0)  # a row's seat among the rows of its prompt
+        for slot in slots:
+            seats.append(taken[slot])
+            taken[slot] += 1
+        self.grid = max(slots) + 1, max(taken.values())
+        self.widths = max(prompt_lengths), max(places) + 1
+        self.rows, self.slots, self.seats, self.places, lengths = torch.tensor(
+            [list(range(len(slots))), slots, seats, places, prompt_lengths], device=cache.device
+        )
+        in_prompt, in_response = (torch.arange(width, device=cache.device) for width in self.widths)
+        hidden = torch.cat([in_prompt >= lengths[:, None], in_response > self.places[:, None]], dim=1)
+        self.mask = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        with torch.autocast(self.cache.device.type, enabled=False):
+            return self._attend(layer, query.float(), key.float(), value.float(), scale).to(value.dtype)
+
+    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        rows, heads, width = key.shape
+        own = self.cache.responses[layer]
+        own[0, self.rows, :, self.places] = key
+        own[1, self.rows, :, self.places] = value
+        own_keys, own_values = own[:, :rows, :, : self.widths[1]]
+        prompt_keys, prompt_values = self.cache.prompts[layer][:, : self.grid[0], :, : self.widths[0]]
+
+        query = query.reshape(rows, heads, -1, width)  # the query heads that share each key head
+        scores = torch.cat([self._per_prompt(query, prompt_keys.mT), query @ own_keys.mT], dim=-1)
+        weights = torch.add(self.mask, scores, alpha=scale or width**-0.5).softmax(-1)
+        on_prompt, on_own = weights.split(list(self.widths), dim=-1)
+        return (self._per_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)
+
+    def _per_prompt(self, left: Tensor, right: Tensor) -> Tensor:
+        """[rows, heads, sharing, m] times each row's prompt's [heads, m, n], without a copy of it per row."""
+        seated = left.new_zeros(self.grid[0], left.shape[1], self.grid[1], *left.shape[2:])
+        seated[self.slots, :, self.seats] = left
+        return (seated.flatten(2, 3) @ right).unflatten(2, (self.grid[1], -1))[self.slots, :, self.seats]

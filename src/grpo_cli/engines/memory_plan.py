@@ -1,0 +1,205 @@
+"""Shares a GPU between the trainer and the sampler, before any weights load.
+
+A step has two phases. While it samples, the card holds the trainer's weights and adapters and all of the sampler. While
+it updates, it holds the trainer's activations too, and so the sampler's cache is either sized to leave them room or
+freed in between. Every figure is an estimate from the model's shape; `grpo doctor --full` compares it with a real peak.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from grpo_cli.config.schema import Sampler
+from grpo_cli.engines.cards import Card
+from grpo_cli.engines.vllm_terms import served_rank
+from grpo_cli.errors import UsageError
+from grpo_cli.model.footprint import GIB, Footprint
+
+VLLM_PASS_TOKENS = 4096  # the most that vLLM runs in one pass, which it also does once as it starts
+MAX_ROWS = 1024
+_CUDA_GRAPHS = GIB  # which stay while vLLM sleeps
+_CACHE_BLOCK = 16  # tokens; a response copies the block that its prompt ends in
+_SAMPLING_BYTES_PER_LOGIT = 24  # a row's logits, probabilities and log-probs
+_MIN_ROWS, _MIN_MICRO_BATCH, _MAX_MICRO_BATCH = 8, 256, 16384
+_CPU_MICRO_BATCH, _CPU_ROWS = 1024, {"transformers": 64, "vllm": 256}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What one rank samples. Lengths are in tokens."""
+
+    rows: int  # responses in a usual round
+    most_rows: int  # in the largest round or evaluation
+    group_size: int
+    mean_prompt: float
+    longest_prompt: int
+    response_limit: int
+    sequence_limit: int  # what the settings allow a prompt and its response together
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.longest_prompt + self.response_limit
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The sizes that were chosen, and the bytes that follow from them."""
+
+    card: Card | None  # None on a CPU
+    footprint: Footprint
+    workload: Workload
+    micro_batch_tokens: int
+    rows: int  # that the sampler decodes at once
+    cache: int = 0
+    sampler: int = 0  # all of it, with its cache
+    sampler_in_update: int = 0
+    sleeps: bool = False
+
+    @property
+    def activations(self) -> int:
+        return _activations(self.footprint, self.workload, self.micro_batch_tokens, self.card)
+
+    @property
+    def peak(self) -> int:
+        resident = self.footprint.weights + self.footprint.adapters
+        return resident + max(self.sampler, self.sampler_in_update + self.activations)
+
+    @property
+    def fits(self) -> bool:
+        return self.card is None or self.peak + self.card.margin <= self.card.free
+
+
+def engine_dtype(trainer: torch.dtype, card: Card | None) -> torch.dtype:
+    """vLLM's LoRA kernels on CUDA take only 16-bit types. The sampler weight corrects for the difference."""
+    if card and trainer == torch.float32:
+        return torch.bfloat16 if card.has_bfloat16 else torch.float16
+    return trainer
+
+
+def plan_memory(
+    card: Card | None, footprint: Footprint, work: Workload, settings: Sampler, micro_batch_tokens: int | None
+) -> MemoryPlan:
+    """Chooses the sizes that the settings leave open. `settings.engine` names an engine, not `auto`."""
+    if card and footprint.weights + footprint.adapters > card.free:
+        raise UsageError(
+            f"The weights and adapters need {(footprint.weights + footprint.adapters) / GIB:.1f} GiB, and "
+            f"{_free(card)}.\nUse a smaller model, or train.fsdp=true with sampler=vllm_server on several GPUs."
+        )
+    graphs = _CUDA_GRAPHS if card and settings.engine == "vllm" and not settings.vllm.enforce_eager else 0
+    tokens = micro_batch_tokens or _micro_batch(card, footprint, work, graphs)
+    if settings.engine == "vllm":
+        return _with_vllm(card, footprint, work, settings, tokens, graphs)
+    if settings.engine == "transformers":
+        return _with_embedded(card, footprint, work, settings.max_rows, tokens)
+    return MemoryPlan(card, footprint, work, tokens, rows=0)
+
+
+def _free(card: Card) -> str:
+    return f"the GPU ({card.name}) has {card.free / GIB:.1f} GiB free"
+
+
+def _room(card: Card, footprint: Footprint) -> int:
+    """What the sampler and the activations share."""
+    return card.free - card.margin - footprint.weights - footprint.adapters
+
+
+def _activations(footprint: Footprint, work: Workload, tokens: int, card: Card | None) -> int:
+    if not footprint.trained_adapters:
+        return 0
+    return footprint.activations(tokens, work.longest_sequence, "cuda" if card else "cpu")
+
+
+def _micro_batch(card: Card | None, footprint: Footprint, work: Workload, graphs: int) -> int:
+    """About a fifth of the card, or less if that is what is left."""
+    if card is None:
+        return _CPU_MICRO_BATCH
+    tokens = min(max(card.free // 5 // footprint.per_token // 1024, 1) * 1024, _MAX_MICRO_BATCH)
+    while tokens > _MIN_MICRO_BATCH and _activations(footprint, work, tokens, card) > _room(card, footprint) - graphs:
+        tokens -= _MIN_MICRO_BATCH
+    return tokens
+
+
+def _rows_within(room: float, per_row: float, work: Workload) -> int:
+    affordable = int(room / per_row) // _MIN_ROWS * _MIN_ROWS
+    return min(max(affordable, _MIN_ROWS), work.most_rows, MAX_ROWS)
+
+
+def _with_embedded(
+    card: Card | None, footprint: Footprint, work: Workload, rows: int | None, micro_batch_tokens: int
+) -> MemoryPlan:
+    """Its cache is float32, has room for every row's longest response, and is freed before the update."""
+    shape = footprint.shape
+    prompts_per_row = min(2 / work.group_size, 1)
+    cache_per_row = int(4 * shape.cache_per_token * (work.response_limit + prompts_per_row * work.longest_prompt))
+    per_row = cache_per_row + _SAMPLING_BYTES_PER_LOGIT * shape.vocabulary
+    if rows is None:
+        # Half of the room, since a decoding step copies parts of the cache.
+        rows = _rows_within(_room(card, footprint) / 2, per_row, work) if card else _CPU_ROWS["transformers"]
+    used = min(rows, work.most_rows)
+    return MemoryPlan(card, footprint, work, micro_batch_tokens, rows, used * cache_per_row, used * per_row)
+
+
+def _with_vllm(
+    card: Card | None, footprint: Footprint, work: Workload, sampler: Sampler, micro_batch_tokens: int, graphs: int
+) -> MemoryPlan:
+    """vLLM stays awake if a usual round fits beside the update. Asleep, it frees its weights and its cache."""
+    shape, settings, width = footprint.shape, sampler.vllm, engine_dtype(footprint.dtype, card).itemsize
+    weights = (shape.parameters + shape.linear_widths * served_rank(footprint.lora_rank)) * width
+    one_pass = VLLM_PASS_TOKENS * (3 * shape.widest_linear + 6 * shape.hidden) * width
+    fixed, logits_per_row = weights + graphs + one_pass, _SAMPLING_BYTES_PER_LOGIT * shape.vocabulary
+    per_token = shape.cache_per_token * width
+
+    def cache_per_row(response: float) -> float:
+        return (work.mean_prompt / work.group_size + _CACHE_BLOCK + response) * per_token  # a group shares its prompt
+
+    rows, sleeps = settings.max_num_seqs, settings.sleep
+    cache = int(settings.kv_cache_gib * GIB) if settings.kv_cache_gib else None
+    if card is None:
+        rows, cache = rows or _CPU_ROWS["vllm"], cache or GIB
+    else:
+        least = (work.sequence_limit + 2 * _CACHE_BLOCK) * per_token  # vLLM does not start with less
+        # Few responses reach the limit, so a cache for half of it rarely makes a row wait.
+        usual_cache = cache_per_row(work.response_limit / 2)
+        asleep = _room(card, footprint) - fixed
+        awake = asleep - _activations(footprint, work, micro_batch_tokens, card)
+        if sleeps is None:
+            usual_rows = min(work.rows, rows or MAX_ROWS)
+            needed = (rows or usual_rows) * logits_per_row + (cache or max(usual_rows * usual_cache, least))
+            sleeps = awake < needed and footprint.trained_adapters > 0
+        room = asleep if sleeps else awake
+        if rows is None and cache:
+            rows = _rows_within(room - cache, logits_per_row, work)
+        elif rows is None:
+            rows = min(
+                _rows_within(room, logits_per_row + usual_cache, work), _rows_within(room - least, logits_per_row, work)
+            )
+        left = room - rows * logits_per_row
+        _check_vllm_fits(card, work, asleep + card.margin, left + card.margin, cache or least, least, sampler)
+        cache = cache or max(min(int(rows * cache_per_row(work.response_limit)), left), least)
+    total = fixed + rows * logits_per_row + cache
+    in_update = graphs if sleeps else total
+    return MemoryPlan(card, footprint, work, micro_batch_tokens, rows, cache, total, in_update, bool(sleeps))
+
+
+def _check_vllm_fits(
+    card: Card, work: Workload, beside_engine: int, for_cache: int, cache: int, least: int, sampler: Sampler
+) -> None:
+    """Refuses only what would not fit even without the margin."""
+    elsewhere = "sampler=vllm_server on another GPU"
+    if beside_engine <= 0:
+        raise UsageError(
+            f"vLLM's copy of the weights does not fit beside grpo's own: {_free(card)}, which is "
+            f"{-beside_engine / GIB:.1f} GiB too little.\nUse {elsewhere}, sampler=transformers or a smaller model."
+        )
+    if cache < least:
+        raise UsageError(
+            f"sampler.vllm.kv_cache_gib={cache / GIB:.3g} does not hold one sequence of {work.sequence_limit} tokens. "
+            f"Raise it to {least / GIB + 0.01:.2f} or more, or leave it out."
+        )
+    if for_cache < least:
+        own = [key for key in ("sleep", "max_num_seqs") if getattr(sampler.vllm, key) not in (None, True)]
+        advice = f"Leave sampler.vllm.{own[0]} out" if own else "Lower rollout.max_new_tokens or data.max_prompt_tokens"
+        raise UsageError(
+            f"vLLM has no cache for one sequence of {work.sequence_limit} tokens: {_free(card)}.\n"
+            f"{advice}, or use {elsewhere}."
+        )

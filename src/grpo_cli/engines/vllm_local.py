@@ -1,0 +1,153 @@
+"""The `vllm` engine: vLLM in the trainer's process, on the same GPU. It gets only the adapter."""
+
+import itertools
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grpo_cli.config.schema import Config
+from grpo_cli.engines.memory_plan import VLLM_PASS_TOKENS, MemoryPlan, engine_dtype
+from grpo_cli.engines.protocol import Decoding, Request, Results
+from grpo_cli.engines.vllm_terms import sampling_fields, served_rank
+from grpo_cli.errors import RunError, first_line
+from grpo_cli.model.adapters import write_adapter
+from grpo_cli.model.facts import ModelInfo
+from grpo_cli.model.policy import Policy
+from grpo_cli.records import Completion
+from grpo_cli.system import exiting
+from grpo_cli.system.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it is compiled with nvcc, and gives no processed log-probs
+}
+_FIRST_ADAPTER_ID = 1000  # vLLM warms up with empty adapters, numbered from 1
+_SHUTDOWN_SECONDS = 30
+
+
+def _scratch_root(adapter_bytes: int) -> str | None:
+    """Memory-backed storage, unless it is as small as a container's by default."""
+    roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 16 * adapter_bytes
+    return "/dev/shm" if roomy else None
+
+
+class VllmSampler:
+    def __init__(self, config: Config, info: ModelInfo, plan: MemoryPlan, policy: Policy, ranks: Ranks) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        import vllm
+
+        on_gpu, share = ranks.device.type == "cuda", 0.1
+        if on_gpu:
+            torch.cuda.empty_cache()
+            free, total = torch.cuda.mem_get_info()
+            # vLLM refuses to start unless this share is free, even though it is told its cache's size.
+            share = min(plan.sampler, 0.9 * free) / total
+        try:
+            self.llm = vllm.LLM(
+                config.model.name,
+                dtype=str(engine_dtype(policy.dtype, plan.card)).removeprefix("torch."),
+                generation_config="vllm",
+                logprobs_mode="processed_logprobs",  # the default ignores the temperature
+                max_model_len=plan.workload.sequence_limit,
+                max_num_seqs=plan.rows,
+                max_num_batched_tokens=max(VLLM_PASS_TOKENS, plan.rows),
+                kv_cache_memory_bytes=plan.cache,
+                gpu_memory_utilization=share,
+                enable_prefix_caching=True,
+                enforce_eager=config.sampler.vllm.enforce_eager or not on_gpu,
+                enable_flashinfer_autotune=False,  # it tunes only kernels for quantised weights and for experts
+                enable_sleep_mode=plan.sleeps and on_gpu,
+                enable_lora=True,
+                # Otherwise every token also pays for an empty adapter on the embeddings and on all logits.
+                lora_target_modules=sorted({name.split(".")[-3] for name in policy.weights("policy")}),
+                max_lora_rank=served_rank(config.model.lora.rank),
+                distributed_executor_backend="external_launcher" if ranks.size > 1 else None,
+            )
+        except Exception as error:
+            advice = "`grpo doctor` checks what it needs, and sampler=transformers works without it."
+            raise RunError(f"vLLM did not start: {error}\n{advice}") from error
+        self.engine, self.policy, self.stop_ids = self.llm.llm_engine, policy, info.stop_ids
+        self.sleeps, self.asleep = plan.sleeps, False
+        adapter_bytes = 4 * plan.footprint.adapter_parameters
+        self.scratch = tempfile.TemporaryDirectory(prefix="grpo-", dir=_scratch_root(adapter_bytes))
+        self.numbers = itertools.count(_FIRST_ADAPTER_ID)
+        self.adapter: Any = None
+        self.version = 0
+
+    def publish(self, version: int) -> None:
+        from vllm.lora.request import LoRARequest
+
+        self._wake()
+        # A new id, name and path each time: with any of them reused, vLLM silently serves stale weights or keys.
+        number, previous = next(self.numbers), self.adapter
+        folder = Path(self.scratch.name, str(number))
+        write_adapter(folder, self.policy)
+        if previous:
+            self.engine.remove_lora(previous.lora_int_id)
+            shutil.rmtree(previous.lora_path)
+        self.adapter, self.version = LoRARequest(f"policy-{number}", number, str(folder)), version
+        self.engine.add_lora(self.adapter)
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> Results:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        self._wake()
+        call = next(self.numbers)
+        try:
+            for index, request in enumerate(requests):
+                fields = sampling_fields(request, decoding, self.stop_ids)
+                params = SamplingParams(**fields, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+                prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+                self.engine.add_request(f"{call}-{index}", prompt, params, lora_request=self.adapter)
+            while self.engine.has_unfinished_requests():
+                for result in self.engine.step():
+                    if result.finished:
+                        outputs = sorted(result.outputs, key=lambda output: output.index)
+                        yield int(result.request_id.split("-")[1]), [self._completion(output) for output in outputs]
+        except Exception as error:
+            raise RunError(f"vLLM failed while sampling: {first_line(error)}") from error
+
+    def _completion(self, output: Any) -> Completion:
+        if output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"a response ended with {output.finish_reason}")
+        logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+        return Completion(list(output.token_ids), logprobs, output.finish_reason, self.version)
+
+    def rest(self) -> None:
+        if self.sleeps and not self.asleep:
+            self.llm.sleep(level=1)  # level 2 would discard the weights
+            self.asleep = True
+
+    def _wake(self) -> None:
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up()
+            self.asleep = False
+
+    def close(self, failed: bool = False) -> None:
+        """vLLM's shutdown destroys the process group, which under NCCL waits for every rank."""
+        self.scratch.cleanup()
+        if failed:
+            exiting.skip_exit_handlers()  # one of them is that shutdown
+        elif not exiting.finishes_within(_SHUTDOWN_SECONDS, self._shut_down):
+            exiting.skip_exit_handlers()
+            log.warning("vLLM did not shut down within %d s. All results are written.", _SHUTDOWN_SECONDS)
+
+    def _shut_down(self) -> None:
+        if self.policy.device.type == "cuda":
+            torch.cuda.set_device(self.policy.device)  # a new thread starts on the first GPU
+        self._wake()  # or it would free again the memory that sleep has freed
+        self.engine.engine_core.shutdown()

@@ -1,0 +1,29 @@
+"""What vLLM expects, whether it runs in this process or as a server."""
+
+from typing import Any
+
+from grpo_cli.engines.protocol import Decoding, Request
+
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def served_rank(rank: int) -> int:
+    return next(allowed for allowed in LORA_RANKS if allowed >= rank)
+
+
+def sampling_fields(request: Request, decoding: Decoding, stop_ids: list[int]) -> dict[str, Any]:
+    """Every field, so that none comes from the model's generation_config.json."""
+    return {
+        "n": request.n,
+        "seed": request.seed,
+        "max_tokens": request.max_tokens,
+        "temperature": decoding.temperature,
+        "top_p": decoding.top_p,
+        "top_k": decoding.top_k,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "stop_token_ids": stop_ids,
+        "logprobs": 0,
+    }

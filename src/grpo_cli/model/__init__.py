@@ -1,0 +1,1 @@
+"""One frozen base model, with the policy, the reference and the critic as LoRA adapters on it."""

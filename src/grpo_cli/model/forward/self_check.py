@@ -1,0 +1,134 @@
+"""The fast path proves itself at start-up, against the model's own plain pass."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_cli.errors import UsageError, first_line
+from grpo_cli.model.forward.packing import Block
+from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
+from grpo_cli.model.policy import Policy
+from grpo_cli.records import Span
+from grpo_cli.system.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Difference:
+    logprobs: float  # mean absolute
+    gradient: float  # relative, over the whole vector
+
+    def __str__(self) -> str:
+        return f"log-probs by {self.logprobs:.2g} and the gradient by {self.gradient:.2g}"
+
+    def within(self, bound: "Difference") -> bool:
+        return self.logprobs <= bound.logprobs and self.gradient <= bound.gradient
+
+
+# Some times the rounding noise of a real model: on SmolLM2-135M, 7e-6 and 4e-5 in float32, and 0.06 twice in bfloat16.
+TOLERANCE = {torch.float32: Difference(1e-3, 1e-3), torch.bfloat16: Difference(0.15, 0.3)}
+# A noisier model is allowed a few times its own noise, up to where the comparison would no longer show a fault.
+_NOISE_FACTOR, _WIDEST_TOLERANCE = 3, Difference(0.5, 0.75)
+KERNEL_TOLERANCE = 0.02
+_PROBE_STRENGTH = 0.05
+# Real text: on random tokens a trained model's gradient is ill-conditioned, and rounding alone moves it by half.
+_PROBE_TEXT = (
+    "The sum of twelve and seven is nineteen, and half of eighteen is nine. "
+    "She sells the rest of the eggs at the market every day for two dollars each, so she makes eighteen dollars."
+)
+
+
+def probe_spans(tokenizer: Any) -> list[Span]:
+    """Ragged groups, with two responses of one length, one of a single token and one with earlier context."""
+    ids = tokenizer.encode(_PROBE_TEXT)
+    first = [Span(0, ids[:7], response) for response in (ids[7:13], ids[13:19], ids[7:8])]
+    return [*first, Span(1, ids[:1] + ids[17:20], ids[20:29], start=2)]
+
+
+def measure(policy: Policy, spans: list[Span], strength: float = _PROBE_STRENGTH) -> tuple[Tensor, Tensor]:
+    """Log-probs, and the gradient of an uneven sum of them, on the policy's present path."""
+    with policy.perturbed(strength):
+        logprobs, _ = policy.logprobs(spans)
+        parameters = list(policy.weights("policy").values())
+        (logprobs * torch.linspace(0.5, 1.5, len(logprobs), device=policy.device)).sum().backward()
+    gradient = torch.cat([p.grad.flatten() for p in parameters if p.grad is not None])
+    policy.model.zero_grad()
+    return logprobs.detach(), gradient
+
+
+def difference(fast: tuple[Tensor, Tensor], plain: tuple[Tensor, Tensor]) -> Difference:
+    return Difference(float((fast[0] - plain[0]).abs().mean()), float((fast[1] - plain[1]).norm() / plain[1].norm()))
+
+
+def tolerance(policy: Policy, spans: list[Span], plain: tuple[Tensor, Tensor]) -> Difference:
+    """How far a right fast path may be from `plain`, the measurement on the plain path, which the policy must be on.
+
+    In bfloat16 that depends on the model: Qwen's large key biases, for one, magnify every rounding. So the plain pass
+    is repeated with a probe 1% stronger, which changes the true result by next to nothing and rounds differently.
+    """
+    usual = TOLERANCE[policy.dtype]
+    if policy.dtype == torch.float32:
+        return usual
+    noise = difference(measure(policy, spans, 1.01 * _PROBE_STRENGTH), plain)
+    bounds = zip(astuple(usual), astuple(noise), astuple(_WIDEST_TOLERANCE), strict=True)
+    return Difference(*(min(max(least, _NOISE_FACTOR * own), most) for least, own, most in bounds))
+
+
+def kernel_error(layout: type[SdpaLayout | VarlenLayout], device: torch.device, dtype: torch.dtype) -> float:
+    """The worst relative error of the attention's output and gradients, against a dense mask in float32.
+
+    In bfloat16 a whole model's noise would hide a kernel with a wrong backward pass.
+    """
+    blocks = [Block(9, is_prompt=True), Block(3), Block(5, count=2), Block(4, is_prompt=True), Block(7)]
+    segment = torch.tensor([0] * 9 + [1] * 3 + [2] * 5 + [3] * 5 + [4] * 4 + [5] * 7, device=device)
+    prompt = torch.where(segment < 4, 0, 4)
+    visible = ((segment == segment[:, None]) | (segment == prompt[:, None])).tril()
+    generator = torch.Generator().manual_seed(0)
+    *inputs, weights = (torch.randn(len(segment), n, 64, generator=generator).to(device, dtype) for n in (4, 2, 2, 4))
+
+    def dense(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        query, key, value = (
+            t.float().repeat_interleave(4 // t.shape[1], 1).transpose(0, 1) for t in (query, key, value)
+        )
+        return ((query @ key.mT * scale).masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(0, 1)
+
+    def results(attend: Callable[..., Tensor]) -> list[Tensor]:
+        output = attend(*(tensor.requires_grad_() for tensor in inputs), 0.1).float()
+        return [output.detach(), *torch.autograd.grad((output * weights).sum(), inputs, materialize_grads=True)]
+
+    pairs = zip(results(partial(layout(blocks, device).attend, 0)), results(dense), strict=True)
+    return float(torch.stack([(ours - plain).float().norm() / plain.float().norm() for ours, plain in pairs]).max())
+
+
+def choose_path(policy: Policy, tokenizer: Any, misfit: str | None, ranks: Ranks) -> None:
+    """Leaves the policy on the fastest path that passes on every rank."""
+    if misfit:
+        log.info("Using the plain path, which is slower: %s.", misfit)
+    else:
+        spans = probe_spans(tokenizer)
+        plain = measure(policy, spans)
+        allowed = tolerance(policy, spans, plain)
+        on_flash = policy.device.type == "cuda" and policy.dtype == torch.bfloat16
+        for layout in (VarlenLayout, SdpaLayout) if on_flash else (SdpaLayout,):
+            try:
+                policy.use_layout(layout)
+                found = difference(measure(policy, spans), plain)
+                fault = None if found.within(allowed) else f"it moves {found}, and rounding at most {allowed}"
+                if not (kernel := kernel_error(layout, policy.device, policy.dtype)) <= KERNEL_TOLERANCE:
+                    fault = f"its attention is off by {kernel:.2g}"
+            except Exception as error:
+                fault = first_line(error)
+            policy.model.zero_grad()
+            if not (faults := [fault for fault in ranks.gather(fault) if fault]):
+                return
+            log.warning("The fast path with %s failed its check (%s). Falling back.", layout.__name__, faults[0])
+        policy.use_layout(None)
+        log.warning("Using the plain path, which is several times slower. `grpo doctor --full` checks the kernels.")
+    if policy.sharded:
+        raise UsageError("train.fsdp needs the fast path, which this model does not take. Set train.fsdp=false.")

@@ -1,0 +1,88 @@
+"""Log-probs and entropy from hidden states, with logits for only a chunk of tokens at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_cli.model.kernels.linear import product
+
+# Logits per chunk. The CPU's fit below the size at which malloc maps fresh pages for every tensor.
+CHUNK_LOGITS = {"cpu": 7 << 20, "cuda": 1 << 26}
+# The most that a chunk holds for each logit: two float32 tensors, and one of 16 bits for a product.
+BYTES_PER_LOGIT = 10
+
+
+def _chunks(hidden: Tensor, head: torch.nn.Linear) -> list[slice]:
+    size = max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight))
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _logits(hidden: Tensor, head: torch.nn.Linear, temperature: float) -> Tensor:
+    logits = product(hidden.to(head.weight.dtype), head.weight, head.bias).float()
+    return logits if temperature == 1 else logits.div_(temperature)
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """The head is frozen, so each token's gradient is one vector of the hidden size, up to a factor.
+
+    The forward pass stores that vector while it has the probabilities. The backward pass then needs no logits,
+    and the head costs two matrix products where recomputing them would cost three.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: torch.nn.Linear, targets: Tensor, temperature: float, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
+        weight, differentiate = head.weight, ctx.needs_input_grad[0]
+        logprobs, entropy = torch.empty(2, len(hidden), device=hidden.device)
+        logprob_slope = torch.empty_like(hidden, dtype=torch.float32) if differentiate else None
+        entropy_slope = torch.empty_like(hidden, dtype=torch.float32) if differentiate and entropy_gradient else None
+
+        def fill(rows: slice) -> None:
+            """A function, so that one chunk's tensors are freed before the next chunk's are made."""
+            logits = _logits(hidden[rows], head, temperature)
+            log_p = logits.log_softmax(-1)
+            p = torch.exp(log_p, out=logits)
+            chosen = targets[rows, None]
+            logprobs[rows] = log_p.gather(1, chosen)[:, 0]
+            p_log_p = log_p.mul_(p)
+            entropy[rows] = -p_log_p.sum(-1)
+            if entropy_slope is not None:  # dH/dz = -p (log p + H)
+                entropy_slope[rows] = -product(p_log_p.addcmul_(p, entropy[rows, None]).to(weight.dtype), weight.T)
+            if logprob_slope is not None:  # dlp/dz = onehot - p, subtracted before any rounding to bfloat16
+                p.scatter_(1, chosen, logprobs[rows, None].expm1())
+                logprob_slope[rows] = -product(p.to(weight.dtype), weight.T)
+
+        for rows in _chunks(hidden, head):
+            fill(rows)
+        ctx.save_for_backward(logprob_slope, entropy_slope)
+        ctx.temperature = temperature
+        return logprobs.clone(), entropy.clone()
+
+    @staticmethod
+    def backward(ctx: Any, logprob_gradient: Tensor, entropy_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        logprob_slope, entropy_slope = ctx.saved_tensors
+        gradient = logprob_slope * logprob_gradient[:, None]
+        if entropy_slope is not None:
+            gradient += entropy_slope * entropy_gradient[:, None]
+        return gradient / ctx.temperature, None, None, None, None
+
+
+def chunked_logprobs(
+    hidden: Tensor, head: torch.nn.Linear, targets: Tensor, temperature: float, entropy_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    """[tokens, hidden] -> float32 log-probs of `targets` and entropies, each [tokens]."""
+    logprobs, entropy = _ChunkedHead.apply(hidden, head, targets, temperature, entropy_gradient)
+    return logprobs, entropy if entropy_gradient else entropy.detach()
+
+
+@torch.no_grad()
+def chunked_fixed_logprobs(hidden: Tensor, head: torch.nn.Linear, targets: Tensor, temperature: float) -> Tensor:
+    """The same log-probs, bit for bit, without a gradient and without the work for an entropy."""
+    return torch.cat(
+        [
+            _logits(hidden[rows], head, temperature).log_softmax(-1).gather(1, targets[rows, None])[:, 0]
+            for rows in _chunks(hidden, head)
+        ]
+    )

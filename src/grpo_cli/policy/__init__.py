@@ -1,1 +1,0 @@
-"""One frozen base with its adapters: packing, log-probs and values."""

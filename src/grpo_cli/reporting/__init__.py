@@ -1,0 +1,1 @@
+"""Shows a run to people: metrics, warnings, the console, wandb and the report."""

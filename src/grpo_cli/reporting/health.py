@@ -1,0 +1,67 @@
+"""Plain warnings about a run that is going nowhere, each with the setting to change."""
+
+import logging
+from collections.abc import Iterator
+
+from grpo_cli.config.schema import Config
+from grpo_cli.evaluation.summary import mean
+from grpo_cli.records import Metrics
+from grpo_cli.reporting.metrics import GAP, GAP_WARNING
+
+log = logging.getLogger(__name__)
+
+WINDOW = 5  # steps that a symptom must last
+REPEAT_AFTER = 50
+
+
+def symptoms(history: list[Metrics], config: Config) -> Iterator[tuple[str, str]]:
+    """(kind, message) pairs for the latest steps."""
+    recent = history[-WINDOW:]
+
+    def level(name: str) -> float:
+        return mean(row.get(name) for row in recent) or 0.0
+
+    def start(name: str) -> float:
+        return mean([row[name] for row in history if row.get(name) is not None][:WINDOW]) or 0.0
+
+    gap = history[-1].get(GAP) or 0.0
+    if gap > GAP_WARNING or level(GAP) > max(3 * start(GAP), GAP_WARNING / 2):
+        advice = "Turn sampler.server.overlap off" if config.sampler.server.overlap else "Try sampler=transformers"
+        yield "gap", f"The sampler's log-probs are {gap:.3f} from the trainer's. {advice}, or lower train.lr."
+    if len(history) < WINDOW:
+        return
+    if all(row["reward"] is None and row["grading/unscored"] for row in recent):
+        yield "unscored", f"No response has had a score for {WINDOW} steps. Make reward.fn return numbers, not None."
+    solved = level("accuracy") == 1
+    constant = [
+        name for name in history[-1] if name.startswith("rewards/") and not solved and _is_constant(name, recent)
+    ]
+    for name in constant:
+        advice = "Read some responses with `grpo rollout`, and check reward.fn and data.instruction."
+        yield name, f"The reward {name.split('/')[1]} has been constant for {WINDOW} steps. {advice}"
+    if (tied := level("frac_reward_zero_std")) > 0.8 and not constant and not config.algo.has_critic:
+        advice = f"Raise rollout.group_size, or use {'harder' if level('accuracy') > 0.5 else 'easier'} data.train."
+        yield "tied", f"{tied:.0%} of groups have equal rewards, and so no gradient. {advice}"
+    if (cut_off := level("completions/clipped_ratio")) > 0.5:
+        yield "cut_off", f"{cut_off:.0%} of responses are cut off. Raise rollout.max_new_tokens."
+    if 0 < level("entropy") < 0.1 * start("entropy"):
+        advice = "Lower train.lr, or raise algo.entropy or algo.clip.high."
+        yield "entropy", f"Entropy has fallen from {start('entropy'):.2f} to {level('entropy'):.2f}. {advice}"
+
+
+def _is_constant(mean_name: str, rows: list[Metrics]) -> bool:
+    spread_name = mean_name.removesuffix("mean") + "std"
+    return {row.get(spread_name) for row in rows} == {0} and len({row[mean_name] for row in rows}) == 1
+
+
+class Health:
+    def __init__(self, config: Config, history: list[Metrics]) -> None:
+        self.config, self.history = config, history
+        self._warned: dict[str, int] = {}
+
+    def observe(self, metrics: Metrics) -> None:
+        self.history.append(metrics)
+        for kind, message in symptoms(self.history, self.config):
+            if len(self.history) >= self._warned.get(kind, -REPEAT_AFTER) + REPEAT_AFTER:
+                self._warned[kind] = len(self.history)
+                log.warning(message)

@@ -1,0 +1,50 @@
+"""One self-contained HTML page for one or several runs."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from grpo_cli.errors import printable
+from grpo_cli.records import prompt_text
+from grpo_cli.reporting.comparison import StoredRun, as_table, compare, differing_settings, pool_runs
+from grpo_cli.runs.folder import RunFolder
+from grpo_cli.system import files
+
+_EXAMPLES = 2
+
+
+def _examples(run: StoredRun) -> list[dict[str, Any]]:
+    """The best and worst responses of the first and the latest step that scored any."""
+    steps, sections = [row["step"] for row in run.metrics if row["reward"] is not None], []
+    for when, step in zip(("Early", "Late"), sorted({*steps[:1], *steps[-1:]}), strict=False):
+        scored = [row for row in files.read_rows(run.folder.samples_file(step)) if row["reward"] is not None]
+        ranked = sorted(scored, key=lambda row: -row["reward"])
+        for kind, rows in ("best", ranked[:_EXAMPLES]), ("worst", ranked[-_EXAMPLES:]):
+            sections.append({"title": f"{when}, {kind} (step {step})", "rows": rows})
+    return sections
+
+
+def write_report(folders: list[RunFolder], target: Path) -> dict[str, Any]:
+    from grpo_cli.reporting.charts import charts, colour  # matplotlib is slow to import
+
+    runs = [StoredRun.read(folder) for folder in folders]
+    pools = pool_runs(runs)
+    comparison, differing = compare(pools), differing_settings(runs)
+    settings = {key: [pool.runs[0].settings.get(key) for pool in pools] for key in differing}
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, finalize=lambda value: printable(str(value))
+    )
+    page = environment.get_template("report.html.j2").render(
+        title=runs[0].folder.path.name if len(runs) == 1 else f"{len(runs)} runs",
+        table=as_table(comparison),
+        pools=[
+            {"label": pool.label, "colour": colour(index), "run": pool.runs[0], "examples": _examples(pool.runs[0])}
+            for index, pool in enumerate(pools)
+        ],
+        charts=charts(pools),
+        differing=settings,
+        prompt_text=prompt_text,
+    )
+    files.write_text(target, page)
+    return {"status": "finished", "report": str(target), "runs": comparison, "differing_settings": settings}

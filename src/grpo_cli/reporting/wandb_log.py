@@ -1,0 +1,121 @@
+"""A copy of the run in wandb. Nothing that goes wrong there stops the training."""
+
+import logging
+import netrc
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from grpo_cli.config.compose import resolved_settings
+from grpo_cli.config.keys import nest
+from grpo_cli.config.schema import Config
+from grpo_cli.errors import first_line
+from grpo_cli.runs.folder import RunFolder
+from grpo_cli.system import exiting
+
+log = logging.getLogger(__name__)
+
+_TABLE_COLUMNS = ["prompt", "completion", "answer", "reward", "correct", "finish"]
+_TABLE_ROWS = 64
+# An upload that is cut short marks the run as crashed, so a finished run waits long for a slow link.
+_UPLOAD_SECONDS = 1800
+
+
+def _has_key() -> bool:
+    """Whether wandb will find credentials for its server, which a settings file or the environment may name."""
+    import wandb
+
+    settings = wandb.Settings(silent=True)
+    if folder := os.environ.get("WANDB_CONFIG_DIR"):
+        settings.settings_system = os.path.join(folder, "settings")
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    if settings.api_key or settings.identity_token_file:
+        return True
+    host = urlsplit(settings.base_url).netloc
+    try:
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+def _cell(column: str, value: Any) -> Any:
+    return value if column in ("reward", "correct") else str(value)
+
+
+class WandbLog:
+    """Does nothing unless logger=wandb."""
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self.settings = config.logger.wandb
+        self.run: Any = None
+        self._warned = False
+        if config.logger.backend != "wandb":
+            return
+        # The id is the folder's, so that a resumed run continues the same wandb run.
+        identity = (folder.last_step() and folder.info().get("wandb_id")) or secrets.token_hex(8)
+        folder.update_info(wandb_id=identity)
+        mode = self.settings.mode or os.environ.get("WANDB_MODE", "online")
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        with self._guarded():
+            if mode == "online" and not _has_key():  # it would ask for one, and a batch job would wait for ever
+                log.warning("wandb has no key, so it logs offline. Set WANDB_API_KEY, or upload with `wandb sync`.")
+                mode = "offline"
+            self._start(config, folder, identity, mode)
+        if self.run is None and mode == "online":
+            with self._guarded():
+                self._start(config, folder, identity, "offline")
+
+    def _start(self, config: Config, folder: RunFolder, identity: str, mode: Any) -> None:
+        import wandb
+
+        wandb.teardown()  # a failed start leaves its mode behind
+        self.run = wandb.init(
+            id=identity,
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            project=self.settings.project or os.environ.get("WANDB_PROJECT", "grpo"),
+            entity=self.settings.entity,
+            name=self.settings.name or folder.path.name,
+            dir=folder.path,
+            config=nest(resolved_settings(config)),
+            settings=wandb.Settings(console="off", silent=True, init_timeout=30, finish_timeout=_UPLOAD_SECONDS),
+        )
+        # Our own axis: wandb's drops a step that a resumed run repeats.
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: dict[str, Any], samples: list[dict[str, Any]] | None = None) -> None:
+        if self.run is None:
+            return
+        with self._guarded():
+            import wandb
+
+            row = {name: value for name, value in metrics.items() if value is not None} | {"step": step}
+            if samples and self.settings.samples_every and (step - 1) % self.settings.samples_every == 0:
+                cells = [[_cell(name, sample[name]) for name in _TABLE_COLUMNS] for sample in samples[:_TABLE_ROWS]]
+                row["samples"] = wandb.Table(columns=_TABLE_COLUMNS, data=cells)
+            self.run.log(row)
+
+    def close(self, error: BaseException | None) -> None:
+        """Waits for the upload: briefly after a failure or a stop, when the job's time may be running out."""
+        if self.run is None:
+            return
+        with self._guarded():
+            finish = partial(self.run.finish, exit_code=int(isinstance(error, Exception)))  # a stop is no failure
+            if error is None:
+                finish()
+            elif not exiting.finishes_within(exiting.EXIT_SECONDS, finish):
+                log.warning("wandb's upload has not ended. `wandb sync` uploads the rest from the run folder.")
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                log.warning("wandb failed (%s). Training goes on, and the run folder has it all.", first_line(error))
+            self._warned = True

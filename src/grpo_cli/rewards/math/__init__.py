@@ -1,0 +1,1 @@
+"""Finds a response's final answer, and compares it with the right one."""

@@ -1,1 +1,0 @@
-"""The Sampler protocol, its engines, and sampling with scoring."""

@@ -1,0 +1,1 @@
+"""Reads files and hub data sets into problems."""

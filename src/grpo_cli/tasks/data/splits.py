@@ -1,0 +1,57 @@
+"""The held-out split, the evaluation subset and the order of training, each fixed by a seed."""
+
+import hashlib
+import heapq
+import random
+from collections.abc import Callable
+
+from grpo_cli.errors import UsageError
+from grpo_cli.records import Problem
+from grpo_cli.seeds import derive_seed
+from grpo_cli.tasks.data.problems import prompt_key
+
+MAX_HELD_OUT = 1000
+
+
+def _lottery(seed: int) -> Callable[[str], bytes]:
+    """By content, so that adding or reordering rows moves few problems between the sets."""
+    return lambda key: hashlib.blake2b(f"{seed}{key}".encode(), digest_size=8).digest()
+
+
+def hold_out(problems: list[Problem], share: float, seed: int) -> tuple[list[Problem], list[Problem]]:
+    """Training and held-out problems. Rows with one prompt stay on one side."""
+    keys = [prompt_key(problem) for problem in problems]
+    prompts = set(keys)
+    if len(prompts) < 2:
+        raise UsageError(f"{problems[0].file} has one prompt, so none can be held out. Set data.eval, or eval.every=0.")
+    count = min(max(round(share * len(prompts)), 1), MAX_HELD_OUT, len(prompts) - 1)
+    held = set(heapq.nsmallest(count, prompts, key=_lottery(seed)))
+    sides: tuple[list[Problem], list[Problem]] = [], []
+    for problem, key in zip(problems, keys, strict=True):
+        sides[key in held].append(problem)
+    return sides
+
+
+def subset(problems: list[Problem], limit: int | None, seed: int) -> list[Problem]:
+    """At most `limit` problems, in their own order."""
+    if limit is None or limit >= len(problems):
+        return problems
+    draw = _lottery(derive_seed(seed, "subset"))
+    chosen = heapq.nsmallest(limit, range(len(problems)), key=lambda index: draw(prompt_key(problems[index])))
+    return [problems[index] for index in sorted(chosen)]
+
+
+class Stream:
+    """An endless sequence of problems, reshuffled each epoch. A position in it is all the state there is."""
+
+    def __init__(self, problems: list[Problem], seed: int) -> None:
+        self.problems, self.seed = problems, seed
+        self._epoch = -1
+        self._order: list[int] = []
+
+    def __getitem__(self, position: int) -> Problem:
+        epoch, place = divmod(position, len(self.problems))
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, list(range(len(self.problems)))
+            random.Random(derive_seed(self.seed, "order", epoch)).shuffle(self._order)
+        return self.problems[self._order[place]]

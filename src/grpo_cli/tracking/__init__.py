@@ -1,1 +1,0 @@
-"""The run folder, the console, wandb and the report."""
