@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from grpo_cli.config.presets import presets
-from grpo_cli.reporting.comparison import StoredRun, compare, pool_runs
+from grpo_cli.reporting.comparison import compare
+from grpo_cli.reporting.pools import StoredRun, pool_runs
 from grpo_cli.runs.folder import RunFolder
 
 SEED = 0

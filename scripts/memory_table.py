@@ -10,7 +10,7 @@ from grpo_cli.engines.cards import named_card
 from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs.memory import Demand, plan_for
-from grpo_cli.model.facts import ModelInfo
+from grpo_cli.model.facts import ModelFacts
 
 CARDS = {"t4": "16 GB (T4)", "rtx4090": "24 GB (RTX 4090)", "a100-40": "40 GB (A100)", "h100": "80 GB (H100)"}
 GSM8K = Demand(mean_prompt=105, longest_prompt=256, eval_problems=1319)
@@ -35,7 +35,7 @@ def model_config(preset: str) -> Any:
 
 def plan(preset: str, card: str, *settings: str, demand: Demand = GSM8K) -> MemoryPlan:
     config = compose(["algo=dapo", f"model={preset}", *settings])
-    return plan_for("train", config, ModelInfo(model_config(preset), None, []), demand, named_card(card))
+    return plan_for("train", config, ModelFacts(preset, model_config(preset), None, []), demand, named_card(card))
 
 
 def verdict(preset: str, card: str) -> str:

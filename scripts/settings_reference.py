@@ -1,13 +1,10 @@
-"""Prints docs/settings.md from the schema and the defaults."""
+"""Prints docs/settings.md from the declarations of the settings."""
 
 import itertools
 import json
 from typing import Any, Literal, get_args, get_origin
 
-import yaml
-
-from grpo_cli.config.keys import FIELDS, flatten
-from grpo_cli.config.presets import CONF
+from grpo_cli.config.keys import SETTINGS
 
 INTRODUCTION = """# Settings
 
@@ -22,17 +19,21 @@ def choices(annotation: Any) -> list[str]:
     return [choice for member in get_args(annotation) for choice in choices(member)]
 
 
+def row(key: str) -> str:
+    setting, allowed = SETTINGS[key], ", ".join(choices(SETTINGS[key].hint))
+    default = setting.default if isinstance(setting.default, str) else json.dumps(setting.default)
+    meaning = f"{setting.help} One of {allowed}." if allowed else setting.help
+    return f"| `{key}` | `{default}` | {meaning} | {'yes' if setting.may_change else ''} |"
+
+
 def page() -> str:
-    defaults, lines = flatten(yaml.safe_load((CONF / "defaults.yaml").read_text())), [INTRODUCTION]
-    for section, keys in itertools.groupby(FIELDS, lambda key: key.split(".")[0].replace("seed", "run")):
-        lines.append(f"## {section}\n\n| Key | Default | Meaning |\n|---|---|---|")
-        for key in keys:
-            allowed = ", ".join(choices(FIELDS[key].annotation))
-            default = defaults[key] if isinstance(defaults[key], str) else json.dumps(defaults[key])
-            lines.append(
-                f"| `{key}` | `{default}` | {FIELDS[key].description}{f' One of {allowed}.' * bool(allowed)} |"
-            )
-        lines.append("")
+    lines = [INTRODUCTION]
+    for section, keys in itertools.groupby(SETTINGS, lambda key: key.split(".")[0].replace("seed", "run")):
+        lines += [
+            f"## {section}\n\n| Key | Default | Meaning | May change on a resume |\n|---|---|---|---|",
+            *map(row, keys),
+            "",
+        ]
     return "\n".join(lines)
 
 

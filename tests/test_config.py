@@ -3,13 +3,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 from grpo_cli.config import sweep
+from grpo_cli.config.checks import check_training
 from grpo_cli.config.compose import compose, resolved_settings, to_yaml
-from grpo_cli.config.keys import FIELDS, flatten
-from grpo_cli.config.presets import CONF, GROUPS, presets
-from grpo_cli.config.rules import check_training
+from grpo_cli.config.keys import SETTINGS
+from grpo_cli.config.presets import GROUPS, presets
 from grpo_cli.errors import UsageError
 from support.plain import ALGORITHMS
 
@@ -20,9 +19,8 @@ def write(name, text):
     return Path(name)
 
 
-def test_every_setting_has_one_default_and_a_description():
-    assert set(flatten(yaml.safe_load((CONF / "defaults.yaml").read_text()))) == set(FIELDS)
-    assert all(field.description for field in FIELDS.values())
+def test_every_setting_has_a_description():
+    assert [key for key, setting in SETTINGS.items() if not setting.help] == []
     assert set(presets("algo")) == set(ALGORITHMS)
 
 

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -14,11 +15,11 @@ from hypothesis import strategies as st
 from grpo_cli.config.compose import compose
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem
-from grpo_cli.tasks.chat import Prompter
+from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.data import problems
 from grpo_cli.tasks.data.cells import parse_cells
 from grpo_cli.tasks.data.problems import fingerprint, load_problems
-from grpo_cli.tasks.data.splits import Stream, hold_out, subset
+from grpo_cli.tasks.data.splits import hold_out, subset
 from support.tiny import BOS, tokenizer, write_jsonl
 
 DATA = compose(["data.train=unused.csv"]).data
@@ -28,7 +29,7 @@ CHAT = [{"role": "user", "content": "Q"}]
 
 
 def load(source, needs_answer=True, **changes):
-    return load_problems(str(source), "train", DATA.model_copy(update=changes), needs_answer)
+    return load_problems(str(source), "train", replace(DATA, **changes), needs_answer)
 
 
 def pairs(source, **changes):
@@ -58,6 +59,13 @@ FORMS = {
     "windows.csv": table(newline="\r\n").encode("cp1252"),
     "headers.csv": table(header=(" Question ", "ANSWER")),
     "blank_rows.csv": "\n" + table() + ",\n\n",
+    "comma_in_header.csv": table(";")
+    .replace("answer", "answer;Weight, kg", 1)
+    .replace("047", "047;1")
+    .replace("None", "None;1")
+    .replace("993", "993;1")
+    .replace("Nil;0", "Nil;0;1"),
+    "indented.jsonl": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
     "title.csv": "My questions, 2026\n\n" + table(),
     "clean.jsonl": LINES,
     "spaced.jsonl": ("\ufeff" + LINES.replace("\n", "\r\n\r\n")),
@@ -75,6 +83,20 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_problems(name):
     assert pairs(saved(name, FORMS[name])) == PAIRS
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(
+        st.sampled_from(["é", "½ × 3", "5€", "π ≤ √2", "请", "😀", "\x08", "\\frac{1}{2}", "sum of"]),
+        min_size=1,
+        max_size=9,
+    ),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+)
+def test_odd_symbols_never_change_the_encoding_that_is_found(words, encoding):
+    question = "Q " + " ".join(words).encode(encoding, "ignore").decode(encoding) + " ?"
+    assert pairs(saved("f.csv", f"question,answer\n{question},1\n".encode(encoding))) == [(question, "1")]
 
 
 def test_parquet_and_saved_folders_share_the_fingerprint():
@@ -247,14 +269,11 @@ def test_splits_are_seeded_and_keep_a_prompt_on_one_side():
     assert len(held) == 20 and not {p.prompt for p in train} & {p.prompt for p in held}
     assert hold_out(problems[::-1], 0.2, 0)[1] == held[::-1] != hold_out(problems, 0.2, 1)[1]
     assert subset(problems, 10, 0) == subset(problems, 10, 0) != subset(problems, 10, 1)
-    stream = Stream(problems, 0)
-    first, second = ([stream[n].row for n in range(start, start + 100)] for start in (0, 100))
-    assert first != second and sorted(first) == sorted(second) == list(range(100))
 
 
 def render(prompt, words=None, **changes):
     prompter, problem = (
-        Prompter(words or tokenizer(), DATA.model_copy(update=changes)),
+        Chat(words or tokenizer(), replace(DATA, **changes)),
         Problem(prompt, "1", {}, "f", 1),
     )
     return prompter.render(problem)[0], prompter.ids(problem)
@@ -301,7 +320,7 @@ def test_a_table_that_repeats_itself_is_parsed_about_once(monkeypatch):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
     for source in "saved", "rows.parquet":
         parsed = []
-        monkeypatch.setattr(problems, "parse_cells", lambda *given, seen=parsed: seen.append(parse_cells(*given)))
+        monkeypatch.setattr(problems, "parse_cells", lambda *given, seen=parsed: seen.append(1) or parse_cells(*given))
         loaded = load(source)
         assert (len(loaded.problems), loaded.left_out["duplicate"]) == (500, 19_500) and len(parsed) < 2000
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import settings_reference
 
-from grpo_cli.config.keys import FIELDS
+from grpo_cli.config.keys import SETTINGS
 from grpo_cli.config.presets import GROUPS, presets
 from support.processes import TESTS
 
@@ -56,7 +56,9 @@ def test_links_and_keys_exist(page):
         for key in re.findall(
             r"[` '](?:((?:algo|model|data|reward|sampler|rollout|train|eval|logger)\.[a-z_.]+))[`=]", text
         ):
-            assert key in FIELDS or key.startswith(("algo.objective.", "algo.advantage.", "data.fingerprint")), key
+            assert key in SETTINGS or key.startswith(
+                ("reward.args.", "algo.objective.", "algo.advantage.", "data.fingerprint")
+            ), key
 
 
 def test_the_settings_page_is_current_and_every_preset_is_documented():

@@ -12,28 +12,28 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo_cli.doctor.measuring import peak_bytes
+from grpo_cli.jobs.assembly import build_trainer
 from grpo_cli.model.forward import self_check
 from grpo_cli.model.forward.packing import micro_batches, pack, padded_batches
 from grpo_cli.model.kernels import attention, head, linear
 from grpo_cli.model.memory import to_host
-from grpo_cli.records import Span
-from grpo_cli.training import estimate as estimating
-from grpo_cli.training.learner import Learner, _Tally
-from grpo_cli.training.micro_batches import Passes
+from grpo_cli.records import Sequence
+from grpo_cli.training.micro_batches import MicroBatcher
+from grpo_cli.training.tally import Tally
 from support import plain
 from support.tiny import CPU, VOCABULARY, build_model, load, tokenizer
 
 
-def spans_of(rollout):
-    return [Span(g.id, g.prompt_ids, c.ids, c.start) for g in rollout.kept for c in g.completions]
+def sequences_of(rollout):
+    return [Sequence.of(g.id, g.prompt_ids, c.ids, c.places[c.start :]) for g in rollout.kept for c in g.completions]
 
 
 def assert_equals_plain(policy, folder, temperature, limit=1000):
-    spans = spans_of(plain.random_rollout(3, "t_ppo"))
+    sequences = sequences_of(plain.random_rollout(3, "t_ppo"))
     stock = plain.PlainModel(folder, policy.weights("policy"), temperature)
-    expected = [[part[s.start :] for part in stock.logprobs(s.prompt_ids, s.ids)] for s in spans]
-    for batch in filter(None, micro_batches(spans, limit)):
-        logprobs, entropy = policy.logprobs([spans[index] for index in batch], entropy_gradient=True)
+    expected = [[part[list(s.targets)] for part in stock.logprobs(s.prompt_ids, s.ids)] for s in sequences]
+    for batch in filter(None, micro_batches(sequences, limit)):
+        logprobs, entropy = policy.logprobs([sequences[index] for index in batch], entropy_gradient=True)
         torch.testing.assert_close(logprobs, torch.cat([expected[i][0] for i in batch]), atol=2e-5, rtol=1e-5)
         torch.testing.assert_close(entropy, torch.cat([expected[i][1] for i in batch]), atol=2e-5, rtol=1e-5)
         (logprobs.sum() + 3 * entropy.sum()).backward()
@@ -73,18 +73,20 @@ def stock_tables(folder, policy, temperature):
     return stock, tables
 
 
-def check_against_separate_models(tiny, folder, algo, *overrides, beta=None, limits=(1, 20, 1000)):
+def check_against_separate_models(tiny, folder, algo, *overrides, beta=None, limits=(1, 20, 1000), observations=False):
     updates, step = 1 if algo == "gpg" else 2, 51
     config, policy = load(tiny, f"algo={algo}", f"train.updates={updates}", "rollout.temperature=0.7", *overrides)
-    rollout, (stock, tables) = plain.random_rollout(5, algo), stock_tables(folder, policy, 0.7)
+    rollout, (stock, tables) = (
+        plain.random_rollout(5, algo, observations=observations),
+        stock_tables(folder, policy, 0.7),
+    )
     for group in rollout.kept:
         for c in group.completions:
             c.logprobs = (tables(group.prompt_ids, c.ids)["old"] + 0.03).tolist()
     expected = dict(zip(("policy", "critic"), plain.losses(algo, rollout, tables, updates, 6, step, beta), strict=True))
     for limit in limits:
-        passes = Passes(policy, CPU, limit, plain_tokens=limit)
-        plan = estimating.estimate(rollout, step, config, passes)
-        ours, metrics = plain.capture_gradients(Learner(config, passes), plan, step)
+        trainer = build_trainer(config, MicroBatcher(policy, CPU, limit, plain_tokens=limit))
+        ours, metrics = plain.capture_gradients(trainer, rollout, step)
         for role, role_losses in expected.items():
             for gradient, loss in zip(ours[role], role_losses, strict=True):
                 plain.assert_equal_gradients(gradient, plain.gradient_of(loss, stock[role].parameters()))
@@ -97,8 +99,17 @@ def test_gradient_depends_on_no_split_and_no_skipping(algo, tiny, models):
     check_against_separate_models(tiny, models["qwen2"], algo)
 
 
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("algo", ["gspo", "c3po", "vapo", "t_ppo"])
+def test_observations_are_context_and_never_targets(algo, packed, tiny, models):
+    assert any(c.observed for g in plain.random_rollout(5, algo, observations=True).kept for c in g.completions)
+    check_against_separate_models(
+        tiny, models["qwen2"], algo, f"model.fast_path={packed}", limits=[20], observations=True
+    )
+
+
 def test_tied_responses_are_not_run(tiny, models):
-    usable = [c for g in plain.random_rollout(5, "grpo").kept if not g.tied for c in g.scored]
+    usable = [c for g in plain.as_batch(plain.random_rollout(5, "grpo")).kept if not g.tied for c in g.scored]
     metrics = check_against_separate_models(tiny, models["qwen2"], "grpo", limits=[99])
     assert metrics["trained_tokens"] == sum(len(c.ids) for c in usable)
 
@@ -125,29 +136,38 @@ def test_the_plain_path_pads_responses_into_one_pass_where_that_is_exact(rope, p
     }
     folder = build_model(tmp_path / rope, "mistral", sliding_window=3, **changes)
     _, policy = load(tiny, f"model.name={folder}")
-    spans, calls = [Span(0, [1, 2], [3, 4, 5, 6, 7]), Span(0, [1, 2], [8]), Span(1, [9] * 4, [5, 6, 7], start=1)], []
+    sequences, calls = (
+        [
+            Sequence.of(0, [1, 2], [3, 4, 5, 6, 7]),
+            Sequence.of(0, [1, 2], [8]),
+            Sequence.of(1, [9] * 4, [5, 6, 7], [0, 2]),
+        ],
+        [],
+    )
     policy.decoder.register_forward_pre_hook(lambda *_: calls.append(1))
-    ours = Passes(policy, CPU, 1000, plain_tokens=1000).logprobs("policy", spans[:2] + spans)[2:]
+    ours = MicroBatcher(policy, CPU, 1000, plain_tokens=1000).logprobs("policy", sequences[:2] + sequences)[2:]
     calls.clear()
-    together = policy.fixed_logprobs(spans)
+    together = policy.fixed_logprobs(sequences)
     stock = plain.PlainModel(folder, policy.weights("policy"), 1.0)
-    expected = torch.cat([stock.logprobs(span.prompt_ids, span.ids)[0][span.start :] for span in spans])
+    expected = torch.cat(
+        [stock.logprobs(sequence.prompt_ids, sequence.ids)[0][list(sequence.targets)] for sequence in sequences]
+    )
     for found in torch.cat(ours), together:
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
     assert len(calls) == passes
 
 
 def test_padded_batches_count_their_padding():
-    spans = [Span(0, [0], [0] * length) for length in (3, 10, 4, 9, 30)]
-    assert padded_batches(spans, 20) == [[4], [1, 3], [2, 0]]
+    sequences = [Sequence.of(0, [0], [0] * length) for length in (3, 10, 4, 9, 30)]
+    assert padded_batches(sequences, 20) == [[4], [1, 3], [2, 0]]
 
 
 def test_fixed_logprobs_are_the_updates_own_without_an_entropy(tiny, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * VOCABULARY)
-    (_, policy), spans = load(tiny, "rollout.temperature=0.6"), spans_of(plain.random_rollout(3, "t_ppo"))
-    trained = policy.logprobs(spans)[0]
+    (_, policy), sequences = load(tiny, "rollout.temperature=0.6"), sequences_of(plain.random_rollout(3, "t_ppo"))
+    trained = policy.logprobs(sequences)[0]
     monkeypatch.setattr(torch, "exp", None)
-    assert torch.equal(policy.fixed_logprobs(spans), trained)
+    assert torch.equal(policy.fixed_logprobs(sequences), trained)
 
 
 def test_the_head_frees_each_chunk_before_the_next(monkeypatch):
@@ -168,7 +188,9 @@ def test_large_key_biases_widen_the_bfloat16_tolerance_and_a_fault_still_shows(t
     monkeypatch.setattr(self_check, "tolerance", lambda *given: allowed.append(tolerance(*given)) or allowed[-1])
     assert load(tiny, *settings)[1].layout is attention.SdpaLayout
     assert allowed[0].gradient > self_check.TOLERANCE[torch.bfloat16].gradient
-    monkeypatch.setattr("grpo_cli.model.policy.pack", lambda s: replace(pack(s), positions=[0] * len(pack(s).ids)))
+    monkeypatch.setattr(
+        "grpo_cli.model.forward.packed.pack", lambda s: replace(pack(s), positions=[0] * len(pack(s).ids))
+    )
     assert load(tiny, *settings)[1].layout is None
 
 
@@ -183,8 +205,8 @@ def test_a_step_is_copied_to_the_host_in_one_transfer(tiny):
 
 @pytest.mark.parametrize(("groups", "ranks"), [(1, 2), (3, 8), (8, 32)])
 def test_ranks_beyond_the_groups_get_work(groups, ranks):
-    spans = [Span(group, [0] * 9, [0] * (5 + n)) for group in range(groups) for n in range(8)]
-    batches = micro_batches(spans, 10_000, ranks)
+    sequences = [Sequence.of(group, [0] * 9, [0] * (5 + n)) for group in range(groups) for n in range(8)]
+    batches = micro_batches(sequences, 10_000, ranks)
     assert len(batches) == ranks and all(batches)
 
 
@@ -192,7 +214,7 @@ def test_checkpointing_really_runs_layers_twice(tiny):
     _, policy = load(tiny, "train.activation_checkpointing=true")
     calls = []
     policy.decoder.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    policy.logprobs([Span(0, [1, 2], [3, 4])])[0].sum().backward()
+    policy.logprobs([Sequence.of(0, [1, 2], [3, 4])])[0].sum().backward()
     assert len(calls) == 2
 
 
@@ -202,10 +224,10 @@ def test_bfloat16_keeps_adapters_and_logprobs_in_float32(tiny):
     assert {weight.dtype for role in ("policy", "critic") for weight in rounded.weights(role).values()} == {
         torch.float32
     }
-    spans = self_check.probe_spans(tokenizer())
-    measured = self_check.measure(rounded, spans)
+    sequences = self_check.probe_sequences(tokenizer())
+    measured = self_check.measure(rounded, sequences)
     assert measured[0].dtype == torch.float32
-    found = self_check.difference(measured, self_check.measure(exact, spans))
+    found = self_check.difference(measured, self_check.measure(exact, sequences))
     assert found.logprobs > 0 and found.within(self_check.Difference(0.05, 0.05))
 
 
@@ -275,22 +297,22 @@ class Watch(TorchDispatchMode):
 
 def test_a_micro_batch_holds_a_chunk_of_logits_and_never_waits_for_the_device(tiny, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 4 * VOCABULARY)
-    monkeypatch.setattr("grpo_cli.training.learner.GAP_LIMIT", float("inf"))
+    monkeypatch.setattr("grpo_cli.training.actor.GAP_LIMIT", float("inf"))
     config, policy = load(tiny, "algo=c3po", "train.updates=1")
-    rollout, passes = plain.random_rollout(0, "c3po"), Passes(policy, CPU, 1000)
-    for c in (c for group in rollout.kept for c in group.completions):
-        c.logprobs = [-1.0] * len(c.ids)
-    [rows] = estimating.estimate(rollout, 1, config, passes).policy
+    trainer = build_trainer(config, MicroBatcher(policy, CPU, 1000))
+    [rows] = trainer.prepare(plain.as_batch(plain.random_rollout(0, "c3po")), 1).policy
     # The same mask as a plain tensor: torch cannot build its subclass while it is watched.
     monkeypatch.setattr(attention, "causal_lower_right", lambda q, k: torch.ones(q, k, dtype=torch.bool).tril(k - q))
 
     with Watch() as watch:
-        Learner(config, passes)._backward_policy(rows, _Tally(), is_first=True)
+        trainer.actor._backward(rows, Tally(), is_first=True)
     assert (watch.logit_rows, watch.reads) == (4, 0)
 
 
 def test_a_prompt_is_packed_once_and_nothing_is_padded():
-    packed = pack([Span(0, [7, 8, 9], [1, 2, 3]), Span(0, [7, 8, 9], [4]), Span(1, [6], [5, 5], start=1)])
+    packed = pack(
+        [Sequence.of(0, [7, 8, 9], [1, 2, 3]), Sequence.of(0, [7, 8, 9], [4]), Sequence.of(1, [6], [5, 5], [1])]
+    )
     assert packed.ids == [7, 8, 9, 1, 2, 6, 5]
     assert packed.positions == [0, 1, 2, 3, 4, 0, 1]
     assert packed.predictors == [2, 3, 4, 2, 6]
@@ -298,10 +320,10 @@ def test_a_prompt_is_packed_once_and_nothing_is_padded():
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(1, 30)), max_size=40), st.integers(1, 120), st.integers(1, 3))
 def test_micro_batches_hold_each_response_once_within_the_limit(shapes, limit, ranks):
-    spans = [Span(group, [0] * (3 + 2 * group), [0] * length) for group, length in shapes]
-    batches = micro_batches(spans, limit, ranks)
-    assert sorted(index for batch in batches for index in batch) == list(range(len(spans)))
+    sequences = [Sequence.of(group, [0] * (3 + 2 * group), [0] * length) for group, length in shapes]
+    batches = micro_batches(sequences, limit, ranks)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
     assert len(batches) % ranks == 0
     for batch in batches:
-        running = [spans[index] for index in batch if len(spans[index].ids) > 1]
-        assert len(running) <= 1 or len(pack([spans[index] for index in batch]).ids) <= limit
+        running = [sequences[index] for index in batch if len(sequences[index].ids) > 1]
+        assert len(running) <= 1 or len(pack([sequences[index] for index in batch]).ids) <= limit

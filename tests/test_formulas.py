@@ -10,15 +10,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpo_cli.algorithms import advantages, parts
-from grpo_cli.algorithms.losses import kl_estimate
+from grpo_cli.algorithms import advantages
+from grpo_cli.algorithms.gae import generalised_advantages as gae
+from grpo_cli.algorithms.kl import Kl
 from grpo_cli.algorithms.objectives import Tokens
 from grpo_cli.algorithms.reductions import fill_budgets, token_weights
 from grpo_cli.config.compose import compose
-from grpo_cli.records import Rollout
-from grpo_cli.training.estimate import estimate
-from grpo_cli.training.learner import Learner
-from grpo_cli.training.micro_batches import Passes
+from grpo_cli.config.schema import GROUP_ADVANTAGES
+from grpo_cli.jobs.assembly import build_group_advantage, build_objective, build_trainer
+from grpo_cli.training.micro_batches import MicroBatcher
 from support import plain
 from support.tiny import CPU
 
@@ -69,9 +69,9 @@ def test_worked_example(arguments, expected, monkeypatch):
         lengths = [kept for _, kept in fill_budgets(lengths, 20, 1)[0]]
     new, old = (double([p for row, n in zip(t, lengths, strict=False) for p in row[:n]]).log() for t in (NEW, OLD))
     response = torch.repeat_interleave(torch.tensor(lengths))
-    advantage = parts.group_advantage(algo)(double([1, 1, 1, 0]))[response]
+    advantage = build_group_advantage(algo)(double([1, 1, 1, 0]))[response]
     weights = double(token_weights(algo.reduction, lengths, [0] * len(lengths), 12, 20))[response]
-    gain = parts.objective(algo)(Tokens(new, old, advantage, response, torch.tensor(lengths)))
+    gain = build_objective(algo)(Tokens(new, old, advantage, response, torch.tensor(lengths)))
     assert float((weights * gain).sum()) == pytest.approx(expected, abs=1e-9)
 
 
@@ -122,7 +122,7 @@ class Tabular:
             matches = [k for k in self.tables if k[0] == span.group and k[1][: len(span.ids)] == tuple(span.ids)]
             return self.tables[min(matches, key=lambda key: len(key[1]))]
 
-        return torch.cat([table(span)[name][span.start : len(span.ids)] for span in spans])
+        return torch.cat([table(span)[name][list(span.targets)] for span in spans])
 
     def logprobs(self, spans, entropy_gradient=False):
         name = "lp" if torch.is_grad_enabled() else "reference" if self.role == "reference" else "old"
@@ -133,16 +133,16 @@ class Tabular:
 
 
 @pytest.mark.parametrize("algo", plain.ALGORITHMS)
+@pytest.mark.parametrize("observations", [False, True])
 @settings(max_examples=20)
 @given(seed=st.integers(0, 2**32))
-def test_value_and_gradient_equal_the_transcription(algo, seed, monkeypatch):
-    monkeypatch.setattr("grpo_cli.training.learner.GAP_LIMIT", math.inf)  # these log-probs are far apart on purpose
+def test_value_and_gradient_equal_the_transcription(algo, observations, seed, monkeypatch):
+    monkeypatch.setattr("grpo_cli.training.actor.GAP_LIMIT", math.inf)  # these log-probs are far apart on purpose
     updates, step = 1 if algo == "gpg" else 2, 51
     config = configured(f"algo={algo} train.updates={updates} rollout.max_new_tokens=6")
-    rollout = plain.random_rollout(seed, algo)
+    rollout = plain.random_rollout(seed, algo, observations=observations)
     policy = Tabular(rollout, seed)
-    passes = Passes(policy, CPU, 16)
-    ours, metrics = plain.capture_gradients(Learner(config, passes), estimate(rollout, step, config, passes), step)
+    ours, metrics = plain.capture_gradients(build_trainer(config, MicroBatcher(policy, CPU, 16)), rollout, step)
 
     expected = plain.losses(algo, rollout, lambda prompt, ids: policy.tables[prompt[0], tuple(ids)], updates, 6, step)
     assert metrics["loss"] == pytest.approx(sum(loss.item() for loss in expected[0]) / updates, rel=1e-5, abs=1e-6)
@@ -152,34 +152,35 @@ def test_value_and_gradient_equal_the_transcription(algo, seed, monkeypatch):
 
 
 def planned(arguments, rollout, step=1):
-    return estimate(rollout, step, configured(arguments), Passes(Tabular(rollout, 0), CPU, 64))
+    trainer = build_trainer(configured(arguments), MicroBatcher(Tabular(rollout, 0), CPU, 64))
+    return trainer.prepare(plain.as_batch(rollout), step)
 
 
 @pytest.mark.parametrize("size", range(2, 17))
-@pytest.mark.parametrize("function", [advantages.standardised, advantages.centred, advantages.leave_one_out])
-def test_equal_rewards_give_exactly_zero(function, size):
-    assert not function(torch.full((size,), 0.7)).any()
+@pytest.mark.parametrize("name", GROUP_ADVANTAGES)
+def test_equal_rewards_give_exactly_zero(name, size):
+    assert not GROUP_ADVANTAGES[name]()(torch.full((size,), 0.7)).any()
 
 
 def test_gae_by_hand():
     rewards, values = double([0, 0, 1]), double([0.5, 0.2, 0.8])
     # deltas: -0.3, 0.6, 0.2
-    assert advantages.gae(rewards, values, 1.0, 0.95).tolist() == pytest.approx([-0.3 + 0.95 * 0.79, 0.79, 0.2])
-    assert (advantages.gae(rewards, values, 1.0, 1.0) + values).tolist() == pytest.approx([1, 1, 1])
+    assert gae(rewards, values, 1.0, 0.95).tolist() == pytest.approx([-0.3 + 0.95 * 0.79, 0.79, 0.2])
+    assert (gae(rewards, values, 1.0, 1.0) + values).tolist() == pytest.approx([1, 1, 1])
     # gamma 0.9, deltas: -0.32, 0.52, 0.2
-    assert advantages.gae(rewards, values, 0.9, 0.5).tolist() == pytest.approx([-0.32 + 0.45 * 0.61, 0.61, 0.2])
+    assert gae(rewards, values, 0.9, 0.5).tolist() == pytest.approx([-0.32 + 0.45 * 0.61, 0.61, 0.2])
 
 
 def test_a_window_edge_is_no_ending():
     rewards, values = double([0, 0]), double([0.5, 0.8])
-    assert advantages.gae(rewards, values, 1.0, 0.95, finished=False).tolist() == pytest.approx([0.3, 0.0])
+    assert gae(rewards, values, 1.0, 0.95, finished=False).tolist() == pytest.approx([0.3, 0.0])
     # The last delta is (gamma - 1) V.
-    assert advantages.gae(rewards, values, 0.9, 1.0, finished=False).tolist() == pytest.approx([0.22 - 0.072, -0.08])
+    assert gae(rewards, values, 0.9, 1.0, finished=False).tolist() == pytest.approx([0.22 - 0.072, -0.08])
 
 
 @pytest.mark.parametrize(("length", "expected"), [(10, 0.95), (400, 0.95), (2000, 0.99)])
 def test_vapo_lambda(length, expected):
-    assert advantages.policy_lambda(length, configured("algo=vapo").algo.gae) == pytest.approx(expected)
+    assert configured("algo=vapo").algo.gae.policy_lambda(length) == pytest.approx(expected)
 
 
 def test_a_long_vapo_response_uses_its_own_lambda():
@@ -194,12 +195,12 @@ def test_pretraining_fits_returns_and_leaves_the_policy():
     plan = planned("algo=ppo algo.critic.pretrain_steps=1 train.updates=1", plain.random_rollout(0, "ppo", sizes=(2,)))
     assert plan.policy == []
     for row, reward in zip(plan.critic[0], (1.0, 0.0), strict=True):
-        assert row.targets.tolist() == pytest.approx([reward] * len(row.span))
+        assert row.value_targets.tolist() == pytest.approx([reward] * len(row.sequence))
 
 
 @pytest.mark.parametrize(("length", "expected"), [(1, 0), (80, 0), (90, -0.25), (100, -0.5)])
 def test_overlong_penalty(length, expected):
-    assert advantages.overlong_penalty(length, 100, configured("algo=dapo").algo.overlong) == pytest.approx(expected)
+    assert configured("algo=dapo").algo.overlong.penalty(length, 100) == pytest.approx(expected)
 
 
 def test_prompt_mean_weighs_groups_alike():
@@ -207,8 +208,8 @@ def test_prompt_mean_weighs_groups_alike():
 
 
 def test_kl_estimators():
-    assert float(kl_estimate(double(-1.0), double(-1.5), "k2")) == pytest.approx(0.125)
-    assert float(kl_estimate(double(-1.0), double(-1.5), "k3")) == pytest.approx(math.exp(-0.5) - 0.5)
+    assert float(Kl(estimator="k2").divergence(double(-1.0), double(-1.5))) == pytest.approx(0.125)
+    assert float(Kl(estimator="k3").divergence(double(-1.0), double(-1.5))) == pytest.approx(math.exp(-0.5) - 0.5)
 
 
 def test_masked_responses_leave_the_denominator_and_tied_ones_stay():
@@ -216,14 +217,14 @@ def test_masked_responses_leave_the_denominator_and_tied_ones_stay():
     mixed, tied = (group.completions for group in rollout.kept)
     mixed[2].finish = "length"
     [rows] = planned("algo=dapo algo.overlong.mask=true train.updates=1", rollout).policy
-    assert [row.response for row in rows] == mixed[:2]
+    assert [list(row.episode.ids) for row in rows] == [c.ids for c in mixed[:2]]
     assert {row.weight for row in rows} == {1 / sum(len(c.ids) for c in mixed[:2] + tied)}
 
 
 @pytest.mark.parametrize("algo", ["grpo", "gpg", "reinforce_pp"])
 def test_a_batch_of_tied_groups_has_nothing_to_train(algo):
     tied = plain.random_rollout(0, algo).kept[1:2]
-    assert planned(f"algo={algo} train.updates=1", Rollout(tied, tied)).policy == [[]]
+    assert planned(f"algo={algo} train.updates=1", plain.Rollout(tied)).policy == [[]]
 
 
 @given(st.lists(st.integers(1, 9), max_size=30), st.integers(1, 20), st.integers(1, 4))

@@ -2,12 +2,9 @@
 
 from pathlib import Path
 
-import psutil
 import pytest
 
-from grpo_cli.config.compose import compose
-from grpo_cli.records import Completion, Problem
-from grpo_cli.rewards.grader import Grader
+from support.grading import scores
 from support.tiny import read_jsonl, write_jsonl
 
 REWARDS = """
@@ -50,15 +47,6 @@ def one_score(completions, **_):
 @pytest.fixture(autouse=True)
 def rewards(in_own_folder):
     Path("r.py").write_text(REWARDS)
-
-
-def scores(texts, *arguments, prompt="Q", columns=None, finish="stop"):
-    responses = [Completion([7], [], finish, 0, text=text) for text in texts]
-    before = set(psutil.Process().children())
-    with Grader(compose(arguments)) as grader:
-        grader.submit(Problem(prompt, "4", columns or {}, "f", 1), responses, step=3).result()
-    assert set(psutil.Process().children()) <= before
-    return [response.score for response in responses]
 
 
 def test_a_trl_reward_works_unchanged():

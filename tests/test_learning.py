@@ -1,10 +1,11 @@
 """Every algorithm learns, and only because of its advantages."""
 
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
 
-from grpo_cli.training import loop
+from grpo_cli.training.trainer import Trainer
 from support.plain import ALGORITHMS, WITH_CRITIC
 from support.tiny import read_jsonl
 
@@ -43,13 +44,12 @@ def test_a_dead_critic_does_not_pass_for_one_that_has_learnt(algo, train):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_reward_does_not_rise_with_the_sign_flipped(algo, train, monkeypatch):
-    def flipped(*arguments, estimate=loop.estimate):
-        plan = estimate(*arguments)
-        for row in (row for update in plan.policy for row in update):
-            row.advantages = -row.advantages
-        return plan
+    def flipped(*arguments, prepare=Trainer.prepare):
+        updates = prepare(*arguments)
+        policy = [[replace(each, advantages=-each.advantages) for each in update] for update in updates.policy]
+        return replace(updates, policy=policy)
 
-    monkeypatch.setattr(loop, "estimate", flipped)
+    monkeypatch.setattr(Trainer, "prepare", flipped)
     assert reward_gain(train, algo) < 0.05
 
 

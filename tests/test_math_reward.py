@@ -6,11 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo_cli.config.compose import compose
-from grpo_cli.records import Completion
+from grpo_cli.records import Problem
 from grpo_cli.rewards import builtin
-from grpo_cli.rewards.grader import reward_rules
+from grpo_cli.rewards.calls import Response
 from grpo_cli.rewards.math.equivalence import canonical, equivalent
 from grpo_cli.rewards.math.extraction import final_answer
+from grpo_cli.settings import build_part
 from support.tiny import read_jsonl
 
 CASES_FILE = Path(__file__).parent / "data" / "verifier-cases.jsonl"  # model-labelled, as are the cases below
@@ -154,7 +155,8 @@ WRONG = [
 
 
 def grade(text, answer, reward="math", config=CONFIG, finish="stop"):
-    return builtin.BUILT_IN[reward](Completion([0] * 128, [], finish, 0, text=text), answer, reward_rules(config)).value
+    response = Response(Problem("", answer, {}, "f", 1), text, (0,) * 128, finish, config.rollout.max_new_tokens)
+    return build_part(builtin.BUILT_IN[reward], config.reward).grade(response).value
 
 
 @pytest.mark.parametrize(

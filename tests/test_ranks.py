@@ -18,7 +18,7 @@ from support import processes
 from support.plain import ALGORITHMS, WITH_CRITIC
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
 from support.runs import assert_same_step, copies
-from support.tiny import read_jsonl
+from support.tiny import read_jsonl, two_tasks
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -28,6 +28,7 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, t
     """Three prompts, so the ranks' work is unequal; and one prompt, so that a rank has none."""
     cases = {algo: [f"algo={algo}", "rollout.prompts=3"] for algo in ALGORITHMS}
     cases["idle"] = ["algo=ppo", "rollout.prompts=1", "algo.kl.beta=0.1"]
+    cases["mix"] = ["algo=dapo", "rollout.prompts=3", "rollout.group_size=3", *two_tasks(tiny)]
     # T-PPO has no gradient until a rewarded sequence has finished, which takes three windows.
     steps, on_two = dict.fromkeys(cases, 2) | {"t_ppo": 4}, []
     for name, options in cases.items():
@@ -40,6 +41,8 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, t
         on_two.append([*command, f"run.dir={name}-two"])
     evaluation = ["eval", "grpo-one", "eval.samples=4", "data.holdout=0.4"]
     grpo(*evaluation, "run.dir=eval-one").ok()
+    grpo("eval", "mix-one", *evaluation[2:], "run.dir=eval-mix-one").ok()
+    on_two.append(["eval", "mix-one", *evaluation[2:], "run.dir=eval-mix-two"])
     on_two += [[*evaluation, "run.dir=eval-two"], ["train", "--config", str(tiny), "logger=wandb", "run.dir=logged"]]
     processes.run([*TORCHRUN, TESTS / "support/many_on_ranks.py", json.dumps(on_two)])
 
@@ -47,7 +50,8 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, t
         roles = ["policy"] + ["critic"] * (name in (*WITH_CRITIC, "idle"))
         assert_same_step(f"{name}-one", f"{name}-two", steps[name], roles)
     assert len(list(Path("logged/wandb").glob("offline-run-*/*.wandb"))) == 1
-    assert Path("eval-one/summary.json").read_text() == Path("eval-two/summary.json").read_text()
+    for name in ("eval", "eval-mix"):
+        assert Path(f"{name}-one/summary.json").read_text() == Path(f"{name}-two/summary.json").read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
@@ -61,7 +65,7 @@ def test_a_signal_to_two_ranks_ends_in_75_and_one_rank_resumes(number, tiny, tra
             time.sleep(0.02)
         output, _ = launcher.communicate(timeout=60)
     assert (launcher.returncode, json.loads(output)["status"]) == (75, "interrupted")
-    assert len(members) == 5 and all(map(is_gone, members))
+    assert len(members) == 7 and all(map(is_gone, members))
     assert json.loads(Path("run/run.json").read_text())["status"] == "interrupted"
     done = steps_done("run")
     assert f"Resuming from step {done}" in train("run.dir=run", f"train.steps={done + 1}").ok().err

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from grpo_cli.config.compose import compose
 from grpo_cli.reporting import wandb_log
-from grpo_cli.reporting.health import symptoms
+from grpo_cli.reporting.health import Circumstances, symptoms
 from grpo_cli.reporting.metrics import GAP
 from support import processes
 from support.tiny import STOPS, read_jsonl, tokenizer, write_jsonl
@@ -37,7 +36,7 @@ def test_each_warning_names_its_setting(change, setting):
     messages = [
         message
         for _, message in symptoms(
-            [HEALTHY | {"entropy": None}] * 5 + [HEALTHY] * 5 + [HEALTHY | change] * 5, compose()
+            [HEALTHY | {"entropy": None}] * 5 + [HEALTHY] * 5 + [HEALTHY | change] * 5, Circumstances()
         )
     ]
     assert len(messages) == bool(setting) and all(setting in message for message in messages)
@@ -121,7 +120,7 @@ def test_a_finished_run_waits_for_wandbs_upload_and_a_failed_one_does_not(train,
     monkeypatch.setattr(wandb.Run, "finish", slow_finish)
     monkeypatch.setattr("grpo_cli.system.exiting.EXIT_SECONDS", 0.1)
     assert "wandb sync" not in train("logger=wandb").ok().err and limits[0] >= 600
-    monkeypatch.setattr("grpo_cli.training.learner.GAP_LIMIT", -1)
+    monkeypatch.setattr("grpo_cli.training.actor.GAP_LIMIT", -1)
     threads = set(threading.enumerate())
     train("logger=wandb").refused("`wandb sync` uploads the rest", code=1)
     link.set()

@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import random
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -13,15 +14,15 @@ import torch
 
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.training import checkpoints
-from grpo_cli.training.learner import Learner
+from grpo_cli.training.trainer import Trainer
 from support.processes import run_forked, steps_done
 from support.runs import assert_identical
-from support.tiny import read_jsonl
+from support.tiny import read_jsonl, two_tasks
 
 SYNC = "grpo_cli.system.files.sync"
-APPLY = "grpo_cli.training.learner:Learner._apply"
-DECODE = "grpo_cli.engines.embedded:EmbeddedSampler._step"
-EVALUATE = "grpo_cli.training.loop.evaluate"
+APPLY = "grpo_cli.training.optimiser:Optimiser.apply"
+DECODE = "grpo_cli.engines.embedded.decoders:PackedDecoder._advance"
+EVALUATE = "grpo_cli.evaluation.evaluator:Evaluator.evaluate"
 
 
 def status(run):
@@ -36,11 +37,14 @@ def status(run):
         "vapo algo.critic.pretrain_steps=1",
         "t_ppo algo.critic.pretrain_steps=1",
         "c3po",
+        "dapo TWO_TASKS",
+        "t_ppo algo.critic.pretrain_steps=1 TWO_TASKS",
     ],
 )
 def test_a_run_killed_again_and_again_ends_bit_identical(algo, tiny):
     """Fourteen problems at four a step, so that epochs end along the way."""
-    command = ["train", "--config", tiny, *f"algo={algo}".split(), "train.steps=10", "train.save_every=1"]
+    options = f"algo={algo}".replace("TWO_TASKS", " ".join(map(shlex.quote, two_tasks(tiny))))
+    command = ["train", "--config", tiny, *shlex.split(options), "train.steps=10", "train.save_every=1"]
     command += ["train.keep_checkpoints=1", "eval.every=5"]
     assert run_forked([*command, "run.dir=whole"]) == 0
     draw = random.Random(algo)
@@ -148,10 +152,10 @@ def test_a_full_disk_keeps_the_last_checkpoint(train, monkeypatch):
 
 
 def test_running_out_of_memory_saves_and_says_what_to_lower(train, monkeypatch):
-    def learn(self, plan, step, learn=Learner.learn):
+    def learn(self, plan, step, learn=Trainer.update):
         return learn(self, plan, step) if step == 1 else torch.empty(1 << 50)
 
-    monkeypatch.setattr(Learner, "learn", learn)
+    monkeypatch.setattr(Trainer, "update", learn)
     train("run.dir=run").refused("train.micro_batch_tokens", code=1)
     assert status("run") == "failed" and RunFolder(Path("run")).last_step() == 1
 

@@ -1,23 +1,30 @@
+import asyncio
+from dataclasses import replace
+
 import pytest
 import torch
 
 from grpo_cli.config.compose import compose
 from grpo_cli.engines import checks as engines
 from grpo_cli.engines.cards import named_card
-from grpo_cli.engines.embedded import EmbeddedSampler, pick_tokens
-from grpo_cli.engines.protocol import Decoding, Request
+from grpo_cli.engines.embedded.engine import EmbeddedEngine
+from grpo_cli.engines.embedded.rows import pick_tokens
+from grpo_cli.engines.protocol import Decoding, Request, generate_all
 from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.jobs.memory import engine_for
+from support.pausing import assert_pauses_and_continues
 from support.plain import PlainModel
 from support.tiny import NO_TEXT, STOPS, load
 
-REQUESTS = [Request([1 + n, STOPS[0], *range(10, 10 + 3 * n)], 1 + n % 4 * 2, 100 * n, 3 + 2 * n) for n in range(7)]
+REQUESTS = [
+    Request((1 + n, STOPS[0], *range(10, 10 + 3 * n)), 1 + n % 4 * 2, 100 * n, 3 + 2 * n, Decoding(0.6))
+    for n in range(7)
+]
 
 
-def sample(policy, max_rows=64, requests=REQUESTS, temperature=0.6):
-    results = dict(EmbeddedSampler(policy, STOPS, max_rows).generate(requests, Decoding(temperature)))
-    return [results[index] for index in range(len(requests))]
+def sample(policy, max_rows=64, requests=REQUESTS):
+    return generate_all(EmbeddedEngine(policy, STOPS, max_rows), requests)
 
 
 def ids(groups):
@@ -31,7 +38,7 @@ def test_logprobs_are_the_plain_models_at_the_temperature(kind, tiny, models):
     for request, group in zip(REQUESTS, sample(policy, max_rows=5), strict=True):
         assert len(group) == request.n
         for c in group:
-            assert c.logprobs == pytest.approx(stock.logprobs(request.prompt_ids, c.ids)[0].tolist(), abs=5e-5)
+            assert list(c.logprobs) == pytest.approx(stock.logprobs(request.prompt_ids, c.ids)[0].tolist(), abs=5e-5)
 
 
 def test_samples_depend_on_their_seed_and_not_on_their_neighbours(tiny):
@@ -43,8 +50,38 @@ def test_samples_depend_on_their_seed_and_not_on_their_neighbours(tiny):
     assert ids(sample(policy)) == expected
 
 
+@pytest.mark.parametrize("max_rows", [7, 64])
+def test_requests_that_join_a_running_batch_get_what_they_would_alone(max_rows, tiny):
+    """Each has a longer prompt and a longer limit than those before, so the cache grows. One is greedy."""
+    _, policy = load(tiny)
+    requests = [*REQUESTS[:3], replace(REQUESTS[3], decoding=Decoding(0)), *REQUESTS[4:]]
+    engine = EmbeddedEngine(policy, STOPS, max_rows)
+
+    async def one_after_each_pass():
+        running = []
+        for request in requests:
+            running.append(asyncio.create_task(engine.generate(request)))
+            await asyncio.sleep(0)
+        return await asyncio.gather(*running)
+
+    alone = [sample(policy, requests=[request])[0] for request in requests]
+    together = engine.loop.run(one_after_each_pass())
+    assert ids(together) == ids(alone)
+    for joined, single in zip(sum(together, []), sum(alone, []), strict=True):  # noqa: RUF017
+        assert joined.logprobs == pytest.approx(single.logprobs, abs=5e-5)
+    usage = engine.take_usage()
+    assert usage.rows == sum(len(turn.ids) for turns in together for turn in turns)
+    assert usage.passes < sum(max(len(turn.ids) for turn in turns) for turns in alone) and usage.most_rows <= max_rows
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_response_is_paused_and_continued_under_a_new_adapter(packed, tiny):
+    config, policy = load(tiny, f"model.fast_path={packed}")
+    assert_pauses_and_continues(EmbeddedEngine(policy, [], 8), policy, config.model.name, length=8)
+
+
 def test_each_stop_id_ends_a_response_and_the_models_own_defaults_do_not_apply(tiny):
-    [group] = sample(load(tiny)[1], requests=[Request([1, 2], 64, 0, 5)], temperature=1.0)
+    [group] = sample(load(tiny)[1], requests=[Request((1, 2), 64, 0, 5, Decoding(1.0))])
     assert {c.ids[-1] for c in group if c.finish == "stop"} == set(STOPS)
     assert all(not set(c.ids[:-1]) & set(STOPS) for c in group)
     assert all(len(c.ids) == 5 and c.ids[-1] not in STOPS for c in group if c.finish == "length")
@@ -71,9 +108,9 @@ def test_tokens_follow_the_distribution(decoding, expected):
 
 def test_an_engine_that_ignores_the_adapter_is_caught(tiny):
     (_, policy), (_, other) = load(tiny), load(tiny)
-    engines.check_adapter_reaches(EmbeddedSampler(policy, STOPS, 8), policy, [1, 2, 3], 6)
+    engines.check_adapter_reaches(EmbeddedEngine(policy, STOPS, 8), policy, (1, 2, 3), 6)
     with pytest.raises(RunError, match="does not follow the trainer"):
-        engines.check_adapter_reaches(EmbeddedSampler(other, STOPS, 8), policy, [1, 2, 3], 6)
+        engines.check_adapter_reaches(EmbeddedEngine(other, STOPS, 8), policy, (1, 2, 3), 6)
 
 
 def test_auto_on_cuda_says_what_to_install(monkeypatch):

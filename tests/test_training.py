@@ -4,6 +4,7 @@ import json
 import shutil
 import weakref
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from grpo_cli.engines.embedded import EmbeddedSampler
+from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.model import loading
 from grpo_cli.model.kernels.attention import SdpaLayout
 from grpo_cli.model.policy import Policy
@@ -71,7 +72,12 @@ def test_the_run_folder(train, grpo, models):
     assert [{row["adapter_version"] for row in rows} for rows in samples] == [{0}, {1}]
     promised = {"group", "prompt", "prompt_ids", "completion", "completion_ids", "logprobs", "finish", "answer"}
     assert promised | {"reward", "correct"} <= set(samples[0][0])
-    assert Path("run/report.html").exists()
+    assert Path("run/report.html").exists() and samples[0][0]["task"] is None
+    assert ran.json["forward"] == info["forward"] == "packed"
+    for row, rows in zip(metrics(), samples, strict=True):
+        lengths = [len(sample["completion_ids"]) for sample in rows]
+        assert (row["sampling/decode_passes"], row["sampling/staleness/max"]) == (max(lengths), 0)
+        assert row["sampling/occupancy"] == pytest.approx(sum(lengths) / max(lengths) / 32)
     PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(models["qwen2"]), "run/checkpoints/step-2")
 
     grpo("train", "--config", "run/config.yaml", "run.dir=again").ok()
@@ -86,13 +92,13 @@ def test_evaluation_does_not_disturb_training(train, tiny):
 
 
 def test_seeds_differ_across_samples_prompts_rounds_and_steps(train, monkeypatch):
-    seeds, generate = [], EmbeddedSampler.generate
+    seeds, generate = [], EmbeddedEngine.generate
 
-    def spy(self, requests, decoding):
-        seeds.extend(request.seed + sample for request in requests for sample in range(request.n))
-        return generate(self, requests, decoding)
+    def spy(self, request):
+        seeds.extend(request.seed + sample for sample in range(request.n))
+        return generate(self, request)
 
-    monkeypatch.setattr(EmbeddedSampler, "generate", spy)
+    monkeypatch.setattr(EmbeddedEngine, "generate", spy)
     train("algo=dapo", "run.dir=run", "rollout.group_size=2", "train.steps=3").ok()
     assert metrics()[0]["sampling/rounds"] > 1 and len(seeds) == len(set(seeds))
 
@@ -146,7 +152,7 @@ def test_t_ppo_carries_sequences_across_steps(train):
 
 
 def test_t_ppo_without_a_finished_sequence_has_no_reward(train, monkeypatch):
-    monkeypatch.setattr(EmbeddedSampler, "stop_ids", property(lambda _: set(), lambda *_: None), raising=False)
+    monkeypatch.setattr(EmbeddedEngine, "stop_ids", property(lambda _: set(), lambda *_: None), raising=False)
     train("algo=t_ppo", "algo.critic.pretrain_steps=0", "train.steps=3", "run.dir=run").ok()
     assert [row["reward"] is None for row in metrics()] == [True, True, False]
     assert ["critic/loss" in row for row in metrics()] == [False, False, True]
@@ -220,15 +226,13 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_optimiser(train):
 
 
 def test_a_large_sampler_gap_stops_the_run(train, monkeypatch):
-    generate = EmbeddedSampler.generate
+    generate = EmbeddedEngine.generate
 
-    def drifting(self, requests, decoding):
-        for index, group in generate(self, requests, decoding):
-            for c in group:
-                c.logprobs = [value - 0.3 * max(self.version, 0) for value in c.logprobs]
-            yield index, group
+    async def drifting(self, request):
+        drift, turns = 0.3 * max(self.version, 0), await generate(self, request)
+        return [replace(turn, logprobs=tuple(value - drift for value in turn.logprobs)) for turn in turns]
 
-    monkeypatch.setattr(EmbeddedSampler, "generate", drifting)
+    monkeypatch.setattr(EmbeddedEngine, "generate", drifting)
     train("train.steps=5", "run.dir=run").refused("are 0.300 from", "differ from the trainer's by 0.60", code=1)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-2"]
 

@@ -8,14 +8,17 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+import httpx
 import pytest
-import requests
 
+from grpo_cli.engines.vllm_server import ServerEngine
+from grpo_cli.model.facts import read_model_facts
 from grpo_cli.reporting.metrics import GAP
 from support import processes
+from support.pausing import assert_pauses_and_continues
 from support.processes import GRPO, started, steps_done, wait_until
 from support.runs import assert_same_step, copies
-from support.tiny import build_model, read_jsonl
+from support.tiny import CPU, build_model, load, read_jsonl, two_tasks
 
 KEY = "a-test-key"
 
@@ -38,8 +41,8 @@ class Server(contextlib.ExitStack):
         wait_until(self.models, process)
 
     def models(self):
-        with contextlib.suppress(requests.ConnectionError):
-            return requests.get(f"{self.url}/v1/models", headers={"Authorization": f"Bearer {KEY}"}, timeout=60).json()[
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/v1/models", headers={"Authorization": f"Bearer {KEY}"}, timeout=60).json()[
                 "data"
             ]
 
@@ -94,14 +97,25 @@ def test_overlapped_sampling_is_one_step_stale_and_learns(server, train):
     assert versions == [{max(step - 2, 0)} for step in range(1, 13)]
 
 
+def test_a_response_is_paused_and_continued_under_a_new_adapter(server, tiny, tmp_path):
+    config, policy = load(tiny, *server.options)
+    engine = ServerEngine(config.sampler.server, read_model_facts(config.model.name), 4, policy, CPU, tmp_path)
+    engine.stop_ids = []
+    assert_pauses_and_continues(engine, policy, config.model.name, length=60)
+    engine.close()
+
+
 def test_sharded_ranks_give_the_ids_and_gradients_of_one(server, train, tiny):
     options = [*server.options, "algo=ppo", "algo.kl.beta=0.1", "rollout.prompts=3", "train.updates=1"]
     options += ["train.max_grad_norm=1e9", "train.activation_checkpointing=true", "train.micro_batch_tokens=100"]
+    # Further rounds, for which the ranks tell each other of their groups while the server samples.
+    options += ["algo.collector=dynamic", "rollout.group_size=2", "algo.rounds.max=9", *two_tasks(tiny)]
     train(*options, "train.steps=1", "run.dir=one").ok()
     copies("one", "two")
     train(*options, "run.dir=one").ok()
     processes.run([*GRPO, "train", "--config", tiny, *options, "run.dir=two", "train.fsdp=true", "--nproc", "2"])
     assert_same_step("one", "two", 2, ["policy", "critic"])
+    assert read_jsonl("two/metrics.jsonl")[1]["groups/sampled"] > 3
 
 
 def test_a_wrong_key_or_another_model_is_refused(server, train, models, monkeypatch):

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from grpo_cli.config.compose import compose
-from grpo_cli.records import Completion
-from grpo_cli.rewards.grader import Grader
+from grpo_cli.jobs.rewards import grader_for
+from grpo_cli.rewards.calls import Response
 from grpo_cli.tasks.data.problems import load_problems
 
 ROWS = 1_000_000
@@ -19,13 +19,13 @@ def grade_references(sources: list[str]) -> None:
     """Each reference solution against its own answer, through a worker, in groups of one."""
     config = compose(["reward.workers=1"])
     problems = [p for source in sources for p in load_problems(source, "train", config.data, True).problems]
-    responses = [Completion([], [], "stop", 0, text=problem.columns["answer"]) for problem in problems]
-    with Grader(config) as grader:
+    responses = [Response(problem, problem.columns["answer"]) for problem in problems]
+    with grader_for(config) as grader:
         start = time.perf_counter()
-        for future in [grader.submit(p, [response]) for p, response in zip(problems, responses, strict=True)]:
-            future.result()
+        scoring = [grader.submit(grader.scorers[None].score_responses([response])) for response in responses]
+        correct = sum(bool(scores.result()[0].correct) for scores in scoring)
         rate = len(responses) / (time.perf_counter() - start)
-    print(f"{sum(bool(r.score.correct) for r in responses):,} of {len(responses):,} correct, {rate:,.0f} a second")
+    print(f"{correct:,} of {len(responses):,} correct, {rate:,.0f} a second")
 
 
 def load_a_million_rows() -> None:

@@ -60,7 +60,7 @@ def measure(command: list[str], folder: Path) -> Measurement:
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     for step, previous in zip(steps, [{"num_tokens": 0}, *steps], strict=False):
         step["tokens"] = step["num_tokens"] - previous["num_tokens"]
-        step["update"] = step["step_time"] - step["time/sample"]
+        step["update"] = step["step_time"] - step["time/sample"] - step.get("time/grade", 0)
     return Measurement(steps, (ended[2].ru_maxrss * 1024 + children) / 2**30)
 
 

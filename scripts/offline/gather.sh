@@ -24,7 +24,7 @@ pip=("$scratch/venv/bin/python" -m pip --quiet --disable-pip-version-check)
 "${pip[@]}" download --constraint "$root/constraints.txt" --dest "$scratch/wheels" --find-links "$scratch/wheels" \
   --only-binary :all: --python-version "$version" \
   --platform "manylinux2014_$architecture" --platform "manylinux_2_28_$architecture" \
-  hydra-core omegaconf pydantic typer 'math-verify[antlr4-9-3]'
+  charset-normalizer filelock hydra-core omegaconf pydantic typer 'math-verify[antlr4-9-3]'
 
 mkdir -p "$target"
 cp -r "$scratch/wheels" "$root/scripts/offline/check.sh" "$target"

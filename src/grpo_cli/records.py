@@ -1,111 +1,209 @@
-"""The small records that data flows through: Problem -> Group of Completions -> Rollout."""
+"""The records that data flows through: Problem -> Group of Episodes -> Batch -> Sequences.
 
+All are frozen: a stage that adds something returns a new record. Token ids are only ever appended to an episode, and
+earlier turns are never rendered or tokenised again, so the trainer sees exactly what the engine saw.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
 from typing import Any, Literal
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]
-Finish = Literal["stop", "length", "window"]
+TokenIds = tuple[int, ...]
+TaskName = str | None  # None is the one task of a run without `tasks`
+# Why sampling ended: at a stop token, at the length limit, or for now, to be continued in a later turn.
+Finish = Literal["stop", "length", "paused"]
 Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_out", "failed"]
 
 
 def prompt_text(prompt: str | Messages) -> str:
-    """For people to read."""
+    """A prompt as text for people to read."""
     return prompt if isinstance(prompt, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
 
 
-@dataclass(slots=True)
+def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that are present, or None if none is."""
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None
+
+
+@dataclass(frozen=True, slots=True)
 class Problem:
+    """A row of data: a prompt, its reference answer, and the row's columns, which rewards may read."""
+
     prompt: str | Messages
     answer: Any  # text, unless the file holds a list or a mapping; None without an answer column
     columns: dict[str, Any]
     file: str
     row: int
+    task: TaskName = None
 
     @property
     def place(self) -> str:
+        """Where the row is, for messages."""
         return f"{self.file}, row {self.row}"
 
     @property
     def source(self) -> str | None:
+        """The data set that the row says it came from."""
         names = ("data_source", "datasource", "source")
         return next((str(self.columns[name]) for name in names if self.columns.get(name)), None)
 
 
-@dataclass(slots=True)
-class Score:
-    reward: float | None = None  # None: the response takes no part in training
-    correct: bool | None = None
-    status: Status = "unscored"
-    parts: dict[str, float | None] = field(default_factory=dict)
-    extracted: str | None = None
-    strict: bool | None = None
-    lenient: bool | None = None
-    logged: dict[str, Any] = field(default_factory=dict)  # what the reward asked to record
-    error: str | None = None
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A run of tokens that one version of the policy sampled, or an observation that the environment added.
 
+    A T-PPO window, the part of a response before a pause and a reply to a tool are each one turn.
+    """
 
-@dataclass(slots=True)
-class Completion:
-    ids: list[int]
-    logprobs: list[float]
-    finish: Finish
-    version: int  # of the adapter that sampled it: the steps trained until then
-    start: int = 0  # tokens from earlier windows, which are only context for the policy
-    text: str = ""
-    score: Score = field(default_factory=Score)
-    penalty: float = 0.0
-    advantage: float | None = None  # the mean over its tokens; None if it was not in the batch
+    ids: TokenIds
+    logprobs: tuple[float, ...] | None = None  # the engine's; None for an observation
+    version: int | None = None  # the steps that the sampling adapter had been trained for; None for an observation
+    finish: Finish = "stop"
 
     @property
-    def reward(self) -> float | None:
-        return None if self.score.reward is None else self.score.reward + self.penalty
+    def is_sampled(self) -> bool:
+        return self.logprobs is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """What a task's rewards made of one episode."""
+
+    reward: float | None = None  # the weighted sum of the parts; None if the episode takes no part in training
+    correct: bool | None = None
+    status: Status = "unscored"
+    parts: dict[str, float | None] = field(default_factory=dict)  # by each reward's label
+    decided_by: str | None = None  # the label of the reward that decided `correct`
+    extracted: str | None = None  # the answer that this reward found
+    strict: bool | None = None  # whether that answer is right and marked as the answer
+    lenient: bool | None = None  # whether it is right, marked or not
+    logged: dict[str, Any] = field(default_factory=dict)  # what the rewards asked to record
+    error: str | None = None  # why there is no reward
+    retried: str | None = None  # why a reward was called again for this episode
+
+
+@dataclass(frozen=True)
+class Episode:
+    """All that follows one prompt: a list of turns. In a single-turn task it is one response."""
+
+    turns: tuple[Turn, ...] = ()
+    finish: Finish = "paused"
+    text: str = ""  # the policy's last message, which rewards read
+    messages: Messages = field(default_factory=list)  # the exchange that came before that message
+    trained_turns: int = 0  # the turns that an earlier step has trained on, which are now only context
+    score: Score = field(default_factory=Score)
+    penalty: float = 0.0  # for its length
 
     @property
     def finished(self) -> bool:
-        return self.finish != "window"
+        return self.finish != "paused"
+
+    @property
+    def reward(self) -> float | None:
+        """What training maximises: the task's reward and the length penalty."""
+        return None if self.score.reward is None else self.score.reward + self.penalty
+
+    @property
+    def ids(self) -> TokenIds:
+        """Every token after the prompt, observations too."""
+        return tuple(token for turn in self.turns for token in turn.ids)
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the policy sampled."""
+        return sum(len(turn.ids) for turn in self.turns if turn.is_sampled)
+
+    @property
+    def fresh_turns(self) -> list[Turn]:
+        """The sampled turns that no step has trained on yet."""
+        return [turn for turn in self.turns[self.trained_turns :] if turn.is_sampled]
+
+    def sampled_places(self, first_turn: int = 0) -> tuple[int, ...]:
+        """The places in `ids` of the tokens that the policy sampled, from a turn on."""
+        places: list[int] = []
+        start = 0
+        for number, turn in enumerate(self.turns):
+            if turn.is_sampled and number >= first_turn:
+                places += range(start, start + len(turn.ids))
+            start += len(turn.ids)
+        return tuple(places)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Group:
+    """Several episodes for one problem. GRPO's baseline for each of them comes from the others."""
+
     id: int
     problem: Problem
-    prompt_ids: list[int]
-    completions: list[Completion]
+    prompt_ids: TokenIds
+    episodes: tuple[Episode, ...]
+    rendered_prompt: str = ""  # the text of `prompt_ids`
 
     @property
-    def scored(self) -> list[Completion]:
-        return [completion for completion in self.completions if completion.reward is not None]
+    def scored(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.reward is not None]
 
-    @property
+    @cached_property
     def tied(self) -> bool:
-        return len({completion.reward for completion in self.scored}) < 2
+        """Whether all rewards are equal, so that a baseline from the group leaves no advantage."""
+        return len({episode.reward for episode in self.scored}) < 2
 
-    @property
+    @cached_property
     def outcome(self) -> Literal["mixed", "all_right", "all_wrong", "tied"]:
-        """Judged by correctness, or else by task reward: a length penalty makes no group informative."""
-        verdicts = {c.score.correct for c in self.scored} - {None}
+        """Whether the episodes differ in correctness, or where that is not judged, in the task's reward.
+
+        The length penalty is left out: it makes rewards differ in a group that shows nothing about the task.
+        """
+        verdicts = {episode.score.correct for episode in self.scored} - {None}
         if len(verdicts) == 1:
             return "all_right" if True in verdicts else "all_wrong"
-        return "mixed" if verdicts or len({c.score.reward for c in self.scored}) > 1 else "tied"
+        return "mixed" if verdicts or len({episode.score.reward for episode in self.scored}) > 1 else "tied"
 
 
-@dataclass(slots=True)
-class Rollout:
-    sampled: list[Group]
-    kept: list[Group]  # those to train on
+def by_task(groups: Iterable[Group]) -> dict[TaskName, list[Group]]:
+    """The groups of each task, in the order of the tasks' names."""
+    tasks: dict[TaskName, list[Group]] = {}
+    for group in groups:
+        tasks.setdefault(group.problem.task, []).append(group)
+    return {task: tasks[task] for task in sorted(tasks, key=str)}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's scored groups. Every rank holds all of it."""
+
+    sampled: tuple[Group, ...]
+    kept: tuple[Group, ...]  # those to train on
     rounds: int = 1
-    token_budget: int | None = None
+    token_budget: int | None = None  # for each update, under C3PO
+    metrics: Metrics = field(default_factory=dict)  # of how it was made
 
 
-@dataclass(slots=True)
-class Span:
-    """A response as the model sees it. Tokens from `start` on are the ones to predict."""
+@dataclass(frozen=True, slots=True)
+class Sequence:
+    """An episode as the model runs it. Its length is the number of its targets.
 
-    group: int
-    prompt_ids: list[int]
-    ids: list[int]
-    start: int = 0
+    Only the targets' log-probs are gathered, so objectives and reductions never see a mask.
+    """
+
+    group: int  # sequences of one group share their prompt
+    prompt_ids: TokenIds
+    ids: TokenIds  # after the prompt, up to the last target
+    targets: tuple[int, ...]  # the places in `ids` that are in the loss, in order
+
+    @classmethod
+    def of(
+        cls, group: int, prompt_ids: Iterable[int], ids: Iterable[int], targets: Iterable[int] | None = None
+    ) -> "Sequence":
+        """Every token is a target unless some are named. Tokens after the last target cannot matter, and are cut."""
+        ids = tuple(ids)
+        targets = tuple(range(len(ids)) if targets is None else targets)
+        return cls(group, tuple(prompt_ids), ids[: targets[-1] + 1], targets)
 
     def __len__(self) -> int:
-        return len(self.ids) - self.start
+        return len(self.targets)

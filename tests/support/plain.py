@@ -3,14 +3,16 @@
 It reads no preset and shares no arithmetic with the product.
 """
 
+import itertools
 import math
 import random
+from dataclasses import dataclass, field
 
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
-from grpo_cli.records import Completion, Group, Problem, Rollout, Score
+from grpo_cli.records import Batch, Episode, Group, Problem, Score, Turn
 from grpo_cli.seeds import derive_seed
 
 WITH_CRITIC = ("ppo", "vc_ppo", "vapo", "t_ppo")
@@ -43,12 +45,12 @@ class PlainModel:
         self.model.eval()
 
     def _run(self, prompt, ids):
-        output = self.model(torch.tensor([prompt + ids]), output_hidden_states=True)
+        output = self.model(torch.tensor([[*prompt, *ids]]), output_hidden_states=True)
         return output.logits[0, len(prompt) - 1 : -1], output.hidden_states[-1][0, len(prompt) - 1 : -1]
 
     def logprobs(self, prompt, ids):
         log_p = (self._run(prompt, ids)[0] / self.temperature).log_softmax(-1)
-        return log_p[range(len(ids)), ids], -(log_p.exp() * log_p).sum(-1)
+        return log_p[range(len(ids)), list(ids)], -(log_p.exp() * log_p).sum(-1)
 
     def values(self, prompt, ids):
         return self._run(prompt, ids)[1] @ self.head["value_head.weight"][0] + self.head["value_head.bias"]
@@ -68,7 +70,37 @@ def assert_equal_gradients(ours, plain):
     assert (ours - plain).norm() <= 1e-5 * plain.norm(), float((ours - plain).norm() / plain.norm())
 
 
-def random_rollout(seed, algo, sizes=(4, 3, 3, 4)):
+@dataclass
+class Response:
+    """As the formulas see it: one run of tokens, of which the policy sampled some."""
+
+    ids: list
+    reward: float | None
+    correct: bool | None
+    finish: str = "stop"
+    logprobs: list = field(default_factory=list)  # one for each id
+    observed: tuple = ()  # the places of tokens that were not sampled
+    start: int = 0  # the sampled tokens of earlier windows
+
+    @property
+    def places(self):
+        return [place for place in range(len(self.ids)) if place not in self.observed]
+
+
+@dataclass
+class Prompt:
+    id: int
+    prompt_ids: list
+    completions: list
+
+
+@dataclass
+class Rollout:
+    kept: list
+    token_budget: int | None = None
+
+
+def random_rollout(seed, algo, sizes=(4, 3, 3, 4), observations=False):
     """Unequal groups: the second tied, and one response unscored. For T-PPO some are carried or unfinished."""
     draw, groups = random.Random(seed), []
     for number, size in enumerate(sizes):
@@ -76,16 +108,36 @@ def random_rollout(seed, algo, sizes=(4, 3, 3, 4)):
         for place in range(size):
             ids = [draw.randrange(256) for _ in range(draw.randint(1, 6))]
             reward = 0.7 if number == 1 else [1.0, 0.0, draw.choice([1.0, 0.0, 0.3]), None][place]
-            score = Score(reward, None if reward is None else reward >= 1)
-            response = Completion(ids, [], "stop", 0, score=score)
+            response = Response(ids, reward, None if reward is None else reward >= 1)
+            if observations:
+                response.observed = tuple(t for t in range(1, len(ids) - 1) if draw.random() < 0.5)
             if algo == "t_ppo":
-                response.start = draw.randrange(len(ids))
+                response.start = draw.randrange(len(response.places))
                 if place == 1:
-                    response.finish, response.score = "window", Score()
+                    response.finish, response.reward, response.correct = "paused", None, None
             responses.append(response)
         prompt = [number, *(draw.randrange(256) for _ in range(draw.randint(1, 7)))]
-        groups.append(Group(number, Problem("q", "1", {}, "made up", number), prompt, responses))
-    return Rollout(groups, groups, token_budget=13 if algo == "c3po" else None)
+        groups.append(Prompt(number, prompt, responses))
+    return Rollout(groups, token_budget=13 if algo == "c3po" else None)
+
+
+def as_batch(rollout):
+    """The same responses in the product's records."""
+
+    def episode(c):
+        first_fresh, turns, trained = c.places[c.start], [], 0
+        for (observed, old), run in itertools.groupby(range(len(c.ids)), lambda t: (t in c.observed, t < first_fresh)):
+            places = list(run)
+            logprobs = tuple(c.logprobs[t] if c.logprobs else -1.0 for t in places)
+            turns.append(Turn(tuple(c.ids[t] for t in places), *(() if observed else (logprobs, 0))))
+            trained += old
+        return Episode(tuple(turns), c.finish, trained_turns=trained, score=Score(c.reward, c.correct))
+
+    groups = tuple(
+        Group(g.id, Problem("q", "1", {}, "made up", g.id), tuple(g.prompt_ids), tuple(map(episode, g.completions)))
+        for g in rollout.kept
+    )
+    return Batch(groups, groups, token_budget=rollout.token_budget)
 
 
 def gae(rewards, values, lam, finished):
@@ -130,22 +182,23 @@ def losses(algo, rollout, tables, updates, limit, step, beta=None):
     beta = {"r1": 0.001, "c3po": 0.001}.get(algo, 0.0) if beta is None else beta
     rows = []
     for place, group in enumerate(rollout.kept):
-        members = [c for c in group.completions if c.reward is not None or c.finish == "window"]
+        members = [c for c in group.completions if c.reward is not None or c.finish == "paused"]
         shared = [] if algo in WITH_CRITIC else _group_advantages(algo, [c.reward for c in members])
         for position, c in enumerate(members):
-            row = tables(group.prompt_ids, c.ids) | {"c": c, "update": place * updates // len(rollout.kept)}
-            row["tokens"], row["tied"] = list(range(c.start, len(c.ids))), not any(shared)
+            row, length = {name: v[c.places] for name, v in tables(group.prompt_ids, c.ids).items()}, len(c.places)
+            row |= {"c": c, "update": place * updates // len(rollout.kept), "mu": [c.logprobs[t] for t in c.places]}
+            row["tokens"], row["tied"] = list(range(c.start, length)), not any(shared)
             if algo in WITH_CRITIC:
-                finished, values = c.finish != "window", row["old_values"].tolist()
-                rewards = [0.0] * (len(c.ids) - 1) + [c.reward if finished else 0.0]
+                finished, values = c.finish != "paused", row["old_values"].tolist()
+                rewards = [0.0] * (length - 1) + [c.reward if finished else 0.0]
                 if algo != "t_ppo":
                     rewards = [r - beta * float(row["old"][t] - row["reference"][t]) for t, r in enumerate(rewards)]
-                lam = max(0.95, 1 - 1 / (0.05 * len(c.ids))) if algo == "vapo" else 0.95
+                lam = max(0.95, 1 - 1 / (0.05 * length)) if algo == "vapo" else 0.95
                 row["A"] = [None] * c.start + gae(rewards[c.start :], values[c.start :], lam, finished)
                 returns = [sum(rewards[t:]) for t in range(len(rewards))]
                 row["targets"] = [a + v for a, v in zip(row["A"], values, strict=True)] if algo == "ppo" else returns
             else:
-                row["A"] = [shared[position]] * len(c.ids)
+                row["A"] = [shared[position]] * length
             rows.append(row)
 
     everything = [row["A"][t] for row in rows for t in row["tokens"]]
@@ -172,7 +225,7 @@ def losses(algo, rollout, tables, updates, limit, step, beta=None):
 
 def _policy_loss(algo, batch, on_policy, limit, budget, beta):
     loss, all_tokens = 0, sum(len(row["tokens"]) for row in batch)
-    correct_tokens = sum(len(row["tokens"]) for row in batch if row["c"].score.correct)
+    correct_tokens = sum(len(row["tokens"]) for row in batch if row["c"].correct)
     for row in batch:
         lp, length = row["lp"], len(row["tokens"])
         old = lp.detach() if on_policy and not (beta and algo in WITH_CRITIC[:3]) else row["old"]
@@ -180,39 +233,37 @@ def _policy_loss(algo, batch, on_policy, limit, budget, beta):
         denominator = {"c3po": budget, "dr_grpo": len(batch) * limit, "r1": len(batch), "rloo": len(batch)}.get(algo)
         denominator = len(batch) * length if algo in ("grpo", "gspo", "sapo") else denominator or all_tokens
         for t in row["tokens"]:
-            gain = min(math.exp(old[t] - row["c"].logprobs[t]), 2.0) * _term(
-                algo, lp[t], old[t], sequence_ratio, row["A"][t]
-            )
+            gain = min(math.exp(old[t] - row["mu"][t]), 2.0) * _term(algo, lp[t], old[t], sequence_ratio, row["A"][t])
             if beta and algo not in WITH_CRITIC[:3]:
                 d = lp[t] - row["reference"][t]
                 gain = gain - beta * ((-d).exp() + d - 1)
             if algo == "c3po":
                 gain = gain + 5e-4 * row["entropy"][t]
             loss = loss - gain / denominator
-            if algo == "vapo" and row["c"].score.correct:
+            if algo == "vapo" and row["c"].correct:
                 loss = loss - 0.1 * lp[t] / correct_tokens
     return loss
 
 
 def _value_loss(algo, batch):
     errors = []
-    for row in (row for row in batch if row["c"].finish != "window"):
+    for row in (row for row in batch if row["c"].finish != "paused"):
         for value, old, target in zip(row["values"], row["old_values"], row["targets"], strict=True):
             bounded = value if algo == "t_ppo" or abs(value - old) <= 0.2 else old + 0.2 * (value - old).sign().detach()
             errors.append(0.5 * max((value - target) ** 2, (bounded - target) ** 2))
     return sum(errors) / len(errors) if errors else 0
 
 
-def capture_gradients(learner, plan, step):
+def capture_gradients(trainer, rollout, step):
     """Each update's gradient, by role, with the weights left as they are."""
     captured = {"policy": [], "critic": []}
+    for optimiser in trainer.optimisers:
 
-    def capture(role, *_):
-        parameters = list(learner.policy.weights(role).values())
-        learner.passes.ranks.sum_gradients(parameters)
-        captured[role].append(torch.cat([p.grad.flatten() for p in parameters]))
-        learner.optimizers[role].zero_grad()
-        return 0.0
+        def capture(rate, optimiser=optimiser):
+            optimiser.ranks.sum_gradients(optimiser.parameters)
+            captured[optimiser.role].append(torch.cat([p.grad.flatten() for p in optimiser.parameters]))
+            optimiser.adamw.zero_grad()
+            return 0.0
 
-    learner._apply = capture
-    return captured, learner.learn(plan, step)
+        optimiser.apply = capture
+    return captured, trainer.update(trainer.prepare(as_batch(rollout), step), step)

@@ -10,8 +10,8 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 from grpo_cli.config.compose import compose
-from grpo_cli.model.facts import read_model_info
-from grpo_cli.model.loading import load_policy
+from grpo_cli.jobs.assembly import build_policy
+from grpo_cli.model.facts import read_model_facts
 from grpo_cli.system.ranks import Ranks
 
 END_OF_TEXT, TURN_START, TURN_END, BOS = range(256, 260)
@@ -25,6 +25,13 @@ TEMPLATE = (
 REWARDS = """
 def starts_with_one(completions, **_):
     return [float(text.startswith("1")) for text in completions]
+"""
+OTHER_REWARDS = """
+def compute_score(solution_str, ground_truth, **_):
+    return float(solution_str.startswith(ground_truth))
+
+def short(completion_ids, **_):
+    return [1 / len(ids) for ids in completion_ids]
 """
 
 
@@ -106,10 +113,25 @@ def task_file(folder, model):
     return folder / "tiny.yaml"
 
 
+def two_tasks(tiny):
+    """Arguments for a mix of the tiny task with one that has its own data, prompt and rewards."""
+    folder = tiny.parent
+    (folder / "other.py").write_text(OTHER_REWARDS)
+    data = write_jsonl(folder / "twos.jsonl", [{"question": f"Two {n}", "answer": "2"} for n in range(5)])
+    return [
+        f"tasks.ones.data={folder / 'task.jsonl'}",
+        "tasks.ones.weight=3",
+        f"tasks.twos.data.train={data}",
+        "tasks.twos.data.instruction=Say 2.",
+        f"tasks.twos.reward.fn=[{folder}/other.py:compute_score,{folder}/other.py:short]",
+        "tasks.twos.reward.weights=[1,0.1]",
+    ]
+
+
 def load(tiny, *overrides):
     """A config and its policy, with every adapter and the value head away from zero."""
     config = compose([str(override) for override in overrides], [tiny])
-    policy = load_policy(config, read_model_info(config.model.name), CPU)
+    policy = build_policy(config, read_model_facts(config.model.name), CPU)
     generator = torch.Generator().manual_seed(1)
     for role in ("policy", "reference", "critic"):
         for name, weight in policy.weights(role).items():

@@ -1,1 +1,5 @@
-"""Pure tensor maths: advantages, objectives, reductions, KL. No model and no I/O."""
+"""All of an algorithm's maths: advantages, objectives, reductions, KL and the value loss. No model and no I/O.
+
+Each part is a small class that declares its own settings. The modules use tensors' methods and never import torch,
+so that a config can be checked without it.
+"""

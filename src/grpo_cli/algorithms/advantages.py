@@ -1,59 +1,75 @@
-"""From rewards, and a critic's values, to advantages."""
+"""Advantages from a group's rewards: how much better each episode did than the others for the same prompt.
 
-import torch
-from torch import Tensor
+The group is the baseline, which is what lets GRPO and its relatives do without a critic.
+"""
 
-from grpo_cli.config.schema import Gae, Overlong
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from grpo_cli.settings import Section
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 EPSILON = 1e-6
 
 
-def centred(rewards: Tensor) -> Tensor:
-    """Exactly 0 for equal rewards: the mean's rounding residue, divided by a tiny std, would look like signal."""
-    shifted = rewards - rewards[0]
+def centre(values: Tensor) -> Tensor:
+    """Subtracts the mean. Equal values give exactly 0: a rounding residue over a tiny std would look like signal."""
+    shifted = values - values[0]
     return shifted - shifted.mean()
 
 
-def standardised(rewards: Tensor, sample_std: bool = False) -> Tensor:
-    deviations = centred(rewards)
-    variance = deviations.square().sum() / max(len(rewards) - sample_std, 1)
+def standardise(values: Tensor, sample_std: bool = False) -> Tensor:
+    """Subtracts the mean and divides by the standard deviation. Over all tokens of a batch, this is whitening."""
+    deviations = centre(values)
+    degrees_of_freedom = len(values) - 1 if sample_std else len(values)
+    variance = deviations.square().sum() / max(degrees_of_freedom, 1)
     return deviations / (variance.sqrt() + EPSILON)
 
 
-def leave_one_out(rewards: Tensor) -> Tensor:
-    """R minus the mean of the others, which is the centred reward times G / (G - 1)."""
-    return centred(rewards) * len(rewards) / max(len(rewards) - 1, 1)
+def rescaling_for_ties(episodes: int, in_tied_groups: int) -> float:
+    """GPG's alpha, B / (B - M) (Chu et al., 2025).
+
+    Tied groups give no gradient but count in the loss's denominator. This factor undoes that dilution.
+    """
+    return episodes / max(episodes - in_tied_groups, 1)
 
 
-def whitened(advantages: list[Tensor]) -> list[Tensor]:
-    """Standardised over all tokens of all responses."""
-    return list(standardised(torch.cat(advantages)).split([len(row) for row in advantages]))
+class GroupAdvantage(Section):
+    """Turns one group's rewards, [episodes], into its advantages. A subclass's fields are keys under `algo`."""
+
+    name: ClassVar[str]
+
+    def __call__(self, rewards: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
-def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float, finished: bool = True) -> Tensor:
-    """`values[t]` is the value before token t. After a window's edge, the last value seen stands for the next."""
-    after_last = values[-1:] * (not finished)
-    deltas = rewards + gamma * torch.cat([values[1:], after_last]) - values
-    advantages, running = [], 0.0
-    for delta in reversed(deltas.tolist()):
-        running = delta + gamma * lam * running
-        advantages.append(running)
-    return deltas.new_tensor(advantages[::-1])
+class Standardised(GroupAdvantage):
+    """GRPO's advantage (Shao et al., 2024): the reward's distance from the group's mean, in standard deviations."""
+
+    name = "standardised"
+    std: Literal["population", "sample"] = "population"
+    """Whether a group's variance divides by G or by G - 1."""
+
+    def __call__(self, rewards: Tensor) -> Tensor:
+        return standardise(rewards, sample_std=self.std == "sample")
 
 
-def policy_lambda(length: int, settings: Gae) -> float:
-    """Longer responses look further ahead. The formula is negative for short ones, hence the floor."""
-    if settings.length_alpha is None:
-        return settings.lam
-    return max(settings.lam, 1 - 1 / (settings.length_alpha * length))
+class Centred(GroupAdvantage):
+    """The reward minus the group's mean (Liu et al., 2025). Dividing by the std would favour nearly tied groups."""
+
+    name = "centred"
+
+    def __call__(self, rewards: Tensor) -> Tensor:
+        return centre(rewards)
 
 
-def overlong_penalty(length: int, limit: int, settings: Overlong) -> float:
-    """0 up to a share of the limit, then falling linearly to -factor at the limit."""
-    start = settings.start * limit
-    return settings.factor * min(start - length, 0) / (limit - start)
+class LeaveOneOut(GroupAdvantage):
+    """RLOO (Ahmadian et al., 2024): the reward minus the mean of the others, which is G / (G - 1) times `centred`."""
 
+    name = "leave_one_out"
 
-def explained_variance(values: Tensor, targets: Tensor) -> float | None:
-    variance = centred(targets).square().mean()
-    return float(1 - (targets - values).var(correction=0) / variance) if variance > EPSILON**2 else None
+    def __call__(self, rewards: Tensor) -> Tensor:
+        return centre(rewards) * len(rewards) / max(len(rewards) - 1, 1)

@@ -1,12 +1,16 @@
-"""What is maximised, per token."""
+"""Objectives: what is maximised at each token, given its log-prob, its old log-prob and its advantage."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
-import torch
-from torch import Tensor
+from annotated_types import Ge, Gt, Interval
 
-from grpo_cli.config.schema import Algo, Clip
+from grpo_cli.settings import KnownAs, Section
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Tokens:
 
     @property
     def ratio(self) -> Tensor:
+        """The importance ratio: how much likelier each token is now than under the policy that sampled it."""
         return (self.logprobs - self.old_logprobs).exp()
 
     @property
@@ -29,51 +34,98 @@ class Tokens:
         return self.response_mean(self.logprobs - self.old_logprobs).exp()
 
     def response_mean(self, values: Tensor) -> Tensor:
-        """Each token gets the mean over its response."""
+        """Gives each token the mean of the values over its response."""
         sums = values.new_zeros(len(self.lengths)).index_add(0, self.response, values)
         return (sums / self.lengths)[self.response]
 
 
-Objective = Callable[[Tokens], Tensor]
+class Objective(Section):
+    """Gives the gain at each token, [tokens]. A subclass's fields are keys under `algo`."""
+
+    name: ClassVar[str]
+    has_ratio: ClassVar[bool] = True  # without one, nothing corrects for the updates since the batch was sampled
+    has_one_ratio_per_response: ClassVar[bool] = False
+    vanishes_without_advantage: ClassVar[bool] = True  # so that a response with advantage 0 need not be run
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        raise NotImplementedError
 
 
-def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: Clip) -> Tensor:
-    """PPO's pessimistic bound: leaving the trust region never pays."""
-    bounded = ratio.clamp(1 - clip.low, 1 + clip.high)
-    return torch.minimum(ratio * advantage, bounded * advantage)
+class Clip(Section):
+    low: Annotated[float, Interval(ge=0, le=1), KnownAs("epsilon")] = 0.2
+    """The ratio's lower bound is 1 - low."""
+    high: Annotated[float, Ge(0), KnownAs("epsilon_high")] = 0.2
+    """The ratio's upper bound is 1 + high."""
+
+    def bound(self, ratio: Tensor) -> Tensor:
+        return ratio.clamp(1 - self.low, 1 + self.high)
 
 
-def clipped(tokens: Tokens, algo: Algo) -> Tensor:
-    return clipped_surrogate(tokens.ratio, tokens.advantages, algo.clip)
+class Clipped(Objective):
+    """PPO's objective (Schulman et al., 2017). It is the pessimistic bound: leaving the trust region never pays."""
+
+    name = "clipped"
+    clip: Clip
+
+    def ratio(self, tokens: Tokens) -> Tensor:
+        return tokens.ratio
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        ratio = self.ratio(tokens)
+        return (ratio * tokens.advantages).minimum(self.clip.bound(ratio) * tokens.advantages)
+
+    def is_clipped(self, tokens: Tokens) -> Tensor:
+        """The tokens at which the clip acts, for the log."""
+        ratio, advantages = self.ratio(tokens), tokens.advantages
+        return (ratio > 1 + self.clip.high) & (advantages > 0) | (ratio < 1 - self.clip.low) & (advantages < 0)
 
 
-def sequence_clipped(tokens: Tokens, algo: Algo) -> Tensor:
-    return clipped_surrogate(tokens.sequence_ratio, tokens.advantages, algo.clip)
+class SequenceClipped(Clipped):
+    """GSPO (Zheng et al., 2025): PPO's clip on one ratio per response, since the reward is for the whole response."""
+
+    name = "sequence_clipped"
+    has_one_ratio_per_response = True
+
+    def ratio(self, tokens: Tokens) -> Tensor:
+        return tokens.sequence_ratio
 
 
-def clipped_weight(tokens: Tokens, algo: Algo) -> Tensor:
-    """The clip bounds a constant weight, so a clipped token still has a gradient."""
-    weight = tokens.ratio.detach().clamp(1 - algo.clip.low, 1 + algo.clip.high)
-    return weight * tokens.advantages * tokens.logprobs
+class ClippedWeight(Clipped):
+    """CISPO (MiniMax, 2025): the clipped ratio is a constant weight, so a clipped token still has a gradient."""
+
+    name = "clipped_weight"
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return self.clip.bound(tokens.ratio.detach()) * tokens.advantages * tokens.logprobs
+
+    def is_clipped(self, tokens: Tokens) -> Tensor:
+        return self.clip.bound(tokens.ratio) != tokens.ratio
 
 
-def soft_gate(tokens: Tokens, algo: Algo) -> Tensor:
-    """4 / tau makes the slope 1 at a ratio of 1."""
-    tau = torch.where(tokens.advantages > 0, algo.gate.tau_positive, algo.gate.tau_negative)
-    return 4 / tau * torch.sigmoid(tau * (tokens.ratio - 1)) * tokens.advantages
+class Gate(Section):
+    tau_positive: Annotated[float, Gt(0)] = 1.0
+    """The soft gate's temperature where the advantage is positive."""
+    tau_negative: Annotated[float, Gt(0)] = 1.05
+    """The soft gate's temperature elsewhere."""
 
 
-def log_prob(tokens: Tokens, algo: Algo) -> Tensor:
-    return tokens.logprobs * tokens.advantages
+class SoftGate(Objective):
+    """SAPO (Gao et al., 2025): a sigmoid of the ratio in place of the clip. 4 / tau makes its slope 1 at ratio 1."""
+
+    name = "soft_gate"
+    gate: Gate
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        advantages = tokens.advantages
+        tau = advantages.new_full((), self.gate.tau_positive).where(advantages > 0, self.gate.tau_negative)
+        return 4 / tau * (tau * (tokens.ratio - 1)).sigmoid() * advantages
 
 
-OBJECTIVES = {f.__name__: f for f in (clipped, sequence_clipped, clipped_weight, soft_gate, log_prob)}
+class LogProb(Objective):
+    """The plain policy gradient (Williams, 1992): the log-prob times the advantage."""
 
+    name = "log_prob"
+    has_ratio = False
 
-def is_clipped(tokens: Tokens, algo: Algo) -> Tensor:
-    """Where the clip acts, for the log."""
-    ratio = tokens.sequence_ratio if algo.objective == "sequence_clipped" else tokens.ratio
-    above, below = ratio > 1 + algo.clip.high, ratio < 1 - algo.clip.low
-    if algo.objective == "clipped_weight":
-        return above | below
-    return above & (tokens.advantages > 0) | below & (tokens.advantages < 0)
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return tokens.logprobs * tokens.advantages

@@ -1,13 +1,20 @@
-"""A reduction is a weight per token, fixed before the batch is split. No split can then change the gradient."""
+"""Reductions: how the tokens of an update are averaged into one loss.
+
+A reduction is a weight for each token, fixed before the update is split into micro-batches or shared among ranks.
+No split can then change the gradient.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
+
+Reduction = Literal["sequence_mean", "token_mean", "prompt_mean", "sequence_sum", "constant", "budget"]
 
 
 def token_weights(
-    reduction: str, lengths: Sequence[int], groups: Sequence[int], max_new_tokens: int, budget: int | None
+    reduction: Reduction, lengths: Sequence[int], groups: Sequence[int], max_new_tokens: int, budget: int | None
 ) -> list[float]:
-    """The weight of each token of each response in one whole update."""
+    """The weight that each response of one whole update gives each of its tokens."""
     responses, tokens = len(lengths), sum(lengths)
     group_tokens: Counter[int] = Counter()
     for group, length in zip(groups, lengths, strict=True):
@@ -23,8 +30,17 @@ def token_weights(
     return [1 / denominator(length, group) for length, group in zip(lengths, groups, strict=True)]
 
 
+def nll_weights(weight: float, lengths: Sequence[int], correct: Sequence[bool]) -> list[float]:
+    """The token weights of VAPO's imitation loss: the mean log-likelihood over the tokens of correct responses."""
+    correct_tokens = sum(length for length, is_correct in zip(lengths, correct, strict=True) if is_correct)
+    return [weight / correct_tokens if is_correct else 0.0 for is_correct in correct]
+
+
 def fill_budgets(lengths: Sequence[int], budget: int, updates: int) -> list[list[tuple[int, int]]]:
-    """For each update, (response, tokens to keep) pairs that sum to the budget, while responses last."""
+    """Gives each update exactly `budget` tokens while responses last, as C3PO does (Ling Team, 2025).
+
+    An update is a list of (response, tokens to keep) pairs. Only its last response is cut.
+    """
     queue = iter(enumerate(lengths))
     filled: list[list[tuple[int, int]]] = [[] for _ in range(updates)]
     for update in filled:

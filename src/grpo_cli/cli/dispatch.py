@@ -11,14 +11,15 @@ from pathlib import Path
 from grpo_cli.cli import launch, outcome
 from grpo_cli.cli.outcome import Result
 from grpo_cli.config import sweep
+from grpo_cli.config.checks import check_evaluation, check_training
 from grpo_cli.config.compose import compose, resolved_settings
-from grpo_cli.config.corrections import EARLIER_VALUES
-from grpo_cli.config.keys import Settings
+from grpo_cli.config.corrections import earlier_defaults, may_keep_values
 from grpo_cli.config.layers import Layer, from_file
-from grpo_cli.config.rules import check_evaluation, check_training
-from grpo_cli.config.schema import Config
+from grpo_cli.config.root import Config
+from grpo_cli.config.trees import Settings
 from grpo_cli.errors import UsageError
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
+from grpo_cli.runs.history import find_checkpoint
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Invocation:
         check_evaluation(config)
         if self.command == "train":
             check_training(config)
-        if self.min_accuracy is not None and config.reward.correct is None:
+        if self.min_accuracy is not None and all(task.reward.correct is None for task in config.mix.values()):
             raise UsageError("--min-accuracy needs a reward that decides what is correct. Set reward.correct.")
         if run and not self.completions and config.model.adapter is None:
             raise UsageError("model= discards the run's checkpoint. Use model.name for its base, or leave RUN out.")
@@ -139,13 +140,16 @@ class Invocation:
             "--card": self.card,
         }
         given = [f"{name}={value}" for name, value in [*options, *single.items()] if value is not None]
-        flags = [f"--nproc={self.nproc}"] * (self.nproc > 1) + ["--dry-run"] * self.dry_run
-        return [self.command, *self.arguments, *given, *flags]
+        if self.nproc > 1:
+            given.append(f"--nproc={self.nproc}")
+        if self.dry_run:
+            given.append("--dry-run")
+        return [self.command, *self.arguments, *given]
 
 
 @contextmanager
 def _importing_torch() -> Iterator[None]:
-    """Its objects live for ever, so collecting garbage among them only slows the start and the exit."""
+    """Pauses the garbage collector. What torch imports lives for ever, so looking through it only costs time."""
     is_first = "torch" not in sys.modules
     gc.disable()
     try:
@@ -157,18 +161,18 @@ def _importing_torch() -> Iterator[None]:
 
 
 def _resumed_settings(config: Config) -> Settings | None:
-    """Those of the run that this one continues, if they hold a value that a preset no longer has."""
+    """The settings of the run that this one continues, if they hold a value that its command may no longer give."""
     folder = RunFolder(choose_run_dir(config.run.dir, "train"))
     if not (folder.last_step() and folder.config_file.is_file()):
         return None
-    stored, now = folder.settings(), resolved_settings(config)
-    earlier = (pair for values in EARLIER_VALUES.values() for pair in values.items())
-    return stored if any(stored.get(key) == value != now[key] for key, value in earlier) else None
+    return folder.settings() if may_keep_values(folder.settings(), resolved_settings(config)) else None
 
 
 def _run_layer(run: RunFolder, checkpoint: str | None) -> Layer:
+    """A stored run's settings, with one of its checkpoints as the adapter."""
     layer = from_file(run.config_file)
-    layer.values["model.adapter"] = str(run.find_checkpoint(checkpoint or "last"))
+    layer.values = earlier_defaults() | layer.values
+    layer.values["model.adapter"] = str(find_checkpoint(run, checkpoint or "last"))
     # How the run sampled and logged belongs to the machine that it ran on.
     layer.values = {key: value for key, value in layer.values.items() if not key.startswith(("sampler.", "logger."))}
     return layer

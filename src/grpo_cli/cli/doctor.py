@@ -7,7 +7,8 @@ import textwrap
 from grpo_cli.cli import outcome
 from grpo_cli.doctor import parts
 from grpo_cli.doctor.examination import Check, examine
-from grpo_cli.errors import UsageError, printable
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import printable
 
 _INDENT = " " * 27
 

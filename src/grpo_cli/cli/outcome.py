@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from grpo_cli.cli import views
-from grpo_cli.errors import Interrupted, PeerFailed, RunError, UsageError, printable
+from grpo_cli.errors import Interrupted, PeerFailed, RunError, UsageError
+from grpo_cli.messages import printable
 from grpo_cli.reporting.console import start_logging
 from grpo_cli.system import exiting, files, signals
 from grpo_cli.system.packages import missing_package

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from grpo_cli.errors import shorten
+from grpo_cli.messages import shorten
 from grpo_cli.records import prompt_text
 from grpo_cli.reporting.comparison import as_table
 from grpo_cli.runs.folder import RunFolder
@@ -51,7 +51,7 @@ def _percent(value: float, interval: list[float]) -> str:
 
 
 def _scores(summaries: dict[str, dict[str, Any]]) -> Lines:
-    """Evaluations side by side."""
+    """Evaluations side by side: the whole, and then each task."""
     last, rows = list(summaries.values())[-1], [["", *summaries]]
     for name in last["intervals"]:
         if name != "pass@1":
@@ -60,8 +60,16 @@ def _scores(summaries: dict[str, dict[str, Any]]) -> Lines:
     for name, form in ("reward", ".3f"), ("mean_length", ".1f"), ("cut_off", ".0%"):
         if all(summary[name] is not None for summary in summaries.values()):
             rows.append([name.replace("_", " "), *(f"{summary[name]:{form}}" for summary in summaries.values())])
+    for label in last.get("rewards", {}) if len(last.get("rewards", {})) > 1 and "tasks" not in last else ():
+        means = [summary.get("rewards", {}).get(label) for summary in summaries.values()]
+        rows.append([f"reward {label}", *("" if mean is None else f"{mean:.3f}" for mean in means)])
     yield f"{last['problems']} problems x {last['samples']}, with 95% intervals"
     yield from filter(None, _table(rows))
+    for task in last.get("tasks", {}):
+        yield f"\nTask {task}"
+        yield from _scores(
+            {name: summary["tasks"][task] for name, summary in summaries.items() if task in summary.get("tasks", {})}
+        )
 
 
 def _train(result: dict[str, Any]) -> Lines:
@@ -92,16 +100,21 @@ def _rollout(result: dict[str, Any]) -> Lines:
         table = [["  reward", "advantage", "verdict", "response"]]
         for row in rows:
             reward, advantage = ("-" if row[key] is None else f"{row[key]:+.2f}" for key in ("reward", "advantage"))
-            verdict = row["status"].replace("_", " ") + ", cut off" * (row["finish"] == "length")
+            verdict = row["status"].replace("_", " ") + (", cut off" if row["finish"] == "length" else "")
             table.append([f"  {reward}", advantage, verdict, _one_line(row["completion"])])
         yield from _table(table)
         yield ""
     if rates := [f"{rate:.0%}" for rate in result["pass_rates"] if rate is not None]:
         yield f"Pass rate per prompt: {' '.join(rates)}"
+    for task, own in result.get("tasks", {}).items():
+        reward = "no reward" if own["reward"] is None else f"reward {own['reward']:.3f}"
+        yield f"Task {task}: {own['problems']} groups, {own['shares']['mixed']:.0%} mixed; {reward}."
     shares = result["shares"]
     kinds = [name for name in ("all_wrong", "all_right", "mixed", "tied") if name != "tied" or shares[name]]
     yield f"Groups: {', '.join(f'{shares[name]:.0%} ' + name.replace('_', ' ') for name in kinds)}."
-    yield f"Responses: {shares['cut_off']:.0%} cut off." + " Raise rollout.max_new_tokens." * (shares["cut_off"] > 0.5)
+    yield f"Responses: {shares['cut_off']:.0%} cut off." + (
+        " Raise rollout.max_new_tokens." if shares["cut_off"] > 0.5 else ""
+    )
     if shares["useful"] is not None and shares["useful"] < 0.2:
         data = "harder data" if shares["all_right"] > shares["all_wrong"] else "easier data or a stronger model"
         yield f"Few groups give a gradient, so there is little to learn from. Check the reward, or try {data}."
@@ -129,22 +142,20 @@ def _eval(result: dict[str, Any]) -> Lines:
 
 
 def _plan(result: dict[str, Any]) -> Lines:
-    data = result["data"]
-    summary = f"{data['source']}: {data['problems']} problems, fingerprint {data['fingerprint']}"
-    if "example" not in data:
-        yield summary
+    if "example" not in result["data"]:
+        yield _source(result["data"])
         return
-    config, lengths, trial = result["config"], data["prompt_tokens"], result["reward"]
-    left_out = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in data["left_out"].items())
-    yield f"The first prompt, as the model sees it:\n\n{shorten(data['example']['prompt'], 2000)}\n"
-    rows = [
-        ["Its answer", _one_line(data["example"]["answer"])],
-        ["Data", summary],
-        ["Split", f"{data['train']} to train on, {data['eval']} to evaluate, {data['overlap']} in both"],
-        ["Left out", left_out or "nothing"],
-        ["Columns", f"prompt: {data['prompt_column']}; answer: {data['answer_column'] or 'none'}"],
-        ["Prompt tokens", f"{lengths['min']} to {lengths['max']}, median {lengths['median']:g} (of {lengths['of']})"],
-        ["Reward", f"{trial['reward']} for the response {_one_line(trial['response'])}; parts: {trial['parts']}"],
+    for name, task in result.get("tasks", {}).items():
+        epochs = f", {task['epochs']:,.2f} epochs" if task["epochs"] else ""
+        yield f"Task {name}: " + (f"{task['share']:.0%} of the prompts{epochs}" if task["weight"] else "only evaluated")
+        yield _first_prompt(task["data"])
+        yield from _table(_task_rows(task))
+        yield ""
+    if "tasks" not in result:
+        yield _first_prompt(result["data"])
+    config = result["config"]
+    rows = [] if "tasks" in result else _task_rows(result)
+    rows += [
         ["Model", f"{config['model']['name']} on {result['device']}, sampled with {result['sampler']}"],
         ["Algorithm", config["algo"]["name"]],
         ["Batch", result["batch"]],
@@ -155,6 +166,28 @@ def _plan(result: dict[str, Any]) -> Lines:
     if result.get("resumes_from"):
         rows.append(["Resumes", f"from step {result['resumes_from']}"])
     yield from _table(rows)
+
+
+def _source(data: dict[str, Any]) -> str:
+    return f"{data['source']}: {data['problems']} problems, fingerprint {data['fingerprint']}"
+
+
+def _first_prompt(data: dict[str, Any]) -> str:
+    return f"The first prompt, as the model sees it:\n\n{shorten(data['example']['prompt'], 2000)}\n"
+
+
+def _task_rows(task: dict[str, Any]) -> list[list[str]]:
+    data, lengths, trial = task["data"], task["data"]["prompt_tokens"], task["reward"]
+    left_out = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in data["left_out"].items())
+    return [
+        ["Its answer", _one_line(data["example"]["answer"])],
+        ["Data", _source(data)],
+        ["Split", f"{data['train']} to train on, {data['eval']} to evaluate, {data['overlap']} in both"],
+        ["Left out", left_out or "nothing"],
+        ["Columns", f"prompt: {data['prompt_column']}; answer: {data['answer_column'] or 'none'}"],
+        ["Prompt tokens", f"{lengths['min']} to {lengths['max']}, median {lengths['median']:g} (of {lengths['of']})"],
+        ["Reward", f"{trial['reward']} for the response {_one_line(trial['response'])}; parts: {trial['parts']}"],
+    ]
 
 
 def _sweep(command: str, result: dict[str, Any]) -> Lines:
@@ -173,14 +206,19 @@ def _export(result: dict[str, Any]) -> Lines:
         f"Loaded again, its logits are within {result['logit_error']:.2g} of the trained policy's. "
         f"Training moved them by up to {result['logit_change']:.2g}."
     )
-    for name in ("system_prompt", "instruction"):
-        if result[name]:
-            yield f"It was trained with this {name.replace('_', ' ')}: {result[name]}"
+    for task, prompting in result.get("tasks", {None: result}).items():
+        for name in ("system_prompt", "instruction"):
+            if prompting[name]:
+                on_task = f" on the task {task}" if task else ""
+                yield f"It was trained{on_task} with this {name.replace('_', ' ')}: {prompting[name]}"
     yield f"Serve it with:\n  {result['serve']}"
 
 
 def _report(result: dict[str, Any]) -> Lines:
     yield from _table(as_table(result["runs"]))
+    for task, rows in result.get("tasks", {}).items():
+        yield f"\nTask {task}"
+        yield from _table(as_table(rows))
     yield "Brackets are 95% intervals over problems; differences are in points, paired on the same problems."
     yield f"The page is {result['report']}"
 

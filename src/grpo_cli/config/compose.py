@@ -1,34 +1,29 @@
 """Stacks defaults, presets, the recipe, files and the command line into one checked Config."""
 
-import copy
 import json
 import logging
 import os
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import hydra
 import yaml
-from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from grpo_cli.config import rules
+from grpo_cli.config import tasks
+from grpo_cli.config.activity import is_ignored, why_ignored
+from grpo_cli.config.checks import SCHEMA, validate
 from grpo_cli.config.corrections import values_to_keep
-from grpo_cli.config.keys import FREE_TEXT, PLUGIN_KEYS, Settings, flatten, nest
-from grpo_cli.config.layers import Layer, check_key, from_arguments, from_file
-from grpo_cli.config.presets import CONF, DEFAULT_PRESETS, presets
-from grpo_cli.config.schema import Config
-from grpo_cli.errors import UsageError, first_line, nearest
+from grpo_cli.config.keys import PLUGIN_KEYS, TASK_KEY, defaults, has_tag, names_functions
+from grpo_cli.config.layers import Layer, from_arguments, from_file
+from grpo_cli.config.preset_choice import choose_presets, preset_values, recipe_layers, write_out_task_presets
+from grpo_cli.config.root import Config
+from grpo_cli.config.trees import Settings, flatten, nest
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line
+from grpo_cli.rewards.labels import labels_of
+from grpo_cli.settings import FREE_TEXT, OWN_TO_A_TASK, PATH, PATH_OR_HUB_ID
 
 log = logging.getLogger(__name__)
-
-_SHORT_FOR = {"model": "model.name", "data": "data.train", "reward": "reward.fn"}
-_MAY_BE_PATHS = ("model.name", "model.adapter", "data.train", "data.eval")
-_PATHS = ("run.dir", "algo.critic.init", "sampler.server.adapter_dir")
 
 
 def compose(
@@ -38,149 +33,89 @@ def compose(
     base: Layer | None = None,
     resumed: Settings | None = None,
 ) -> Config:
-    """`base` is a run's own settings, below everything that the user gives. `resumed` is those of a run to continue."""
+    """The config that a command line means.
+
+    `base` is a run's own settings, below everything that the user gives. `resumed` is those of a run to continue.
+    """
     config_dirs = [folder.expanduser().resolve() for folder in config_dirs]
     for folder in config_dirs:
         if not folder.is_dir():
             raise UsageError(f"--config-dir {folder} is not a folder. It should hold GROUP/NAME.yaml presets.")
     given = [*(from_file(path.expanduser()) for path in files), from_arguments(arguments)]
-    layers = [*([base] if base else []), *_recipe(given, config_dirs), *given]
-    chosen = _choose_presets(layers, config_dirs)
-    if any("data.train" in layer.values for layer in given) and not any("data" in layer.presets for layer in given):
-        chosen.pop("data", None)
-    if base and "data.train" in base.values:
-        chosen.pop("data", None)
+    layers = [*([base] if base else []), *recipe_layers(given, config_dirs), *given]
+    chosen = choose_presets(layers, config_dirs)
+    write_out_task_presets(layers, config_dirs)
+    if _starts_without_data_preset(layers, given, base):
+        del chosen["data"]
 
-    from_presets = _hydra_compose(chosen, config_dirs) if config_dirs else _our_presets(*chosen.items())
-    settings = copy.deepcopy(from_presets) | {"algo.name": chosen["algo"]}
+    settings = defaults()
+    _apply(settings, preset_values(chosen, config_dirs) | {"algo.name": chosen["algo"]})
     without_effect: Settings = {}
     for layer in layers:
         _apply(settings, layer.values)
-        without_effect |= {key: layer.origin for key in layer.values if rules.is_ignored(key, settings)}
+        without_effect |= {key: layer.origin for key in layer.values if is_ignored(key, settings)}
     if resumed:
         used = [*(f"{group}={name}" for group, name in chosen.items()), *(layer.origin for layer in layers)]
         settings |= values_to_keep(used, settings, {key for layer in given for key in layer.values}, resumed)
-    _localise_paths(settings := _interpolate(settings))
+    settings = _with_absolute_paths(_interpolated(settings))
     _follow_adapter(settings, layers)
-    config = rules.validate(settings)
+    _drop_top_level_sources(settings, of_a_run=base is not None)
+    config = validate(tasks.expanded(settings))
     for key, origin in without_effect.items():
-        if reason := rules.why_ignored(key, settings):
+        if reason := why_ignored(key, settings):
             raise UsageError(f"{origin} sets {key}, which algo={config.algo.name} ignores. {reason}")
     return config
 
 
 def resolved_settings(config: Config) -> Settings:
-    """The settings that act, without run.dir."""
-    settings = flatten(config.model_dump()) | {"train.updates": config.updates}
-    return {key: value for key, value in settings.items() if key != "run.dir" and not rules.is_ignored(key, settings)}
+    """The settings that act, without run.dir: what a run stores as its config.yaml."""
+    settings = tasks.compacted(flatten(SCHEMA.dump_python(config))) | {"train.updates": config.updates}
+    return {key: value for key, value in settings.items() if key != "run.dir" and not is_ignored(key, settings)}
 
 
 def to_yaml(config: Config) -> str:
     return yaml.safe_dump(nest(resolved_settings(config)), sort_keys=False, allow_unicode=True)
 
 
-def _recipe(given: list[Layer], config_dirs: Sequence[Path]) -> list[Layer]:
-    names = [layer.presets["recipe"] for layer in given if "recipe" in layer.presets]
-    if not names:
-        return []
-    recipes = presets("recipe", config_dirs)
-    if names[-1] not in recipes:
-        raise _no_preset("recipe", names[-1], recipes)
-    layer = from_file(recipes[names[-1]])
-    layer.origin = f"recipe={names[-1]}"
-    return [layer]
-
-
-def _no_preset(group: str, name: str, known: dict[str, Path]) -> UsageError:
-    return UsageError(f"{group}={name} is no preset. {nearest(name, known)}\nThe choices are: {', '.join(known)}.")
-
-
-def _choose_presets(layers: list[Layer], config_dirs: Sequence[Path]) -> dict[str, str]:
-    """The highest level's choice for each group, which discards what lower levels set under that group."""
-    chosen = dict(DEFAULT_PRESETS)
-    for group in DEFAULT_PRESETS:
-        known = presets(group, config_dirs)
-        for level, layer in enumerate(layers):
-            name = layer.presets.get(group)
-            if name is None and group == "algo" and layer.values.get("algo.name") in known:
-                name = layer.values["algo.name"]
-            if name is None:
-                continue
-            if name in known:
-                chosen[group] = name
-                _discard(group, name, layers[:level])
-            elif group in _SHORT_FOR and (set(name) & set("/:@") or _exists_or_has_suffix(name)):
-                layer.put(_SHORT_FOR[group], layer.presets.pop(group))
-            else:
-                raise _no_preset(group, name, known)
-    return chosen
-
-
-def _exists_or_has_suffix(name: str) -> bool:
-    return os.path.exists(name) or Path(name).suffix[1:].isalpha()
-
-
-def _discard(group: str, name: str, lower: list[Layer]) -> None:
-    for layer in lower:
-        if keys := [key for key in layer.values if key.startswith(f"{group}.")]:
-            log.info("%s=%s discards %s from %s.", group, name, ", ".join(keys), layer.origin)
-            layer.values = {key: value for key, value in layer.values.items() if key not in keys}
-
-
-@cache
-def _our_presets(*chosen: tuple[str, str]) -> Settings:
-    """A sweep checks all of its jobs first, and most of them share their presets."""
-    return _hydra_compose(dict(chosen), [])
-
-
-def _hydra_compose(chosen: dict[str, str], config_dirs: Sequence[Path]) -> Settings:
-    # The root is stored, not a file: Hydra would search a root file's folder before the user's.
-    root = {
-        "defaults": ["_self_", *({group: name} for group, name in chosen.items())],
-        "hydra": {"searchpath": [f"file://{folder}" for folder in (*reversed(config_dirs), CONF)]},
-    }
-    ConfigStore.instance().store("grpo_root", root)
-    try:
-        with hydra.initialize(config_path=None, version_base="1.3"):
-            tree = OmegaConf.to_container(hydra.compose("grpo_root"), resolve=False)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"A preset could not be composed: {error}") from None
-    assert isinstance(tree, dict)
-    settings, from_presets = flatten(yaml.safe_load((CONF / "defaults.yaml").read_text())), flatten(tree)
-    for key in from_presets:
-        check_key(key, "a preset")
-    _apply(settings, from_presets)
-    return settings
+def _starts_without_data_preset(layers: list[Layer], given: list[Layer], base: Layer | None) -> bool:
+    """Whether the user has named data of their own, which must not get another set's instruction or test."""
+    if base and "data.train" in base.values:
+        return True
+    if any("data" in layer.presets for layer in given):
+        return False
+    has_tasks = any(TASK_KEY.fullmatch(key) for layer in layers for key in layer.values)
+    return has_tasks or any("data.train" in layer.values for layer in given)
 
 
 def _apply(settings: Settings, values: Settings) -> None:
+    """Puts one level's values over the settings. A new part or list of rewards takes none of the old one's keys."""
     for part in PLUGIN_KEYS:
-        if part in values or f"{part}._target_" in values:  # a new part takes none of the old one's keys
-            for key in [key for key in settings if key == part or key.startswith(f"{part}.")]:
-                del settings[key]
-    if "reward.fn" in values and values["reward.fn"] != settings["reward.fn"]:
-        settings |= {"reward.weights": None, "reward.correct": "first"}
-    settings |= values
+        if part in values or f"{part}._target_" in values:
+            _remove(settings, part)
+    for key, functions in values.items():
+        if key.endswith("reward.fn") and functions != settings.get(key, functions):
+            gone = set(labels_of(tasks.as_list(settings[key]))) - set(labels_of(tasks.as_list(functions)))
+            for name in ("weights", "correct", *(f"args.{label}" for label in gone)):
+                _remove(settings, key.removesuffix("fn") + name)
+    settings |= {key: default for key, default in defaults().items() if key not in (*settings, *PLUGIN_KEYS)} | values
     for part in PLUGIN_KEYS:
         if part in settings and (stray := [key for key in settings if key.startswith(f"{part}.")]):
             raise UsageError(f"{stray[0]} is a setting for your own function. Name one with {part}._target_ alone.")
 
 
-def _interpolate(settings: Settings) -> Settings:
+def _remove(settings: Settings, section: str) -> None:
+    for key in [key for key in settings if key == section or key.startswith(f"{section}.")]:
+        del settings[key]
+
+
+def _interpolated(settings: Settings) -> Settings:
     """Resolves ${other.key} and ${oc.env:NAME}, except in free text."""
-    structured = {key: value for key, value in settings.items() if key not in FREE_TEXT}
-    if "${" not in str(structured):
-        return settings
-    try:
-        tree = OmegaConf.to_container(OmegaConf.create(nest(structured)), resolve=True)
-    except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key} has a ${{...}} that cannot be resolved: {first_line(error)}") from None
-    assert isinstance(tree, dict)
-    return settings | flatten(tree)
+    keys = tuple(key for key, value in settings.items() if "${" in str(value) and not has_tag(key, FREE_TEXT))
+    return flatten(nest(settings, interpolated=keys)) if keys else settings
 
 
-def _localise_paths(settings: Settings) -> None:
-    """Absolute paths, so that a run's config.yaml works from any folder."""
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """Makes every path absolute, so that a run's config.yaml works from any folder."""
 
     def absolute(path: str) -> str:
         return os.path.abspath(os.path.expanduser(path))
@@ -189,17 +124,31 @@ def _localise_paths(settings: Settings) -> None:
         location, colon, name = str(value).rpartition(":")
         return absolute(location) + colon + name if location.endswith(".py") else value
 
+    def localised(key: str, value: Any) -> Any:
+        if names_functions(key):
+            return [target(item) for item in value] if isinstance(value, list) else target(value)
+        if value and has_tag(key, PATH_OR_HUB_ID):
+            is_path = os.path.exists(absolute(str(value))) or str(value).startswith(("~", "./", "../"))
+            return absolute(str(value)) if is_path else value
+        return absolute(str(value)) if value and has_tag(key, PATH) else value
+
+    return {key: localised(key, value) for key, value in settings.items()}
+
+
+def _drop_top_level_sources(settings: Settings, of_a_run: bool) -> None:
+    """In a mix, nothing reads the top-level data.train and data.eval, which a recipe or a shared file may have set."""
+    names = list(tasks.own_settings(settings))
     for key, value in settings.items():
-        if key == "reward.fn" or key.endswith("._target_"):
-            settings[key] = [target(item) for item in value] if isinstance(value, list) else target(value)
-        elif value and key in _PATHS + _MAY_BE_PATHS:
-            path = absolute(str(value))
-            if key in _PATHS or os.path.exists(path) or str(value).startswith(("~", "./", "../")):
-                settings[key] = path
+        if names and value is not None and has_tag(key, OWN_TO_A_TASK) and not TASK_KEY.fullmatch(key):
+            reason = f"Each task names its own, as in tasks.{names[0]}.{key}=..."
+            if of_a_run:
+                raise UsageError(f"{key}={value} would not be read beside tasks. {reason}")
+            log.warning("%s=%s is not read beside tasks. %s", key, value, reason)
+            settings[key] = None
 
 
 def _follow_adapter(settings: Settings, layers: list[Layer]) -> None:
-    """An adapter brings its rank and alpha and, unless one is named, its base."""
+    """Takes the rank and alpha from the adapter that is named, and its base too unless one is named."""
     adapter = settings["model.adapter"]
     if not adapter:
         return

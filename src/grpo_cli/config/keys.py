@@ -1,54 +1,119 @@
-"""Settings by dotted key: which keys there are, which are treated specially, and to and from the nested form."""
+"""Looks settings up by their dotted keys, with what their declarations say."""
 
+import ast
+import inspect
+import itertools
+import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import MISSING, dataclass, fields
+from functools import cached_property
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel
-from pydantic.fields import FieldInfo
+from pydantic import TypeAdapter, ValidationError
 
-from grpo_cli.config.schema import Config, Section
+from grpo_cli.config.root import Config
+from grpo_cli.config.schema import Plugin, TaskSettings
+from grpo_cli.settings import FUNCTION, HOUSEKEEPING, MAY_CHANGE, Earlier, Section
 
-
-def _leaves(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _leaves(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
+T = TypeVar("T")
+TASK_KEY = re.compile(r"tasks\.(?P<task>[^.]+)\.(?P<key>.+)")
 
 
-Settings = dict[str, Any]  # by dotted key
-FIELDS = dict(_leaves(Config))
-PLUGIN_KEYS = ("algo.advantage", "algo.objective")
-# Keys and prefixes that change a result by rounding at most.
-HOUSEKEEPING = (
-    *("logger.", "sampler.max_rows", "sampler.vllm.", "sampler.server.urls", "sampler.server.adapter_dir"),
-    *("train.micro_batch_tokens", "train.activation_checkpointing", "train.fsdp", "model.fast_path"),
-    *(
-        "train.save_every",
-        "train.keep_checkpoints",
-        "reward.workers",
-        "reward.max_failure_rate",
-        "algo.default_updates",
-    ),
-)
-# Never interpolated, and never split at commas.
-FREE_TEXT = ("data.system_prompt", "data.instruction", "reward.pattern")
+@dataclass(frozen=True)
+class Setting:
+    """One declared setting."""
+
+    name: str
+    hint: Any  # its annotation
+    default: Any
+    tags: tuple[Any, ...]  # its own, and those of the sections around it
+    declared_by: type
+
+    def tagged(self, kind: type[T]) -> list[T]:
+        return [tag for tag in self.tags if isinstance(tag, kind)]
+
+    def takes(self, kind: type) -> bool:
+        """Whether its value may be of this type."""
+        return kind in _outer_types(self.hint)
+
+    @property
+    def may_change(self) -> bool:
+        """Whether a run may resume with another value."""
+        return MAY_CHANGE in self.tags or HOUSEKEEPING in self.tags
+
+    @property
+    def value_in_older_runs(self) -> Any:
+        """The value that gives the behaviour of a run that was stored before the setting existed."""
+        return next((tag.value for tag in self.tagged(Earlier)), self.default)
+
+    def convert(self, value: Any) -> Any:
+        """Text from the command line in the setting's type. What does not fit is left for validation to refuse."""
+        try:
+            return self._adapter.validate_python(value)
+        except ValidationError:
+            return value
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.hint)
+
+    @property
+    def help(self) -> str:
+        """The text under the field's declaration."""
+        [section] = ast.parse(inspect.getsource(self.declared_by)).body
+        for statement, following in itertools.pairwise(getattr(section, "body", [])):
+            is_this_field = isinstance(statement, ast.AnnAssign) and ast.unparse(statement.target) == self.name
+            if is_this_field and isinstance(following, ast.Expr):
+                return ast.literal_eval(following.value)
+        return ""
 
 
-def flatten(tree: dict[Any, Any], prefix: str = "") -> Settings:
-    flat: Settings = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+def _outer_types(hint: Any) -> set[Any]:
+    """The types in an annotation, through unions and Annotated but not into containers."""
+    origin = get_origin(hint)
+    if origin in (None, list, dict):
+        return {origin or hint}
+    members = get_args(hint)[:1] if origin is Annotated else get_args(hint)
+    return set().union(*map(_outer_types, members))
 
 
-def nest(flat: Settings) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, name = key.split(".")
-        node = tree
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[name] = value
-    return tree
+def _declared(section: Any, prefix: str = "", outer_tags: tuple[Any, ...] = ()) -> Iterator[tuple[str, Setting]]:
+    hints = get_type_hints(section, include_extras=True)
+    for field in fields(section):
+        hint = hints[field.name]
+        kind, *own_tags = get_args(hint) if get_origin(hint) is Annotated else (hint,)
+        tags = (*outer_tags, *own_tags)
+        if inspect.isclass(kind) and issubclass(kind, Section):
+            yield from _declared(kind, f"{prefix}{field.name}.", tags)
+            continue
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        owner = next(cls for cls in section.__mro__ if field.name in inspect.get_annotations(cls))
+        owner = field.metadata.get("declared_by", owner)
+        yield prefix + field.name, Setting(field.name, hint, None if default is MISSING else default, tags, owner)
+
+
+SETTINGS = dict(_declared(Config))
+TASK_SETTINGS = dict(_declared(TaskSettings))  # by the key under tasks.NAME
+PLUGIN_KEYS = tuple(key for key, setting in SETTINGS.items() if setting.takes(Plugin))
+
+
+def defaults() -> dict[str, Any]:
+    """Every setting's default. A mapping, such as `tasks`, has no key until the user gives it an entry."""
+    return {key: setting.default for key, setting in SETTINGS.items() if not setting.takes(dict)}
+
+
+def setting_of(key: str) -> Setting | None:
+    """The declaration of a key, which may be a task's. The keys that users make up for their functions have none."""
+    of_task = TASK_KEY.fullmatch(key)
+    setting = TASK_SETTINGS.get(of_task["key"]) if of_task else SETTINGS.get(key)
+    return None if setting is None or setting.takes(dict) else setting
+
+
+def has_tag(key: str, tag: Any) -> bool:
+    setting = setting_of(key)
+    return setting is not None and tag in setting.tags
+
+
+def names_functions(key: str) -> bool:
+    """Whether the key's value is one function's name, or a list of them, that may hold the path of a user's file."""
+    return has_tag(key, FUNCTION) or key.endswith("._target_")

@@ -1,63 +1,80 @@
 """Reads one level of settings: a recipe, a `--config` file or the command line."""
 
-import codecs
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
 
-from grpo_cli.config.keys import FIELDS, FREE_TEXT, PLUGIN_KEYS, Settings, flatten
+from grpo_cli.config.keys import PLUGIN_KEYS, SETTINGS, TASK_KEY, TASK_SETTINGS, has_tag, setting_of
 from grpo_cli.config.presets import GROUPS
-from grpo_cli.errors import UsageError, nearest
+from grpo_cli.config.trees import REWARD_ARGUMENT, Settings, flatten
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import nearest
+from grpo_cli.settings import FREE_TEXT, KnownAs
 
-LIST_KEYS = ("reward.fn", "reward.weights", "sampler.server.urls")
+TASK_GROUP = re.compile(r"tasks\.[^.]+\.(?P<group>data|reward)")
+_NUMBER = r"-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 _ADVICE = {
     "rollout.top_p": "Top-p would bias the gradient, so it is for evaluation only: eval.top_p.",
     "rollout.top_k": "Top-k would bias the gradient, so it is for evaluation only: eval.top_k.",
 }
-# Names from TRL and verl that spelling alone would not lead from.
-_SYNONYMS = {
-    "learning_rate": "train.lr",
-    "num_generations": "rollout.group_size",
-    "n": "rollout.group_size",
-    "max_completion_length": "rollout.max_new_tokens",
-    "max_steps": "train.steps",
-    "output_dir": "run.dir",
-    "epsilon": "algo.clip.low",
-    "epsilon_high": "algo.clip.high",
-}
+
+
+def names_a_preset(key: str) -> bool:
+    """Whether the key is a group, at the top level or as a task's `data` or `reward`."""
+    return key in GROUPS or bool(TASK_GROUP.fullmatch(key))
 
 
 @dataclass
 class Layer:
+    """The presets that one level chooses, and the keys that it sets."""
+
     origin: str
     presets: dict[str, str] = field(default_factory=dict)
     values: Settings = field(default_factory=dict)
 
     def put(self, key: str, value: Any) -> None:
-        if key in GROUPS and not isinstance(value, str):
+        check_key(key, self.origin)
+        if names_a_preset(key) and not isinstance(value, str):
             raise UsageError(f"{self.origin}: {key} takes a preset's name or a mapping of keys, not {value!r}.")
-        if key not in GROUPS:
-            check_key(key, self.origin)
-        target = self.presets if key in GROUPS else self.values
+        target = self.presets if names_a_preset(key) else self.values
         if target.setdefault(key, value) != value:
             raise UsageError(f"{self.origin} sets {key} twice, to {target[key]} and to {value}. Keep one.")
 
 
 def check_key(key: str, origin: str) -> None:
-    if key in FIELDS or key.startswith(tuple(f"{part}." for part in PLUGIN_KEYS)):
+    """Refuses a key that is no setting and no group, and suggests the one that was probably meant."""
+    of_task = TASK_KEY.fullmatch(key)
+    if of_task and not re.fullmatch(r"[\w-]+", of_task["task"]):
+        raise UsageError(f"{origin}: {of_task['task']!r} cannot name a task. Use letters, digits, - and _.")
+    is_users_own = REWARD_ARGUMENT.fullmatch(key) or key.startswith(tuple(f"{part}." for part in PLUGIN_KEYS))
+    if setting_of(key) or names_a_preset(key) or is_users_own:
         return
     if key.split("/")[0].split(".")[0] == "hydra":
         raise UsageError(
             f"{origin}: hydra.* has no effect here. Use run.dir, -m and --index: see docs/configuration.md."
         )
+    raise UsageError(f"{origin}: there is no setting {key}. {_ADVICE.get(key) or _suggestion(key)}")
+
+
+def _suggestion(key: str) -> str:
+    if "reward.args" in key:
+        return "Write reward.args.LABEL.NAME=VALUE, where LABEL is the name of the reward's function."
+    if of_task := TASK_KEY.fullmatch(key):
+        known = {f"tasks.{of_task['task']}.{own}": setting for own, setting in TASK_SETTINGS.items()}
+    elif key.partition(".")[0] == "tasks":
+        return "Give each task a name and its data, as in tasks.sums.data.train=sums.csv."
+    else:
+        known = SETTINGS
     name = key.rpartition(".")[2]
-    related = [known for known in FIELDS if known.endswith(f".{name}") or known.startswith(f"{key}.")]
-    candidates = [_SYNONYMS[name]] if name in _SYNONYMS else related or [*FIELDS, *GROUPS]
-    raise UsageError(f"{origin}: there is no setting {key}. {_ADVICE.get(key) or nearest(key, candidates)}")
+    synonyms = [other for other, setting in known.items() if KnownAs(name) in setting.tags]
+    related = [other for other in known if other.endswith(f".{name}") or other.startswith(f"{key}.")]
+    suggestion = nearest(key, synonyms or related or [*known, *GROUPS])
+    return f"A task has a weight, data.* and reward.*. {suggestion}" if of_task else suggestion
 
 
 def split_argument(argument: str) -> tuple[str, str]:
@@ -83,24 +100,41 @@ def _parse_value(key: str, text: str) -> Any:
     """Text stays as typed, for the schema to convert. Hydra's grammar would refuse or alter paths and prompts."""
     if text == "null":
         return None
-    if key in LIST_KEYS and text.startswith("[") and text.endswith("]"):
+    setting = setting_of(key)
+    takes_list = setting is not None and setting.takes(list)
+    if takes_list and text.startswith("[") and text.endswith("]"):
         return [_unquote(part) for part in split_commas(text[1:-1])]
-    if "," in text and text == _unquote(text) and key not in FREE_TEXT:
-        if key in LIST_KEYS:
+    if REWARD_ARGUMENT.fullmatch(key):
+        return _parse_reward_argument(key, text)
+    if "," in text and text == _unquote(text) and not has_tag(key, FREE_TEXT):
+        if takes_list:
             raise UsageError(f"Write a list in brackets, as '{key}=[{text}]', or add -m to sweep.")
-        takes_text = key in FIELDS and str in (FIELDS[key].annotation, *get_args(FIELDS[key].annotation))
-        if not takes_text and not text.startswith("[") and not Path(text).exists():
-            raise UsageError(f"{key}={text} has several values. Add -m to sweep over them.")
-    if key in FIELDS or key in GROUPS:
+        takes_text = setting is not None and setting.takes(str)
+        if not takes_text and not text.startswith("[") and not os.path.exists(text):
+            raise _several_values(key, text)
+    if setting or names_a_preset(key):
         return _unquote(text)
     return _load_yaml(text, key)  # a plug-in's own setting has no schema to convert it
 
 
+def _parse_reward_argument(key: str, text: str) -> Any:
+    """A number, a truth value, a list or a mapping where it is written as one, and else text as it was typed."""
+    if re.fullmatch(rf"{_NUMBER}(,{_NUMBER})+", text):
+        raise _several_values(key, text)
+    if re.fullmatch(rf"{_NUMBER}|(?i:true|false)|\[.*\]|\{{.*:.*\}}", text, re.DOTALL):
+        return _load_yaml(text, key)
+    return _unquote(text)
+
+
+def _several_values(key: str, text: str) -> UsageError:
+    return UsageError(f"{key}={text} has several values. Add -m to sweep over them.")
+
+
 def from_arguments(arguments: Sequence[str]) -> Layer:
+    """The level that the command line's KEY=VALUE arguments make."""
     layer = Layer("the command line")
     for key, text in map(split_argument, arguments):
-        if key not in GROUPS:
-            check_key(key, layer.origin)
+        check_key(key, layer.origin)
         layer.put(key, _parse_value(key, text))
     return layer
 
@@ -125,23 +159,23 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_plain_integer
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def _load_yaml(text: str, origin: str) -> Any:
+def _load_yaml(source: str | bytes, origin: str) -> Any:
+    """From bytes, YAML reads UTF-8 and UTF-16, with or without UTF-8's byte-order mark."""
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(source, _Loader)
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"{origin} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        detail = str(error).replace('in "<unicode string>", ', "")
+        detail = re.sub(r'in "<\w+ string>", ', "", str(error))
         raise UsageError(f"{origin} is not valid YAML: {detail}") from None
 
 
 def from_file(path: Path) -> Layer:
+    """The level that a recipe or a --config file makes."""
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        tree = _load_yaml(path.read_bytes(), str(path)) or {}
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    tree = _load_yaml(text, str(path)) or {}
     if not isinstance(tree, dict):
         raise UsageError(f"{path} must be a mapping of settings, such as 'algo: dapo'.")
     layer = Layer(str(path))

@@ -1,7 +1,13 @@
-"""The type, range and meaning of every setting. Defaults live in conf/defaults.yaml."""
+"""Every setting's type, range, default, help and tags, section by section.
 
-from typing import Annotated, Literal
+Objectives, advantages, built-in rewards and the other parts in `algorithms/` declare their own, and are joined in here.
+"""
 
+from collections.abc import Callable
+from dataclasses import field, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
+
+from annotated_types import Ge, Interval, MinLen
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -13,16 +19,61 @@ from pydantic import (
     PositiveInt,
 )
 
-CLIPPING = ("clipped", "sequence_clipped", "clipped_weight")  # the objectives that read algo.clip
-Share = Annotated[float, Field(ge=0, le=1)]
-_as_list = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-Names = Annotated[list[str], _as_list, Field(min_length=1)]
+from grpo_cli.algorithms.advantages import GroupAdvantage
+from grpo_cli.algorithms.gae import Gae
+from grpo_cli.algorithms.kl import Kl
+from grpo_cli.algorithms.objectives import Objective
+from grpo_cli.algorithms.overlong import Overlong
+from grpo_cli.algorithms.policy_loss import Mismatch
+from grpo_cli.algorithms.reductions import Reduction
+from grpo_cli.rewards.builtin import BUILT_IN
+from grpo_cli.rewards.calls import CompletionsForm
+from grpo_cli.settings import (
+    FREE_TEXT,
+    FUNCTION,
+    HOUSEKEEPING,
+    MAY_CHANGE,
+    OWN_TO_A_TASK,
+    PATH,
+    PATH_OR_HUB_ID,
+    KnownAs,
+    ReadBy,
+    ReplacedBy,
+    Section,
+    parts_by_name,
+)
+
+OBJECTIVES, GROUP_ADVANTAGES = parts_by_name(Objective), parts_by_name(GroupAdvantage)
+if TYPE_CHECKING:
+    ObjectiveName = str
+    AdvantageName = str
+else:
+    ObjectiveName, AdvantageName = Literal[*OBJECTIVES], Literal[*GROUP_ADVANTAGES, "gae"]
+
+Share = Annotated[float, Interval(ge=0, le=1)]
+_AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Names = Annotated[list[str], _AS_LIST, MinLen(1)]
+_WITH_CRITIC = ReadBy("algo.advantage", ("gae",))
+S = TypeVar("S", bound=type)
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
+def with_settings_of(parts: dict[str, Any], chosen_by: str | None = None) -> Callable[[S], S]:
+    """Adds the parts' fields to a section. With `chosen_by`, each acts only while a part that has it is chosen."""
+
+    def extend(section: S) -> S:
+        annotations, defaults, owners = {}, {}, dict[str, type]()
+        for part in parts.values():
+            for own in fields(part):
+                readers = tuple(name for name, other in parts.items() if own.name in other.__dataclass_fields__)
+                hint = get_type_hints(part, include_extras=True)[own.name]
+                annotations[own.name] = Annotated[hint, ReadBy(chosen_by, readers)] if chosen_by else hint
+                defaults[own.name] = field(
+                    default=own.default, metadata={"declared_by": owners.setdefault(own.name, part)}
+                )
+        namespace = {"__annotations__": annotations, "__module__": section.__module__, **defaults}
+        return type(section)(section.__name__, (section,), namespace)
+
+    return extend
 
 
 class Plugin(BaseModel):
@@ -32,120 +83,66 @@ class Plugin(BaseModel):
     target: str = Field(alias="_target_")
 
 
-class Clip(Section):
-    low: Share
-    """The ratio's lower bound is 1 - low."""
-    high: NonNegativeFloat
-    """The ratio's upper bound is 1 + high."""
-
-
-class Gate(Section):
-    tau_positive: PositiveFloat
-    """The soft gate's temperature where the advantage is positive."""
-    tau_negative: PositiveFloat
-    """The soft gate's temperature elsewhere."""
-
-
-class Kl(Section):
-    beta: NonNegativeFloat
-    """Weight of the KL divergence from the reference."""
-    estimator: Literal["k2", "k3"]
-    """The estimator in the loss. The reward always uses k1, which has no expected gradient in a loss."""
-    placement: Literal["loss", "reward"]
-    """Where the KL term goes. `reward` needs a critic."""
-    refresh_every: NonNegativeInt
-    """Steps after which the reference becomes the current policy; 0 for never."""
-
-
-class Overlong(Section):
-    factor: NonNegativeFloat
-    """The penalty at the length limit."""
-    start: Annotated[float, Field(ge=0, lt=1)]
-    """The share of the limit where the penalty starts."""
-    mask: bool
-    """Leave cut-off responses out of the loss. They still count in their group's baseline."""
-
-
 class Rounds(Section):
-    max: PositiveInt
+    max: Annotated[PositiveInt, ReadBy("algo.collector", ("dynamic", "refill", "budget"))] = 4
     """Sampling rounds per step at most."""
-    adaptive: bool
+    adaptive: Annotated[bool, ReadBy("algo.collector", ("dynamic",))] = True
     """Size each round from the recent share of useful groups, not at `rollout.prompts`."""
-    min_useful: Share
+    min_useful: Annotated[Share, ReadBy("algo.collector", ("refill",))] = 0.6
     """The `refill` collector samples more while a smaller share of groups is useful."""
 
 
 class Budget(Section):
-    tokens: PositiveInt | None
+    tokens: PositiveInt | None = None
     """Tokens per update (Phi); null takes it from `algo.budget.share`."""
-    share: Annotated[float, Field(gt=0, le=1)]
-    """The share of the first rollout's tokens that a step's updates take together."""
-
-
-class Gae(Section):
-    gamma: Share
-    """The discount."""
-    lam: Share
-    """Lambda for the advantages; with `length_alpha`, its floor."""
-    critic_lam: Share | None
-    """Lambda for the critic's targets; null for the advantages' own."""
-    length_alpha: PositiveFloat | None
-    """Makes lambda 1 - 1 / (alpha x length)."""
+    share: Annotated[float, Interval(gt=0, le=1), ReplacedBy("algo.budget.tokens", unless=None)] = 0.5
+    """The share of the first batch's tokens that a step's updates take together."""
 
 
 class Critic(Section):
-    lr: PositiveFloat | None
+    lr: PositiveFloat | None = None
     """The critic's learning rate; null for `train.lr`."""
-    clip: PositiveFloat | None
+    clip: PositiveFloat | None = 0.2
     """How far a value may move from its old one; null for an unclipped loss."""
-    max_grad_norm: PositiveFloat
+    max_grad_norm: PositiveFloat = 1.0
     """The critic's gradient is clipped to this norm."""
-    pretrain_steps: NonNegativeInt
+    pretrain_steps: NonNegativeInt = 0
     """First steps that train the critic alone. They count in `train.steps`."""
-    init: str | None
+    init: Annotated[str | None, PATH] = None
     """A checkpoint folder whose critic to start from."""
 
 
-class Mismatch(Section):
-    cap: Annotated[float, Field(ge=1)] | None
-    """Cap on the weight that corrects for the sampler's log-probs; null for no correction."""
-    reuse_logprobs: bool
-    """Take the sampler's log-probs as the old ones, which saves a pass."""
-
-
+@with_settings_of(GROUP_ADVANTAGES, chosen_by="algo.advantage")
+@with_settings_of(OBJECTIVES, chosen_by="algo.objective")
 class Algo(Section):
-    name: str
+    name: Annotated[str, MAY_CHANGE]
     """The preset that these settings start from, and their label."""
-    collector: Literal["plain", "dynamic", "refill", "budget", "windowed"]
-    """How a step's responses are gathered."""
-    advantage: Literal["standardised", "centred", "leave_one_out", "gae"] | Plugin
+    collector: Literal["plain", "dynamic", "refill", "budget", "windowed"] = "plain"
+    """The rule that says which groups make a step's batch."""
+    advantage: AdvantageName | Plugin = "standardised"
     """How rewards become advantages; or your own, by `algo.advantage._target_`."""
-    objective: Literal["clipped", "sequence_clipped", "clipped_weight", "soft_gate", "log_prob"] | Plugin
+    objective: ObjectiveName | Plugin = "clipped"
     """What is maximised per token; or your own, by `algo.objective._target_`."""
-    reduction: Literal["sequence_mean", "token_mean", "prompt_mean", "sequence_sum", "constant", "budget"]
+    reduction: Reduction = "sequence_mean"
     """How tokens are weighted in an update."""
-    default_updates: PositiveInt
+    default_updates: Annotated[PositiveInt, HOUSEKEEPING] = 4
     """The default of `train.updates`, at most one per prompt."""
-    std: Literal["population", "sample"]
-    """Whether a group's variance divides by G or by G - 1."""
-    whiten: bool
-    """Standardise the advantages over all tokens of the rollout."""
-    rescale: bool
+    whiten: bool = False
+    """Standardise the advantages over all tokens of the batch."""
+    rescale: bool = False
     """Multiply advantages by B / (B - M), M being the responses in tied groups."""
-    entropy: NonNegativeFloat
+    entropy: NonNegativeFloat = 0.0
     """Weight of the entropy bonus."""
-    nll: NonNegativeFloat
+    nll: NonNegativeFloat = 0.0
     """Weight of the negative log-likelihood of correct responses."""
-    window: PositiveInt | None
+    window: Annotated[PositiveInt | None, ReadBy("algo.collector", ("windowed",))] = None
     """Tokens per sequence and step; null for a third of `rollout.max_new_tokens`."""
-    clip: Clip
-    gate: Gate
     kl: Kl
     overlong: Overlong
     rounds: Rounds
-    budget: Budget
-    gae: Gae
-    critic: Critic
+    budget: Annotated[Budget, ReadBy("algo.collector", ("budget",))]
+    gae: Annotated[Gae, _WITH_CRITIC]
+    critic: Annotated[Critic, _WITH_CRITIC]
     mismatch: Mismatch
 
     @property
@@ -153,238 +150,210 @@ class Algo(Section):
         return self.advantage == "gae"
 
     @property
-    def clips(self) -> bool:
-        return self.objective in CLIPPING
-
-    @property
     def pretrain_steps(self) -> int:
+        """The first steps, in which the policy does not train."""
         return self.critic.pretrain_steps if self.has_critic else 0
 
 
 class Lora(Section):
-    rank: Annotated[int, Field(ge=1, le=512)]
+    rank: Annotated[int, Interval(ge=1, le=512)] = 32
     """The adapter's rank, on all linear layers."""
-    alpha: PositiveInt
+    alpha: PositiveInt = 32
     """The adapter's output is scaled by alpha / rank."""
 
 
 class Model(Section):
-    name: str
+    name: Annotated[str, PATH_OR_HUB_ID]
     """A hub id or a folder."""
-    adapter: str | None
+    adapter: Annotated[str | None, PATH_OR_HUB_ID] = None
     """A PEFT adapter to start from or evaluate. It brings its rank and, unless one is named, its base."""
-    dtype: Literal["auto", "float32", "bfloat16"]
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The base's type; `auto` is bfloat16 on CUDA. Adapters and log-probs are always float32."""
-    fast_path: bool
+    fast_path: Annotated[bool, HOUSEKEEPING] = True
     """Use the packed pass where the start-up check allows it."""
     lora: Lora
 
 
 class Data(Section):
-    train: str | None
+    """Keys that only say where and how to read may change on a resume, since the problems are compared."""
+
+    train: Annotated[str | None, PATH_OR_HUB_ID, MAY_CHANGE, OWN_TO_A_TASK] = None
     """A file, a saved `datasets` folder, or a hub set as `ID[:CONFIG][@SPLIT]`."""
-    eval: str | None
+    eval: Annotated[str | None, PATH_OR_HUB_ID, MAY_CHANGE, OWN_TO_A_TASK] = None
     """The same, for evaluation; null holds out part of `data.train`."""
-    prompt_column: str | None
+    prompt_column: Annotated[str | None, MAY_CHANGE] = None
     """The prompt's column or dotted path; null finds it by its name."""
-    answer_column: str | None
+    answer_column: Annotated[str | None, MAY_CHANGE] = None
     """The answer's column or dotted path; null finds it by its name."""
-    raw_answer: bool
+    raw_answer: bool = False
     """Give rewards the answer's cell as it is, with its type, not the final answer in it as text."""
-    system_prompt: str | None
+    system_prompt: Annotated[str | None, FREE_TEXT] = None
     """A system turn for prompts that have none."""
-    instruction: str | None
+    instruction: Annotated[str | None, FREE_TEXT] = None
     """Text added after each question."""
-    chat_template: bool
+    chat_template: bool = True
     """Put plain-text prompts in the model's chat template; false continues them as they are."""
-    last_assistant: Literal["prefill", "answer", "drop"] | None
+    last_assistant: Literal["prefill", "answer", "drop"] | None = None
     """What a prompt's final assistant turn is; null refuses to guess."""
-    encoding: str | None
+    encoding: Annotated[str | None, MAY_CHANGE] = None
     """A text file's encoding; null detects UTF-8, UTF-16, UTF-32 and Windows-1252."""
-    duplicates: Literal["drop", "keep"]
+    duplicates: Literal["drop", "keep"] = "drop"
     """What happens to rows that repeat an earlier prompt and answer."""
-    max_prompt_tokens: PositiveInt
+    max_prompt_tokens: Annotated[PositiveInt, MAY_CHANGE] = 1024
     """Longer prompts, measured after templating, are reported and left out."""
-    holdout: Annotated[float, Field(gt=0, lt=1)]
+    holdout: Annotated[float, Interval(gt=0, lt=1)] = 0.1
     """The share of prompts held out without `data.eval`, 1,000 at most."""
-    seed: int
+    seed: int = 0
     """Picks the held-out split and the `eval.limit` subset."""
 
 
+@with_settings_of(BUILT_IN)
 class Reward(Section):
-    fn: Names
+    fn: Annotated[Names, FUNCTION] = field(default_factory=lambda: ["math"])
     """One or a list of built-in names, `file.py:name` or `module:name`."""
-    weights: Annotated[list[float], _as_list] | None
+    weights: Annotated[list[float], _AS_LIST] | None = None
     """A weight for each; null for 1."""
-    correct: str | None
-    """Which decides `correct`, by giving 1 or more: `first`, a name, a position from 0, or null for none."""
-    format: Literal["lenient", "strict"]
-    """Whether `math` needs a marked answer."""
-    pattern: str | None
-    """The regular expression of the `regex` reward."""
-    require_stop: bool
+    correct: str | None = "first"
+    """Which decides `correct`, by giving 1 or more: `first` that is not `None`, a name, a position from 0, or null."""
+    args: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """As `reward.args.LABEL.NAME`: a keyword for one of your functions, or for the factory that returns it."""
+    completions: CompletionsForm = "auto"
+    """How your functions get a response. `auto` is `chat` for chat data in TRL's convention, and else `text`."""
+    require_stop: bool = False
     """A response that was cut off gets 0 from the reward that decides `correct`."""
-    timeout: PositiveFloat
-    """Seconds for one call of a reward."""
-    workers: PositiveInt
-    """Grading processes per rank."""
-    max_failure_rate: Share
+    timeout: Annotated[PositiveFloat, MAY_CHANGE] = 10.0
+    """Seconds that a reward may take for each response."""
+    workers: Annotated[PositiveInt, HOUSEKEEPING] = 2
+    """Grading processes per rank and task."""
+    concurrency: Annotated[PositiveInt, HOUSEKEEPING] = 128
+    """Calls in flight for each async reward, per rank and task."""
+    max_failure_rate: Annotated[Share, HOUSEKEEPING] = 0.25
     """The run stops when a larger share of recent responses fails or times out."""
 
 
+class TaskSettings(Section):
+    weight: NonNegativeFloat = 1.0
+    """The task's share of the prompts, relative to the other tasks'. At 0 it is only evaluated."""
+    data: Data
+    reward: Reward
+
+
 class Vllm(Section):
-    sleep: bool | None
+    sleep: bool | None = None
     """Free the engine's memory during updates; null does so only when both do not fit."""
-    kv_cache_gib: PositiveFloat | None
+    kv_cache_gib: PositiveFloat | None = None
     """The size of the engine's cache; null leaves room for the trainer."""
-    max_num_seqs: PositiveInt | None
+    max_num_seqs: PositiveInt | None = None
     """Responses that the engine decodes at once; null is 256 on a CPU, and on a GPU a whole round if it fits."""
-    enforce_eager: bool
+    enforce_eager: bool = False
     """Turn CUDA graphs off."""
 
 
 class Server(Section):
-    urls: Names
+    urls: Annotated[Names, HOUSEKEEPING] = field(default_factory=lambda: ["http://127.0.0.1:8000"])
     """The address of each `vllm serve`."""
-    api_key_env: str
+    api_key_env: str = "VLLM_API_KEY"
     """The environment variable that holds the API key, which so stays out of the run folder."""
-    adapter_dir: str | None
+    adapter_dir: Annotated[str | None, PATH, HOUSEKEEPING] = None
     """A folder that the servers see under the same path; null for the run folder."""
-    timeout: PositiveFloat
+    timeout: PositiveFloat = 600.0
     """Seconds for one request."""
-    retries: NonNegativeInt
+    retries: NonNegativeInt = 10
     """Further tries of a failed request, 1, 2, 4 and at most 30 seconds apart."""
-    concurrency: PositiveInt
+    concurrency: PositiveInt = 64
     """Requests in flight per server and rank."""
-    overlap: bool
-    """Sample the next rollout while this one trains, one step stale."""
+    overlap: bool = False
+    """Sample the next batch while this one trains, one step stale."""
 
 
 class Sampler(Section):
-    engine: Literal["auto", "vllm", "vllm_server", "transformers"]
+    engine: Literal["auto", "vllm", "vllm_server", "transformers"] = "auto"
     """`auto` is vLLM on CUDA, and else transformers."""
-    max_rows: PositiveInt | None
+    max_rows: Annotated[PositiveInt | None, HOUSEKEEPING] = None
     """Responses that the transformers engine decodes at once; null is 64 on a CPU, and on a GPU a round if it fits."""
-    vllm: Vllm
+    vllm: Annotated[Vllm, HOUSEKEEPING]
     server: Server
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the next batch is sampled while this one trains."""
+        return self.engine == "vllm_server" and self.server.overlap
 
 
 class Rollout(Section):
-    prompts: PositiveInt
+    prompts: PositiveInt = 32
     """Prompts per step, over all ranks."""
-    group_size: PositiveInt
+    group_size: Annotated[PositiveInt, KnownAs("num_generations"), KnownAs("n")] = 8
     """Responses per prompt."""
-    max_new_tokens: PositiveInt
+    max_new_tokens: Annotated[PositiveInt, KnownAs("max_completion_length")] = 512
     """The length limit of a response."""
-    temperature: Annotated[float, Field(ge=0.01)]
+    temperature: Annotated[float, Ge(0.01)] = 1.0
     """For sampling, and for the trainer's log-probs."""
 
 
 class Train(Section):
-    steps: PositiveInt
-    """Rollouts."""
-    updates: PositiveInt | None
-    """Optimiser updates per rollout, each on its share of the groups; null for the algorithm's default."""
-    lr: PositiveFloat
+    steps: Annotated[PositiveInt, MAY_CHANGE, KnownAs("max_steps")] = 200
+    """Training steps. Each samples a batch, and takes its updates on it."""
+    updates: PositiveInt | None = None
+    """Optimiser updates per step, each on its share of the groups; null for the algorithm's default."""
+    lr: Annotated[PositiveFloat, KnownAs("learning_rate")] = 1e-5
     """AdamW's learning rate, constant after the warm-up."""
-    warmup_steps: NonNegativeInt
+    warmup_steps: NonNegativeInt = 5
     """Steps over which the rate rises linearly."""
-    weight_decay: NonNegativeFloat
+    weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
-    max_grad_norm: PositiveFloat
+    max_grad_norm: PositiveFloat = 1.0
     """The policy's gradient is clipped to this norm."""
-    micro_batch_tokens: PositiveInt | None
+    micro_batch_tokens: Annotated[PositiveInt | None, HOUSEKEEPING] = None
     """Tokens per pass, which bounds memory; null is 1,024 on a CPU and follows the memory on a GPU."""
-    activation_checkpointing: bool
+    activation_checkpointing: Annotated[bool, HOUSEKEEPING] = False
     """Recompute each layer in the backward pass, to save memory."""
-    fsdp: bool
+    fsdp: Annotated[bool, HOUSEKEEPING] = False
     """Shard the frozen layers over the ranks. Needs `sampler=vllm_server`."""
-    save_every: PositiveInt
+    save_every: Annotated[PositiveInt, HOUSEKEEPING] = 10
     """Steps between checkpoints. The last step and every evaluated one are saved too."""
-    keep_checkpoints: PositiveInt
+    keep_checkpoints: Annotated[PositiveInt, HOUSEKEEPING] = 3
     """How many of the latest checkpoints stay, beside the best."""
 
 
 class Eval(Section):
-    every: NonNegativeInt
+    every: NonNegativeInt = 50
     """Steps between evaluations, with one before and one after training; 0 for none."""
-    samples: PositiveInt
+    samples: PositiveInt = 1
     """Responses per problem."""
-    limit: PositiveInt | None
-    """Problems at most."""
-    temperature: NonNegativeFloat | None
+    limit: PositiveInt | None = None
+    """Problems at most, for each task."""
+    temperature: NonNegativeFloat | None = None
     """Null is greedy for one sample, and `rollout.temperature` for several."""
-    top_p: Annotated[float, Field(gt=0, le=1)]
+    top_p: Annotated[float, Interval(gt=0, le=1)] = 1.0
     """Nucleus sampling."""
-    top_k: NonNegativeInt
+    top_k: NonNegativeInt = 0
     """Sample among this many tokens; 0 for all."""
-    max_new_tokens: PositiveInt | None
+    max_new_tokens: PositiveInt | None = None
     """Null for `rollout.max_new_tokens`."""
 
 
 class Wandb(Section):
-    project: str | None
+    project: str | None = None
     """The wandb project; null for `WANDB_PROJECT`, or else grpo."""
-    entity: str | None
+    entity: str | None = None
     """The wandb user or team."""
-    name: str | None
+    name: str | None = None
     """The run's name; null for its folder's."""
-    mode: Literal["online", "offline"] | None
+    mode: Literal["online", "offline"] | None = None
     """Null follows `WANDB_MODE`. Without a key it is offline."""
-    samples_every: NonNegativeInt
+    samples_every: NonNegativeInt = 10
     """Steps between tables of samples; 0 for none."""
 
 
 class Logger(Section):
-    backend: Literal["local", "wandb"]
+    backend: Literal["local", "wandb"] = "local"
     """`wandb` adds to the run folder, which is always written."""
-    report: bool
+    report: bool = True
     """Write report.html when training ends."""
     wandb: Wandb
 
 
 class Run(Section):
-    dir: str | None
+    dir: Annotated[str | None, PATH, KnownAs("output_dir")] = None
     """The run's folder; null for a new one under `runs/`, or under Slurm one named after the job."""
-
-
-class Config(Section):
-    seed: int
-    """Everything random in the run derives from it."""
-    run: Run
-    algo: Algo
-    model: Model
-    data: Data
-    reward: Reward
-    sampler: Sampler
-    rollout: Rollout
-    train: Train
-    eval: Eval
-    logger: Logger
-
-    @property
-    def updates(self) -> int:
-        return self.train.updates or min(self.algo.default_updates, self.rollout.prompts)
-
-    @property
-    def has_reference_adapter(self) -> bool:
-        """Whether the KL's reference needs an adapter of its own. Otherwise it is the base with the adapter off."""
-        return bool(self.algo.kl.beta and (self.model.adapter or self.algo.kl.refresh_every))
-
-    @property
-    def holds_out(self) -> bool:
-        """Whether a new run keeps part of data.train for evaluation."""
-        return self.eval.every > 0 and self.data.eval is None
-
-    @property
-    def eval_temperature(self) -> float:
-        default = 0.0 if self.eval.samples == 1 else self.rollout.temperature
-        return default if self.eval.temperature is None else self.eval.temperature
-
-    @property
-    def eval_max_new_tokens(self) -> int:
-        return self.eval.max_new_tokens or self.rollout.max_new_tokens
-
-    @property
-    def longest_response(self) -> int:
-        return max(self.rollout.max_new_tokens, self.eval_max_new_tokens)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from grpo_cli.config.keys import FREE_TEXT
+from grpo_cli.config.keys import has_tag
 from grpo_cli.config.layers import split_argument, split_commas
-from grpo_cli.errors import UsageError, first_line
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line
 from grpo_cli.seeds import derive_seed
+from grpo_cli.settings import FREE_TEXT
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ def expand(arguments: Sequence[str]) -> list[Job]:
 
 
 def _choices(key: str, text: str) -> list[str]:
-    if key in FREE_TEXT:
+    if has_tag(key, FREE_TEXT):
         return [text]
     if not re.fullmatch(r"(range|choice)\(.*\)", text):
         return list(dict.fromkeys(split_commas(text))) or [text]

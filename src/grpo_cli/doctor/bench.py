@@ -7,20 +7,20 @@ from pathlib import Path
 import torch
 
 from grpo_cli.config.compose import compose
-from grpo_cli.config.schema import Config
+from grpo_cli.config.root import Config
 from grpo_cli.doctor.measuring import best_seconds
 from grpo_cli.doctor.random_model import FULL, TINY, write_model
 from grpo_cli.engines.cards import card_of
 from grpo_cli.engines.memory_plan import MemoryPlan
-from grpo_cli.engines.protocol import Request
-from grpo_cli.engines.vllm_local import VllmSampler
+from grpo_cli.engines.protocol import Decoding, Request
+from grpo_cli.engines.vllm_local import VllmEngine
+from grpo_cli.jobs.assembly import build_policy
 from grpo_cli.jobs.memory import Demand, plan_for
-from grpo_cli.model.facts import ModelInfo, read_model_info
-from grpo_cli.model.loading import load_policy
+from grpo_cli.model.facts import ModelFacts, read_model_facts
 from grpo_cli.model.policy import Policy
-from grpo_cli.records import Span
+from grpo_cli.records import Sequence
 from grpo_cli.system.ranks import Ranks, choose_device
-from grpo_cli.training.micro_batches import Passes
+from grpo_cli.training.micro_batches import MicroBatcher
 
 GROUP_SIZE = 8
 
@@ -50,16 +50,16 @@ class Bench:
         return compose(["algo=dapo", *self.settings, *sizes, *settings])
 
     @cached_property
-    def info(self) -> ModelInfo:
-        return read_model_info(self.config().model.name)
+    def facts(self) -> ModelFacts:
+        return read_model_facts(self.config().model.name)
 
     @cached_property
     def policy(self) -> Policy:
-        return load_policy(self.config(), self.info, self.ranks)
+        return build_policy(self.config(), self.facts, self.ranks)
 
     def plan(self, *settings: str) -> MemoryPlan:
         demand = Demand(self.prompt_tokens, 2 * self.prompt_tokens)
-        return plan_for("train", self.config(*settings), self.info, demand, self.card)
+        return plan_for("train", self.config(*settings), self.facts, demand, self.card)
 
     @cached_property
     def vllm_plan(self) -> MemoryPlan:
@@ -70,8 +70,8 @@ class Bench:
         return self.plan("sampler=vllm", "sampler.vllm.sleep=true", *sizes)
 
     @cached_property
-    def vllm(self) -> VllmSampler:
-        return VllmSampler(self.config(), self.info, self.vllm_plan, self.policy, self.ranks)
+    def vllm(self) -> VllmEngine:
+        return VllmEngine(self.config().sampler.vllm, self.facts, self.vllm_plan, self.policy, self.ranks)
 
     def close(self) -> None:
         if "vllm" in vars(self):
@@ -92,9 +92,12 @@ class Bench:
         """A step's prompts. Another seed gives others, which no cache holds."""
         draw = random.Random(seed)
         prompts = [draw.choices(range(256), k=self.prompt_tokens) for _ in range(self.prompts)]
-        return [Request(prompt, GROUP_SIZE, seed + 100 * n, max_tokens) for n, prompt in enumerate(prompts)]
+        return [
+            Request(tuple(prompt), GROUP_SIZE, seed + 100 * n, max_tokens, Decoding(1.0))
+            for n, prompt in enumerate(prompts)
+        ]
 
-    def ragged_groups(self, groups: int, longest: int) -> list[Span]:
+    def ragged_groups(self, groups: int, longest: int) -> list[Sequence]:
         draw = random.Random(0)
 
         def tokens(low: int, high: int) -> list[int]:
@@ -102,14 +105,16 @@ class Bench:
 
         prompts = [tokens(longest // 8, longest // 3) for _ in range(groups)]
         return [
-            Span(group, prompt, tokens(longest // 4, longest))
+            Sequence.of(group, prompt, tokens(longest // 4, longest))
             for group, prompt in enumerate(prompts)
             for _ in range(GROUP_SIZE)
         ]
 
-    def update(self, spans: list[Span], plan: MemoryPlan) -> None:
+    def update(self, sequences: list[Sequence], plan: MemoryPlan) -> None:
         """An update's forward and backward passes, on the policy's present path."""
         tokens = plan.micro_batch_tokens
-        for batch in Passes(self.policy, self.ranks, tokens, plan.footprint.plain_tokens(tokens)).own_batches(spans):
-            self.policy.logprobs([spans[index] for index in batch])[0].sum().backward()
+        for batch in MicroBatcher(self.policy, self.ranks, tokens, plan.footprint.plain_tokens(tokens)).own_batches(
+            sequences
+        ):
+            self.policy.logprobs([sequences[index] for index in batch])[0].sum().backward()
         self.policy.model.zero_grad()

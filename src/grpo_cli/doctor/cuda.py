@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from grpo_cli.doctor.findings import Finding
-from grpo_cli.errors import first_line
+from grpo_cli.messages import first_line
 from grpo_cli.system import nvidia
 
 if TYPE_CHECKING:  # it imports transformers, which the quick checks have no time for

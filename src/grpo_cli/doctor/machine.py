@@ -25,7 +25,8 @@ _NEEDED_FOR = {
     "datasets": "hub data sets",
     "pyarrow": "Parquet files",
     "matplotlib": "reports",
-    "requests": "sampler=vllm_server",
+    "httpx": "sampler=vllm_server",
+    "tenacity": "sampler=vllm_server",
     "wandb": "logger=wandb",
     "vllm": "fast sampling on a GPU",
 }

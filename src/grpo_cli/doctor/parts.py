@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from grpo_cli.doctor.findings import REPORT_IT, Finding
-from grpo_cli.errors import RunError, first_line
+from grpo_cli.errors import RunError
+from grpo_cli.messages import first_line
 from grpo_cli.reporting.console import start_logging
 from grpo_cli.system.packages import missing_package
 from grpo_cli.system.signals import die_with_parent

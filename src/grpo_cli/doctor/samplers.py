@@ -10,9 +10,9 @@ from grpo_cli.doctor.bench import GROUP_SIZE, Bench
 from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
 from grpo_cli.doctor.measuring import seconds_of
 from grpo_cli.engines.checks import AdapterProbe, probe_adapter
-from grpo_cli.engines.embedded import EmbeddedSampler
+from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.memory_plan import MemoryPlan, engine_dtype
-from grpo_cli.engines.protocol import Decoding, Sampler
+from grpo_cli.engines.protocol import Engine, generate_all
 from grpo_cli.model.footprint import GIB
 
 _WITHOUT_VLLM = f"Use sampler=transformers or sampler=vllm_server here. {REPORT_IT}"
@@ -20,7 +20,7 @@ _WITHOUT_VLLM = f"Use sampler=transformers or sampler=vllm_server here. {REPORT_
 
 def check_embedded(bench: Bench) -> Finding:
     plan = bench.plan("sampler=transformers")
-    sampler = EmbeddedSampler(bench.policy, bench.info.stop_ids, plan.rows)
+    sampler = EmbeddedEngine(bench.policy, bench.facts.stop_ids, plan.rows)
     without_adapter = bench.policy.acting_as("reference")  # there is none, so this is the bare base
     return _time_sampling(bench, sampler, without_adapter, plan, bench.policy.dtype, bench.response_limit // 8)
 
@@ -34,14 +34,14 @@ def check_vllm_speed(bench: Bench) -> Finding:
         yield
         sampler.adapter = adapter
 
-    sampler.publish(0)
+    sampler.load(0)
     dtype = engine_dtype(bench.policy.dtype, bench.card)
     return _time_sampling(bench, sampler, without_adapter(), plan, dtype, bench.response_limit // 2)
 
 
 def _time_sampling(
     bench: Bench,
-    sampler: Sampler,
+    sampler: Engine,
     without_adapter: contextlib.AbstractContextManager[None],
     plan: MemoryPlan,
     dtype: torch.dtype,
@@ -71,15 +71,14 @@ def _time_sampling(
     return Finding("ok", summary, figures=figures | {"share_of_limit": round(adapted / limit, 4), "length": length})
 
 
-def _sample(bench: Bench, sampler: Sampler, max_tokens: int, seed: int) -> int:
+def _sample(bench: Bench, sampler: Engine, max_tokens: int, seed: int) -> int:
     """Samples a step's responses, and counts their tokens."""
-    results = sampler.generate(bench.requests(max_tokens, seed), Decoding(1.0))
-    return sum(len(response.ids) for _, responses in results for response in responses)
+    return sum(len(turn.ids) for turns in generate_all(sampler, bench.requests(max_tokens, seed)) for turn in turns)
 
 
 def _probe(bench: Bench, seed: int) -> AdapterProbe:
     """Always on one prompt, of several cache blocks, so that keys left from an earlier adapter would show."""
-    return probe_adapter(bench.vllm, bench.policy, [n % 256 for n in range(150)], max_tokens=6, seed=seed)
+    return probe_adapter(bench.vllm, bench.policy, tuple(range(150)), max_tokens=6, seed=seed)
 
 
 def _figures(probe: AdapterProbe) -> dict[str, Any]:
@@ -102,7 +101,7 @@ def check_vllm_start(bench: Bench) -> Finding:
 def check_vllm_swaps(bench: Bench) -> Finding:
     probes = [_probe(bench, seed) for seed in (1, 2, 3)]
     worst = max(probes, key=lambda probe: (not probe.follows, probe.gap))
-    seconds = seconds_of(lambda: bench.vllm.publish(0), bench.device)
+    seconds = seconds_of(lambda: bench.vllm.load(0), bench.device)
     return judged(
         worst.follows,
         f"A swap takes {seconds:.2f} s. Three adapters sample in turn. {worst}",
@@ -117,7 +116,7 @@ def check_vllm_sleep(bench: Bench) -> Finding:
     asleep = seconds_of(sampler.rest, bench.device)
     freed = _free_bytes(bench) - before
     bench.update(bench.ragged_groups(2, bench.response_limit), plan)
-    awake = seconds_of(lambda: sampler.publish(0), bench.device)
+    awake = seconds_of(lambda: sampler.load(0), bench.device)
     probe = _probe(bench, seed=4)
     weights = plan.footprint.shape.parameters * engine_dtype(bench.policy.dtype, bench.card).itemsize
     expected = plan.cache + weights if bench.card else 0
@@ -142,11 +141,11 @@ def _free_bytes(bench: Bench) -> int:
 def check_vllm_memory(bench: Bench) -> Finding:
     """Runs the plan's largest round and a whole update with the engine awake, and reads the card's own counter."""
     plan, free = bench.vllm_plan, [_free_bytes(bench)]
-    bench.vllm.publish(0)
+    bench.vllm.load(0)
     seeds = range(30, 30 + max(plan.rows // (bench.prompts * GROUP_SIZE), 1))
     requests = [request for seed in seeds for request in bench.requests(16, seed)]
     phases = (
-        lambda: list(bench.vllm.generate(requests, Decoding(1.0))),
+        lambda: generate_all(bench.vllm, requests),
         lambda: bench.update(bench.ragged_groups(bench.update_groups, bench.response_limit), plan),
     )
     for phase in phases:

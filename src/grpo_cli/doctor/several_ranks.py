@@ -49,7 +49,8 @@ def check_all_reduce(bench: "Bench") -> Finding:
 
 def check_training_on_ranks(bench: "Bench") -> Finding:
     from grpo_cli.doctor.trainer import training_arguments
-    from grpo_cli.reporting.metrics import GAP, GAP_WARNING
+    from grpo_cli.reporting.health import GAP_WARNING
+    from grpo_cli.reporting.metrics import GAP
 
     engine = "vllm" if bench.card and importlib.util.find_spec("vllm") else "transformers"
     # Small and eager, so that it starts soon.

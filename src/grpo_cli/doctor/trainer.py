@@ -14,7 +14,7 @@ from grpo_cli.model.footprint import GIB
 from grpo_cli.model.forward import self_check
 from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
 from grpo_cli.model.policy import Policy
-from grpo_cli.records import Span
+from grpo_cli.records import Sequence
 from grpo_cli.reporting.metrics import GAP
 from grpo_cli.system.files import read_rows
 
@@ -56,11 +56,11 @@ def _check_layout(bench: Bench, layout: type[SdpaLayout | VarlenLayout]) -> Find
     )
 
 
-def _update_work(bench: Bench) -> list[Span]:
+def _update_work(bench: Bench) -> list[Sequence]:
     return bench.ragged_groups(bench.update_groups, bench.response_limit)
 
 
-def _speed(bench: Bench, update: Work, work: list[Span]) -> dict[str, Any]:
+def _speed(bench: Bench, update: Work, work: list[Sequence]) -> dict[str, Any]:
     rate = sum(map(len, work)) / best_seconds(update, bench.device, repeats=1)
     peak = round(peak_bytes(update, bench.device) / GIB, 2) if bench.card else None
     return {"tokens_per_second": round(rate), "peak_gib": peak}
@@ -71,7 +71,7 @@ def check_update(bench: Bench) -> Finding:
     policy, work, plan = bench.policy, _update_work(bench), bench.plan("sampler=transformers")
     shape, chosen, responses = plan.footprint.shape, policy.layout, sum(map(len, work))
     packed = _speed(bench, lambda: bench.update(work, plan), work)
-    prompts = sum({span.group: len(span.prompt_ids) for span in work}.values())
+    prompts = sum({sequence.group: len(sequence.prompt_ids) for sequence in work}.values())
     # Frozen weights need one product forward and one backward, each of two operations a weight.
     flops = 4 * ((prompts + responses) * shape.layer_parameters + responses * shape.hidden * shape.vocabulary)
     share = flops * packed["tokens_per_second"] / responses / bench.limits[0]
@@ -92,16 +92,16 @@ def check_update(bench: Bench) -> Finding:
     )
 
 
-def _padded_update(policy: Policy, spans: list[Span], rows: int) -> None:
+def _padded_update(policy: Policy, sequences: list[Sequence], rows: int) -> None:
     """Micro-batches of padded rows, with all of their logits."""
-    for start in range(0, len(spans), rows):
-        sequences = [torch.tensor(span.prompt_ids + span.ids) for span in spans[start : start + rows]]
-        padded = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=-1).to(policy.device)
+    for start in range(0, len(sequences), rows):
+        tensors = [torch.tensor(sequence.prompt_ids + sequence.ids) for sequence in sequences[start : start + rows]]
+        padded = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-1).to(policy.device)
         ids, mask = padded.clamp(min=0), padded >= 0
-        with policy.autocast():
+        with policy.network.autocast():
             logits = policy.model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1]
         logprobs = logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-        (logprobs * mask[:, 1:])[:, len(spans[start].prompt_ids) - 1 :].sum().backward()
+        (logprobs * mask[:, 1:])[:, len(sequences[start].prompt_ids) - 1 :].sum().backward()
     policy.model.zero_grad()
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from grpo_cli.errors import UsageError, nearest
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import nearest
 from grpo_cli.model.footprint import GIB
 
 # GiB that CUDA can allocate, which is less than the nominal size.

@@ -1,39 +1,74 @@
 """What every engine does: token ids in, token ids out."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from grpo_cli.records import Completion
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt_ids: list[int]
-    n: int
-    seed: int  # sample i uses seed + i
-    max_tokens: int
+from grpo_cli.records import TokenIds, Turn
+from grpo_cli.system.concurrency import EventLoop
 
 
 @dataclass(frozen=True)
 class Decoding:
+    """The distribution to sample from."""
+
     temperature: float  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
 
 
-Results = Iterator[tuple[int, list[Completion]]]
+@dataclass(frozen=True)
+class Request:
+    """Asks for n continuations of one prompt. To continue a paused response, add its tokens to the prompt."""
+
+    prompt_ids: TokenIds
+    n: int
+    seed: int  # sample i uses seed + i
+    max_tokens: int
+    decoding: Decoding
+    pausable: bool = False  # vLLM must then report every token as it comes, which costs time
 
 
-class Sampler(Protocol):
-    def publish(self, version: int) -> None:
-        """From now on, sample from the policy's adapter as it is at this call."""
+@dataclass(frozen=True)
+class Usage:
+    """The decoding passes that an engine has run. A pass adds one token to each of its rows."""
 
-    def generate(self, requests: Sequence[Request], decoding: Decoding) -> Results:
-        """Each request's position and its completions, as soon as they are all done. A stop token is included."""
+    passes: int = 0
+    rows: int = 0  # summed over the passes
+    most_rows: int = 0  # in one pass
+
+    def with_pass(self, rows: int) -> "Usage":
+        return Usage(self.passes + 1, self.rows + rows, max(self.most_rows, rows))
+
+
+class Engine(Protocol):
+    loop: EventLoop  # on which `generate` runs
+    is_repeatable: bool  # whether the same requests at the same passes give the same results, to the last bit
+
+    def load(self, version: int) -> None:
+        """Samples from now on with the policy's adapter as it is at this call. Nothing may be in flight."""
+
+    async def generate(self, request: Request) -> list[Turn]:
+        """A turn for each sample, once all have ended. A stop token is included. Requests may come at any time."""
+
+    def pause(self) -> None:
+        """Ends every pausable request now. Its unfinished samples return what they have, with the finish `paused`."""
+
+    def take_usage(self) -> Usage | None:
+        """The passes since the last call, or None if the engine cannot see them."""
 
     def rest(self) -> None:
-        """The trainer is about to need the device."""
+        """Frees what it can, since the trainer is about to need the device."""
 
     def close(self, failed: bool = False) -> None:
-        """Frees what the sampler holds. After a failure it must not wait for other ranks, which may never come."""
+        """Frees all that it holds. After a failure it must not wait for other ranks, which may never come."""
+
+
+def generate_all(engine: Engine, requests: Iterable[Request]) -> list[list[Turn]]:
+    """Runs the requests together, and waits for them. It is for checks, which need no scheduler."""
+
+    async def together() -> list[list[Turn]]:
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    return engine.loop.run(together())

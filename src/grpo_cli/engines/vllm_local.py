@@ -1,25 +1,26 @@
 """The `vllm` engine: vLLM in the trainer's process, on the same GPU. It gets only the adapter."""
 
+import contextlib
 import itertools
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from grpo_cli.config.schema import Config
+from grpo_cli.config.schema import Vllm
 from grpo_cli.engines.memory_plan import VLLM_PASS_TOKENS, MemoryPlan, engine_dtype
-from grpo_cli.engines.protocol import Decoding, Request, Results
+from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
 from grpo_cli.engines.vllm_terms import sampling_fields, served_rank
-from grpo_cli.errors import RunError, first_line
+from grpo_cli.errors import RunError
+from grpo_cli.messages import first_line
 from grpo_cli.model.adapters import write_adapter
-from grpo_cli.model.facts import ModelInfo
+from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.policy import Policy
-from grpo_cli.records import Completion
 from grpo_cli.system import exiting
 from grpo_cli.system.ranks import Ranks
 
@@ -37,13 +38,33 @@ _SHUTDOWN_SECONDS = 30
 
 
 def _scratch_root(adapter_bytes: int) -> str | None:
-    """Memory-backed storage, unless it is as small as a container's by default."""
+    """Where to write adapters: in memory-backed storage, unless it is as small as a container's by default."""
     roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 16 * adapter_bytes
     return "/dev/shm" if roomy else None
 
 
-class VllmSampler:
-    def __init__(self, config: Config, info: ModelInfo, plan: MemoryPlan, policy: Policy, ranks: Ranks) -> None:
+@contextlib.contextmanager
+def _as_run_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RunError(f"vLLM failed while sampling: {first_line(error)}") from error
+
+
+def _extend(sample: Sample, output: Any) -> None:
+    """Appends the tokens of one of vLLM's outputs."""
+    if output.finish_reason not in (None, "stop", "length"):
+        raise RuntimeError(f"a response ended with {output.finish_reason}")
+    sample.ids += output.token_ids
+    sample.logprobs += [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+    sample.finish = output.finish_reason or "paused"
+
+
+class VllmEngine(SteppedEngine):
+    is_repeatable = False
+
+    def __init__(self, settings: Vllm, facts: ModelFacts, plan: MemoryPlan, policy: Policy, ranks: Ranks) -> None:
+        super().__init__()
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
@@ -57,7 +78,7 @@ class VllmSampler:
             share = min(plan.sampler, 0.9 * free) / total
         try:
             self.llm = vllm.LLM(
-                config.model.name,
+                facts.name,
                 dtype=str(engine_dtype(policy.dtype, plan.card)).removeprefix("torch."),
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # the default ignores the temperature
@@ -67,27 +88,27 @@ class VllmSampler:
                 kv_cache_memory_bytes=plan.cache,
                 gpu_memory_utilization=share,
                 enable_prefix_caching=True,
-                enforce_eager=config.sampler.vllm.enforce_eager or not on_gpu,
+                enforce_eager=settings.enforce_eager or not on_gpu,
                 enable_flashinfer_autotune=False,  # it tunes only kernels for quantised weights and for experts
                 enable_sleep_mode=plan.sleeps and on_gpu,
                 enable_lora=True,
                 # Otherwise every token also pays for an empty adapter on the embeddings and on all logits.
                 lora_target_modules=sorted({name.split(".")[-3] for name in policy.weights("policy")}),
-                max_lora_rank=served_rank(config.model.lora.rank),
+                max_lora_rank=served_rank(plan.footprint.lora_rank),
                 distributed_executor_backend="external_launcher" if ranks.size > 1 else None,
             )
         except Exception as error:
             advice = "`grpo doctor` checks what it needs, and sampler=transformers works without it."
             raise RunError(f"vLLM did not start: {error}\n{advice}") from error
-        self.engine, self.policy, self.stop_ids = self.llm.llm_engine, policy, info.stop_ids
-        self.sleeps, self.asleep = plan.sleeps, False
+        self.engine, self.policy, self.stop_ids = self.llm.llm_engine, policy, facts.stop_ids
+        self.max_rows, self.sleeps, self.asleep = plan.rows, plan.sleeps, False
         adapter_bytes = 4 * plan.footprint.adapter_parameters
         self.scratch = tempfile.TemporaryDirectory(prefix="grpo-", dir=_scratch_root(adapter_bytes))
         self.numbers = itertools.count(_FIRST_ADAPTER_ID)
         self.adapter: Any = None
-        self.version = 0
+        self._jobs_by_id: dict[str, Job] = {}
 
-    def publish(self, version: int) -> None:
+    def load(self, version: int) -> None:
         from vllm.lora.request import LoRARequest
 
         self._wake()
@@ -101,30 +122,33 @@ class VllmSampler:
         self.adapter, self.version = LoRARequest(f"policy-{number}", number, str(folder)), version
         self.engine.add_lora(self.adapter)
 
-    def generate(self, requests: Sequence[Request], decoding: Decoding) -> Results:
+    def _add(self, job: Job) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self._wake()
-        call = next(self.numbers)
-        try:
-            for index, request in enumerate(requests):
-                fields = sampling_fields(request, decoding, self.stop_ids)
-                params = SamplingParams(**fields, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
-                prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
-                self.engine.add_request(f"{call}-{index}", prompt, params, lora_request=self.adapter)
-            while self.engine.has_unfinished_requests():
-                for result in self.engine.step():
-                    if result.finished:
-                        outputs = sorted(result.outputs, key=lambda output: output.index)
-                        yield int(result.request_id.split("-")[1]), [self._completion(output) for output in outputs]
-        except Exception as error:
-            raise RunError(f"vLLM failed while sampling: {first_line(error)}") from error
+        # An abort returns no tokens, so a request that may be paused must report them as they come.
+        kind = RequestOutputKind.DELTA if job.request.pausable else RequestOutputKind.FINAL_ONLY
+        params = SamplingParams(**sampling_fields(job.request, self.stop_ids), detokenize=False, output_kind=kind)
+        prompt, name = {"type": "token", "prompt_token_ids": list(job.request.prompt_ids)}, str(next(self.numbers))
+        with _as_run_error():
+            self.engine.add_request(name, prompt, params, lora_request=self.adapter)
+        self._jobs_by_id[name] = job
 
-    def _completion(self, output: Any) -> Completion:
-        if output.finish_reason not in ("stop", "length"):
-            raise RuntimeError(f"a response ended with {output.finish_reason}")
-        logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-        return Completion(list(output.token_ids), logprobs, output.finish_reason, self.version)
+    def _step(self) -> None:
+        rows = min(self.engine.get_num_unfinished_requests(), self.max_rows)
+        with _as_run_error():
+            for result in self.engine.step():
+                job = (
+                    self._jobs_by_id.pop(result.request_id) if result.finished else self._jobs_by_id[result.request_id]
+                )
+                for output in result.outputs:
+                    _extend(job.samples[output.index], output)
+        self.usage = self.usage.with_pass(rows)
+
+    def _drop(self, jobs: list[Job]) -> None:
+        names = [name for name, job in self._jobs_by_id.items() if job in jobs]
+        self.engine.abort_request(names)
+        self._jobs_by_id = {name: job for name, job in self._jobs_by_id.items() if name not in names}
 
     def rest(self) -> None:
         if self.sleeps and not self.asleep:
@@ -138,7 +162,8 @@ class VllmSampler:
             self.asleep = False
 
     def close(self, failed: bool = False) -> None:
-        """vLLM's shutdown destroys the process group, which under NCCL waits for every rank."""
+        """Shuts vLLM down, unless a rank has failed: that destroys the process group, and so waits for every rank."""
+        self.loop.close()
         self.scratch.cleanup()
         if failed:
             exiting.skip_exit_handlers()  # one of them is that shutdown

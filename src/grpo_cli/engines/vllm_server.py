@@ -1,152 +1,145 @@
 """The `vllm_server` engine: stock `vllm serve` processes, which load the adapter from a folder that they share."""
 
-import contextlib
+import asyncio
 import itertools
 import logging
-import os
-import queue
 import shutil
-import threading
 import uuid
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import requests as http
+import httpx
+import tenacity
 
-from grpo_cli.config.schema import Config
-from grpo_cli.engines.protocol import Decoding, Request, Results
+from grpo_cli.config.schema import Server
+from grpo_cli.engines.protocol import Request, Usage
+from grpo_cli.engines.stepped import Sample
+from grpo_cli.engines.vllm_client import AdapterRefused, ServerClient, TransientError
 from grpo_cli.engines.vllm_terms import sampling_fields, served_rank
-from grpo_cli.errors import RunError, UsageError, first_line, shorten
+from grpo_cli.errors import RunError, UsageError
+from grpo_cli.messages import first_line
 from grpo_cli.model.adapters import write_adapter
-from grpo_cli.model.facts import ModelInfo
+from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.policy import Policy
-from grpo_cli.records import Completion
+from grpo_cli.records import Turn
+from grpo_cli.system.concurrency import EventLoop
 from grpo_cli.system.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-
-class _Transient(Exception):
-    """Worth another try."""
+_TRANSIENT = (httpx.RequestError, TransientError)
 
 
-class ServerSampler:
-    def __init__(self, config: Config, info: ModelInfo, policy: Policy, ranks: Ranks, run_dir: Path) -> None:
-        self.settings, self.policy, self.ranks, self.stop_ids = config.sampler.server, policy, ranks, info.stop_ids
-        self.urls = [url.rstrip("/").removesuffix("/v1") for url in self.settings.urls]
-        key = os.environ.get(self.settings.api_key_env)
-        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+@dataclass
+class _Progress:
+    """What a request has received so far."""
+
+    samples: list[Sample]
+    version: int
+
+
+class ServerEngine:
+    is_repeatable = False
+
+    def __init__(
+        self, settings: Server, facts: ModelFacts, lora_rank: int, policy: Policy, ranks: Ranks, run_dir: Path
+    ) -> None:
+        self.settings, self.policy, self.ranks, self.stop_ids = settings, policy, ranks, facts.stop_ids
+        self.loop = EventLoop()
+        self.servers = [ServerClient(url, settings) for url in settings.urls]
         # Unique, since runs may share a server, and a reused name would hit a stale prefix cache.
         self.prefix = ranks.on_main(lambda: f"grpo-{uuid.uuid4().hex[:12]}")
-        self.folder = Path(self.settings.adapter_dir or run_dir / "adapters", self.prefix)
-        self.numbers, self.closed = itertools.count(1), threading.Event()
-        self.name, self.version, self.has_worked = "", 0, False
+        self.folder = Path(settings.adapter_dir or run_dir / "adapters", self.prefix)
+        self.adapter: Path | None = None  # its folder, whose name is its name on the servers
+        self.version, self.has_worked = 0, False
+        self._loads, self._turns = itertools.count(1), itertools.count(ranks.rank)
+        self.pausable: dict[asyncio.Task[None], _Progress] = {}
+        self._failing: set[str] = set()  # the servers that have been warned about, and have not answered since
         self.how_to_serve = (
-            f"Start it with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {config.model.name} --enable-lora "
-            f"--max-lora-rank {served_rank(config.model.lora.rank)} --logprobs-mode processed_logprobs "
+            f"Start it with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {facts.name} --enable-lora "
+            f"--max-lora-rank {served_rank(lora_rank)} --logprobs-mode processed_logprobs "
             f"--generation-config vllm\nIt must see {self.folder.parent} (sampler.server.adapter_dir). "
             "With --data-parallel-size, add --api-server-count 1."
         )
 
-    def publish(self, version: int) -> None:
-        previous, self.name, self.version = self.name, f"{self.prefix}-{next(self.numbers)}", version
+    def load(self, version: int) -> None:
+        """Only writes the adapter. Each server loads it when a request first misses it, which also covers a restart."""
+        previous, adapter = self.adapter, self.folder / f"{self.prefix}-{next(self._loads)}"
 
         def replace_adapter() -> None:
-            write_adapter(self.folder / self.name, self.policy)
+            write_adapter(adapter, self.policy)
             self._forget(previous)
 
-        # Each server loads the adapter when a request first misses it, which also covers its restart.
         self.ranks.on_main(replace_adapter)
+        self.adapter, self.version = adapter, version
 
-    def generate(self, requests: Sequence[Request], decoding: Decoding) -> Results:
-        waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
-        done: queue.SimpleQueue[tuple[int, list[Completion]] | Exception] = queue.SimpleQueue()
-        for index in range(len(requests)):
-            waiting.put(index)
+    async def generate(self, request: Request) -> list[Turn]:
+        progress = _Progress([Sample() for _ in range(request.n)], self.version)
+        asking = asyncio.create_task(self._ask_with_retries(request, progress))
+        if request.pausable:
+            self.pausable[asking] = progress
+            asking.add_done_callback(self.pausable.pop)
+        await asyncio.wait([asking])
+        if not asking.cancelled():
+            asking.result()
+        return [sample.as_turn(progress.version) for sample in progress.samples]
 
-        def work() -> None:
-            try:
-                while True:
-                    index = waiting.get_nowait()
-                    done.put((index, self._complete(index + self.ranks.rank, requests[index], decoding)))
-            except queue.Empty:
-                return
-            except Exception as error:
-                done.put(error)
+    def pause(self) -> None:
+        for asking in self.pausable:
+            asking.cancel()  # which closes its connection, and so makes the server abort it
 
-        # Daemons, not an executor: a stop must not wait for requests in flight.
-        for _ in range(min(len(requests), self.settings.concurrency * len(self.urls))):
-            threading.Thread(target=work, daemon=True).start()
-        for _ in requests:
-            result = done.get()
-            if isinstance(result, Exception):
-                raise result
-            yield result
+    async def _ask_with_retries(self, request: Request, progress: _Progress) -> None:
+        """A retry goes to the next server, and starts the request again."""
+        turn, tries = next(self._turns), self.settings.retries + 1
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_TRANSIENT),
+            stop=tenacity.stop_after_attempt(tries),
+            wait=tenacity.wait_exponential(max=30),
+            reraise=True,
+        )
+        try:
+            async for attempt in retrying:
+                server = self.servers[(turn + attempt.retry_state.attempt_number - 1) % len(self.servers)]
+                with attempt:
+                    await self._ask(server, request, progress)
+        except _TRANSIENT as error:
+            message = f"The vLLM server {server.url} failed {tries} times: {first_line(error)}\n{self.how_to_serve}"
+            raise RunError(message) from None
 
-    def _complete(self, turn: int, request: Request, decoding: Decoding) -> list[Completion]:
-        body = sampling_fields(request, decoding, self.stop_ids)
-        body |= {"model": self.name, "prompt": request.prompt_ids, "return_token_ids": True}
-        for attempt in itertools.count():
-            url = self.urls[(turn + attempt) % len(self.urls)]  # a retry goes to the next server
-            try:
-                choices = sorted(self._ask(url, body), key=lambda choice: choice["index"])
-                break
-            except (http.RequestException, _Transient) as error:
-                if attempt == self.settings.retries or self.closed.is_set():
-                    raise RunError(
-                        f"The vLLM server {url} failed {attempt + 1} times: {first_line(error)}\n{self.how_to_serve}"
-                    ) from None
-                if turn == 0:
-                    log.warning("The vLLM server %s does not answer (%s). Retrying.", url, type(error).__name__)
-                self.closed.wait(min(2**attempt, 30))
-        return [
-            Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"], self.version)
-            for choice in choices
-        ]
-
-    def _ask(self, url: str, body: dict[str, Any]) -> list[dict[str, Any]]:
-        reply = self._post(url, "completions", body)
-        if reply.status_code == 404:
-            adapter = {"lora_name": self.name, "lora_path": str(self.folder / self.name)}
-            loading = self._post(url, "load_lora_adapter", adapter)
-            # Refused as a duplicate if another request was first, so only the next reply tells.
-            reply = self._post(url, "completions", body)
-            if reply.status_code == 404:
-                reason = shorten(loading.text, 400)
-                # Once a server has worked, the cause is a restart or a shared file system that lags.
-                if self.has_worked or loading.status_code in (429, 502, 503, 504):
-                    raise _Transient(f"it could not load the adapter: {reason}")
-                raise UsageError(f"The vLLM server {url} could not load the adapter: {reason}\n{self.how_to_serve}")
-        if reply.status_code >= 500 or reply.status_code == 429:
-            raise _Transient(f"{reply.status_code} {shorten(reply.text, 400)}")
-        if not reply.ok:
-            raise UsageError(f"The vLLM server {url} refused a request: {shorten(reply.text, 400)}")
-        choices = reply.json()["choices"]
-        if any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
-            raise _Transient("it aborted a response")
+    async def _ask(self, server: ServerClient, request: Request, progress: _Progress) -> None:
+        assert self.adapter
+        progress.samples, progress.version = [Sample() for _ in range(request.n)], self.version
+        body = sampling_fields(request, self.stop_ids) | {"prompt": request.prompt_ids, "stream": request.pausable}
+        try:
+            await server.complete(body, self.adapter, progress.samples)
+        except _TRANSIENT as error:
+            # Once a server has worked, a missing adapter means a restart, or a shared file system that lags.
+            if isinstance(error, AdapterRefused) and not self.has_worked:
+                raise UsageError(f"The vLLM server {server.url} {error}\n{self.how_to_serve}") from None
+            if server.url not in self._failing and self.settings.retries:
+                log.warning("The vLLM server %s does not answer (%s). Retrying.", server.url, first_line(error))
+            self._failing.add(server.url)
+            raise
+        self._failing.discard(server.url)
         self.has_worked = True
-        return choices
 
-    def _post(self, url: str, route: str, body: dict[str, Any], timeout: float | None = None) -> http.Response:
-        limit = timeout or self.settings.timeout
-        reply = http.post(f"{url}/v1/{route}", json=body, headers=self.headers, timeout=(min(limit, 10), limit))
-        if reply.status_code in (401, 403):
-            raise UsageError(f"The vLLM server {url} refused the API key. Put it in ${self.settings.api_key_env}.")
-        return reply
+    def _forget(self, adapter: Path | None) -> None:
+        if adapter:
+            for server in self.servers:
+                server.unload(adapter)
+            shutil.rmtree(adapter, ignore_errors=True)
 
-    def _forget(self, name: str) -> None:
-        if name:
-            for url in self.urls:
-                with contextlib.suppress(http.RequestException, UsageError):  # a server that is down holds nothing
-                    self._post(url, "unload_lora_adapter", {"lora_name": name}, timeout=2)
-            shutil.rmtree(self.folder / name, ignore_errors=True)
+    def take_usage(self) -> Usage | None:
+        return None
 
     def rest(self) -> None:
         """The servers have their own GPUs."""
 
     def close(self, failed: bool = False) -> None:
-        self.closed.set()
+        if not failed:
+            for server in self.servers:
+                self.loop.run(server.close())
+        self.loop.close()
         if self.ranks.is_main:
-            self._forget(self.name)
+            self._forget(self.adapter)
             shutil.rmtree(self.folder, ignore_errors=True)

@@ -2,17 +2,19 @@
 
 from typing import Any
 
-from grpo_cli.engines.protocol import Decoding, Request
+from grpo_cli.engines.protocol import Request
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def served_rank(rank: int) -> int:
+    """The smallest rank that vLLM serves and that holds an adapter of this one."""
     return next(allowed for allowed in LORA_RANKS if allowed >= rank)
 
 
-def sampling_fields(request: Request, decoding: Decoding, stop_ids: list[int]) -> dict[str, Any]:
-    """Every field, so that none comes from the model's generation_config.json."""
+def sampling_fields(request: Request, stop_ids: list[int]) -> dict[str, Any]:
+    """vLLM's sampling parameters. All are set, so that none comes from the model's generation_config.json."""
+    decoding = request.decoding
     return {
         "n": request.n,
         "seed": request.seed,

@@ -1,40 +1,29 @@
 """`--dry-run`: the checks, and the plan that would follow."""
 
+from collections import Counter
 from statistics import median
 from typing import Any
 
 from grpo_cli.config.compose import resolved_settings
-from grpo_cli.config.keys import nest
-from grpo_cli.config.schema import Config
+from grpo_cli.config.root import Config
+from grpo_cli.config.trees import nest
 from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.jobs.memory import describe, engine_for
-from grpo_cli.jobs.preflight import Prepared
+from grpo_cli.jobs.preflight import Prepared, PreparedTask
 from grpo_cli.model.footprint import GIB
 
 
 def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -> dict[str, Any]:
-    source, prompter, lengths = prepared.sources[0], prepared.prompter, prepared.prompt_lengths.sample
+    """What a dry run prints. In a mix, `data` has the totals, and its example and `reward` are the first task's."""
     sizes = {"weights": memory.footprint.weights, "sampler": memory.sampler}
     if command == "train":
         sizes |= {"adapters": memory.footprint.adapters, "activations": memory.activations}
-    assert prepared.trial
-    text, score = prepared.trial
+    tasks = {name: _task_plan(each, command, config) for name, each in prepared.by_name.items()}
     return {
         "status": "dry_run",
-        "data": {
-            "source": source.source,
-            "problems": len(source.problems),
-            "fingerprint": prepared.fingerprint,
-            "train": len(prepared.train),
-            "eval": len(prepared.eval),
-            "prompt_column": ".".join(source.columns.prompt),
-            "answer_column": ".".join(source.columns.answer or ()) or None,
-            "left_out": dict(source.left_out),
-            "overlap": prepared.overlap,
-            "example": {"prompt": prompter.render(source.problems[0])[0], "answer": source.problems[0].answer},
-            "prompt_tokens": {"min": min(lengths), "median": median(lengths), "max": max(lengths), "of": len(lengths)},
-        },
-        "reward": {"response": text, "reward": score.reward, "correct": score.correct, "parts": score.parts},
+        "data": _totals([task["data"] for task in tasks.values()]) | {"fingerprint": prepared.fingerprint},
+        "reward": next(iter(tasks.values()))["reward"],
+        **({"tasks": tasks} if config.tasks else {}),
         "batch": _batch_sentence(command, config, prepared, memory.micro_batch_tokens),
         "sampler": engine_for(config, memory.card),
         "device": "cuda" if memory.card else "cpu",
@@ -42,6 +31,42 @@ def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -
         "gpu": _on_the_card(memory),
         "config": nest(resolved_settings(config)),
     }
+
+
+def _task_plan(prepared: PreparedTask, command: str, config: Config) -> dict[str, Any]:
+    task, source, lengths, trial = prepared.task, prepared.sources[0], prepared.prompt_lengths, prepared.trial
+    share = task.weight / (sum(each.weight for each in config.mix.values()) or 1)
+    draws = config.train.steps * config.rollout.prompts * share
+    return {
+        "weight": task.weight,
+        "share": share,
+        "epochs": draws / len(task.train) if command == "train" and task.train else None,
+        "data": {
+            "source": source.source,
+            "problems": len(source.problems),
+            "fingerprint": prepared.fingerprint,
+            "train": len(task.train),
+            "eval": len(task.eval),
+            "prompt_column": ".".join(source.columns.prompt),
+            "answer_column": ".".join(source.columns.answer or ()) or None,
+            "left_out": dict(source.left_out),
+            "overlap": prepared.overlap,
+            "example": {"prompt": task.chat.render(source.problems[0])[0], "answer": source.problems[0].answer},
+            "prompt_tokens": {"min": min(lengths), "median": median(lengths), "max": max(lengths), "of": len(lengths)},
+        },
+        "reward": {
+            "response": trial.response,
+            "reward": trial.score.reward,
+            "correct": trial.score.correct,
+            "parts": trial.score.parts,
+        },
+    }
+
+
+def _totals(tasks: list[dict[str, Any]]) -> dict[str, Any]:
+    counts = {name: sum(data[name] for data in tasks) for name in ("problems", "train", "eval", "overlap")}
+    left_out = sum((Counter(data["left_out"]) for data in tasks), Counter[str]())
+    return tasks[0] | counts | {"source": ", ".join(data["source"] for data in tasks), "left_out": dict(left_out)}
 
 
 def _on_the_card(memory: MemoryPlan) -> dict[str, Any] | None:
@@ -65,7 +90,7 @@ def _batch_sentence(command: str, config: Config, prepared: Prepared, micro_batc
     rollout, steps = config.rollout, config.train.steps
     if command == "eval":
         responses = f"{config.eval.samples} responses of up to {config.eval_max_new_tokens} tokens"
-        return f"{len(prepared.eval)} problems x {responses}."
+        return f"{sum(len(task.eval) for task in prepared.tasks.values())} problems x {responses}."
     sampling = (
         f"{rollout.prompts} prompts x {rollout.group_size} = {rollout.prompts * rollout.group_size} responses "
         f"of up to {rollout.max_new_tokens} tokens"

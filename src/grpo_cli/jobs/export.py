@@ -12,12 +12,16 @@ import yaml
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from grpo_cli.config.keys import FREE_TEXT, nest
-from grpo_cli.config.schema import Config
+from grpo_cli.config.keys import has_tag
+from grpo_cli.config.root import Config
+from grpo_cli.config.schema import Data
+from grpo_cli.config.trees import REWARD_ARGUMENT, nest
 from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.model.facts import read_model_info
+from grpo_cli.model.facts import read_model_facts
+from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
+from grpo_cli.settings import FREE_TEXT
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +31,7 @@ _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
 
 
 def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str) -> dict[str, Any]:
-    """`config.model.adapter` is the chosen checkpoint."""
+    """Writes the checkpoint that `config.model.adapter` names to a new folder."""
     target = target.expanduser().absolute()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UsageError(f"{target} is not empty. Choose another folder for --to.")
@@ -37,8 +41,8 @@ def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str
         target.mkdir(parents=True, exist_ok=True)
     except OSError as cause:
         raise UsageError(f"{target} cannot be made: {cause.strerror}. Choose another folder for --to.") from None
-    checkpoint, info = Path(str(config.model.adapter)), read_model_info(config.model.name)
-    ids = torch.tensor([info.tokenizer.encode(_PROBE)])
+    checkpoint, facts = Path(str(config.model.adapter)), read_model_facts(config.model.name)
+    ids = torch.tensor([facts.tokenizer.encode(_PROBE)])
     # In float32: adding a small update to a bfloat16 weight rounds much of it away.
     model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
     base_logits = _logits(model, ids)
@@ -54,9 +58,9 @@ def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str
             for file in checkpoint.glob("adapter_*"):
                 shutil.copy(file, partial)
         del model
-        info.tokenizer.save_pretrained(partial)
+        facts.tokenizer.save_pretrained(partial)
         # Without the base's sampling defaults: the policy was trained under none of them.
-        stops = GenerationConfig(eos_token_id=info.stop_ids, pad_token_id=info.tokenizer.pad_token_id)
+        stops = GenerationConfig(eos_token_id=facts.stop_ids, pad_token_id=facts.tokenizer.pad_token_id)
         stops.save_pretrained(partial)
         (partial / "README.md").write_text(_model_card(run, config, checkpoint, merge), encoding="utf-8")
 
@@ -87,10 +91,19 @@ def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str
         "merged": merge,
         "logit_error": error,
         "logit_change": change,
-        "system_prompt": config.data.system_prompt,
-        "instruction": config.data.instruction,
+        **_prompting(config.data),
+        **(
+            {"tasks": {name: _prompting(task.data) for name, task in config.trained_tasks.items()}}
+            if config.tasks
+            else {}
+        ),
         "serve": shlex.join(serve),
     }
+
+
+def _prompting(data: Data) -> dict[str, str | None]:
+    """What must be added to a question for the model to see it as it did in training."""
+    return {"system_prompt": data.system_prompt, "instruction": data.instruction}
 
 
 @torch.no_grad()
@@ -105,14 +118,14 @@ def _model_card(run: RunFolder, config: Config, checkpoint: Path, merge: bool) -
         header["base_model"] = config.model.name
     scores = "".join(
         f"| {at} | {result['accuracy']:.1%} | {result['problems']} |\n"
-        for at, result in run.evaluations().items()
+        for at, result in history.evaluations(run).items()
         if at in (0, step) and result["accuracy"] is not None
     )
-    # A card gets published, so it leaves out this machine's folders and servers.
+    # A card gets published, so it leaves out this machine's folders and servers, and what may be a judge's key.
     shown = {
         key: _without_folders(key, value)
         for key, value in run.settings().items()
-        if not key.startswith(("sampler.", "logger."))
+        if not key.startswith(("sampler.", "logger.")) and not REWARD_ARGUMENT.fullmatch(key)
     }
     table = f"| Step | Accuracy | Problems |\n|---|---|---|\n{scores}\n" if scores else ""
     return (
@@ -127,4 +140,6 @@ def _model_card(run: RunFolder, config: Config, checkpoint: Path, merge: bool) -
 def _without_folders(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_without_folders(key, item) for item in value]
-    return Path(value).name if isinstance(value, str) and value.startswith("/") and key not in FREE_TEXT else value
+    return (
+        Path(value).name if isinstance(value, str) and value.startswith("/") and not has_tag(key, FREE_TEXT) else value
+    )

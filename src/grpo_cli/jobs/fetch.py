@@ -5,8 +5,9 @@ from typing import Any
 
 from huggingface_hub import constants, list_repo_files, snapshot_download
 
-from grpo_cli.config.schema import Config
-from grpo_cli.errors import UsageError, first_line
+from grpo_cli.config.root import Config
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line
 from grpo_cli.tasks.data.sources import read_rows
 
 
@@ -25,8 +26,9 @@ def fetch(config: Config) -> dict[str, Any]:
             except Exception as error:
                 raise UsageError(f"{name} could not be downloaded: {first_line(error)}") from None
             fetched.append(name)
-    for source, split in (config.data.train, "train"), (config.data.eval, "test"):
-        if source:
-            next(read_rows(source, split, config.data.encoding), None)
-            fetched.append(source)
+    for data in (task.data for task in config.mix.values()):
+        for source, split in (data.train, "train"), (data.eval, "test"):
+            if source:
+                next(read_rows(source, split, data.encoding), None)
+                fetched.append(source)
     return {"status": "finished", "fetched": fetched, "cache": constants.HF_HOME}

@@ -2,14 +2,17 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from grpo_cli.config.schema import Config
+from grpo_cli.config.root import Config
 from grpo_cli.engines.cards import Card
 from grpo_cli.engines.memory_plan import MemoryPlan, Workload, plan_memory
-from grpo_cli.model.facts import ModelInfo, base_dtype
+from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.footprint import GIB, Footprint, Shape
-from grpo_cli.rollout.rules import MAX_ROUND
+from grpo_cli.model.forward.families import why_not_packed
+from grpo_cli.model.loading import base_dtype
+from grpo_cli.rollout.rounds import MAX_ROUND
 
 log = logging.getLogger(__name__)
 
@@ -23,28 +26,29 @@ class Demand:
     eval_problems: int = 0
 
 
-def engine_for(config: Config, card: Card | None) -> str:
+def engine_for(config: Config, card: Card | None) -> Literal["vllm", "vllm_server", "transformers"]:
+    """The engine that will sample, with `auto` decided."""
     if config.sampler.engine != "auto":
         return config.sampler.engine
     return "vllm" if card else "transformers"
 
 
 def plan_for(
-    command: str, config: Config, info: ModelInfo, demand: Demand, card: Card | None, ranks: int = 1
+    command: str, config: Config, facts: ModelFacts, demand: Demand, card: Card | None, ranks: int = 1
 ) -> MemoryPlan:
     trains, algo = command == "train", config.algo
     footprint = Footprint(
-        Shape.of(info.config),
-        base_dtype(config, has_bfloat16=bool(card and card.has_bfloat16)),
+        Shape.of(facts.config),
+        base_dtype(config.model, has_bfloat16=bool(card and card.has_bfloat16)),
         config.model.lora.rank,
         trained_adapters=(2 if algo.has_critic else 1) if trains else 0,
         frozen_adapters=1 if config.has_reference_adapter or not trains else 0,
         checkpointing=config.train.activation_checkpointing,
-        packed=config.model.fast_path and not info.misfit,
+        packed=config.model.fast_path and not why_not_packed(facts),
         shards=ranks if trains and config.train.fsdp else 1,
     )
-    settings = config.sampler.model_copy(update={"engine": engine_for(config, card)})
-    workload = _workload(command, config, info, demand, ranks)
+    settings = replace(config.sampler, engine=engine_for(config, card))
+    workload = _workload(command, config, facts, demand, ranks)
     plan = plan_memory(card, footprint, workload, settings, config.train.micro_batch_tokens)
     if card and not plan.fits:
         log.warning("This may run out of memory. %s %s", _need(plan), _advice(config, plan))
@@ -67,7 +71,7 @@ def _need(plan: MemoryPlan) -> str:
     return f"{need}." if plan.fits else f"{need}, and {plan.card.margin / GIB:.1f} more as a margin, which may not fit."
 
 
-def _workload(command: str, config: Config, info: ModelInfo, demand: Demand, ranks: int) -> Workload:
+def _workload(command: str, config: Config, facts: ModelFacts, demand: Demand, ranks: int) -> Workload:
     def per_rank(prompts: int, samples: int) -> int:
         return math.ceil(prompts / ranks) * samples
 
@@ -83,6 +87,7 @@ def _workload(command: str, config: Config, info: ModelInfo, demand: Demand, ran
             rollout.max_new_tokens,
         )
         most_rows = max(per_rank(MAX_ROUND * rollout.prompts, group_size) if grows else rows, evaluated)
+    prompt_limit = max(task.data.max_prompt_tokens for task in config.mix.values())
     return Workload(
         rows=rows,
         most_rows=max(most_rows, 4),  # the start-up check samples four
@@ -90,7 +95,7 @@ def _workload(command: str, config: Config, info: ModelInfo, demand: Demand, ran
         mean_prompt=demand.mean_prompt,
         longest_prompt=demand.longest_prompt,
         response_limit=limit,
-        sequence_limit=min(config.data.max_prompt_tokens + config.longest_response + 1, info.context),
+        sequence_limit=min(prompt_limit + config.longest_response + 1, facts.context),
     )
 
 

@@ -1,23 +1,32 @@
-"""Everything that can be checked before any weights load. `--dry-run` stops after this."""
+"""Everything that can be checked before any weights load: the data, the prompts and the rewards of each task.
 
+`--dry-run` stops after this.
+"""
+
+import hashlib
 import heapq
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Literal
 
-from grpo_cli.config.schema import Config
+from grpo_cli.config.root import Config
+from grpo_cli.config.schema import Data, TaskSettings
 from grpo_cli.errors import UsageError
-from grpo_cli.model.facts import ModelInfo, read_model_info
-from grpo_cli.records import Completion, Problem, Score, prompt_text
-from grpo_cli.rewards.builtin import NEED_ANSWER, can_be_earned
+from grpo_cli.jobs.task_errors import naming_task
+from grpo_cli.jobs.trial import Trial, try_rewards
+from grpo_cli.model.facts import ModelFacts, read_model_facts
+from grpo_cli.records import Problem, TaskName, prompt_text
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.tasks.chat import Prompter
+from grpo_cli.rewards.scorer import RewardScorer
+from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.data.problems import ProblemSet, fingerprint, load_problems, prompt_key
 from grpo_cli.tasks.data.splits import hold_out, subset
+from grpo_cli.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+Command = Literal["train", "rollout", "eval"]
 _ADVICE = {
     "duplicate": "data.duplicates=keep keeps them.",
     "overlong_prompt": "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is full.",
@@ -27,102 +36,154 @@ _SAMPLED_PROMPTS, _LARGEST_PROMPTS = 1000, 50
 
 
 @dataclass(frozen=True)
-class PromptLengths:
-    """In tokens, after templating."""
+class PreparedTask:
+    """A task, with what was found out while it was loaded."""
 
-    sample: list[int]  # of prompts spread evenly over the main source
-    longest: int  # among those, and the prompts of every source that have most characters
-
-
-@dataclass
-class Prepared:
-    info: ModelInfo
-    prompter: Prompter
-    sources: list[ProblemSet] = field(default_factory=list)  # the first is the command's main one
-    train: list[Problem] = field(default_factory=list)
-    eval: list[Problem] = field(default_factory=list)
-    fingerprint: str = ""
-    overlap: int = 0
-    trial: tuple[str, Score] | None = None
+    task: Task
+    sources: list[ProblemSet]  # the first is the command's main one
+    fingerprint: str  # of that source
+    held_out: bool  # whether training leaves out the split that evaluation uses where there is no data.eval
+    trial: Trial
+    overlap: int = 0  # evaluation prompts that some task trains on
 
     @cached_property
-    def prompt_lengths(self) -> PromptLengths:
+    def prompt_lengths(self) -> list[int]:
+        """The tokens, after templating, of prompts that are spread evenly over the main source."""
         main = self.sources[0].problems
-        sample = [len(self.prompter.ids(problem)) for problem in main[:: max(len(main) // _SAMPLED_PROMPTS, 1)]]
+        return [len(self.task.chat.ids(problem)) for problem in main[:: max(len(main) // _SAMPLED_PROMPTS, 1)]]
+
+    @cached_property
+    def longest_prompt(self) -> int:
+        """The most tokens among those prompts, and among the prompts of every source that have most characters."""
         every = (problem for source in self.sources for problem in source.problems)
         largest = heapq.nlargest(_LARGEST_PROMPTS, every, key=lambda problem: len(prompt_text(problem.prompt)))
-        return PromptLengths(sample, max(*sample, *(len(self.prompter.ids(problem)) for problem in largest)))
+        return max(*self.prompt_lengths, *(len(self.task.chat.ids(problem)) for problem in largest))
 
 
-def prepare(config: Config, grader: Grader, *, train: bool, evaluate: bool, held_out: bool) -> Prepared:
-    """`held_out` says whether training leaves out the split that evaluation uses where there is no data.eval."""
-    data, splits_eval = config.data, evaluate and config.data.eval is None
-    if data.train is None and (train or splits_eval):
-        raise UsageError("There is no data. Set data.train=FILE, or choose a preset such as data=gsm8k.")
-    wanted = {"train": data.train if train or splits_eval else None, "test": data.eval if evaluate else None}
-    loaded = {
-        split: load_problems(source, split, data, grader.needs_answer) for split, source in wanted.items() if source
-    }
+@dataclass(frozen=True)
+class Prepared:
+    facts: ModelFacts
+    by_name: dict[TaskName, PreparedTask]
 
-    info = read_model_info(config.model.name)
-    prepared = Prepared(info, Prompter(info.tokenizer, data), list(loaded.values()))
-    for source in prepared.sources:
-        _screen(source, config, grader, prepared)
-    prepared.fingerprint = fingerprint(prepared.sources[0].problems)
-    if "train" in loaded:
-        prepared.train = loaded["train"].problems
-        if held_out or splits_eval:
-            rest, prepared.eval = hold_out(prepared.train, data.holdout, data.seed)
-            prepared.train = rest if held_out else prepared.train
-    if "test" in loaded:
-        prepared.eval = loaded["test"].problems
-    prepared.eval = subset(prepared.eval, config.eval.limit, data.seed) if evaluate else []
-    if splits_eval:
-        log.info("There is no data.eval, so evaluation uses %d problems held out of data.train.", len(prepared.eval))
+    @property
+    def tasks(self) -> dict[TaskName, Task]:
+        return {name: each.task for name, each in self.by_name.items()}
 
-    prepared.overlap = count_overlap(prepared.train, prepared.eval)
-    prepared.trial = _try_reward(prepared.sources[0].problems, grader, prepared.prompter)
-    return prepared
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the problems to train on, or in an evaluation of those to evaluate."""
+        main = [each for each in self.by_name.values() if each.task.train] or list(self.by_name.values())
+        if len(main) == 1:
+            return main[0].fingerprint
+        return hashlib.sha256(" ".join(each.fingerprint for each in main).encode()).hexdigest()[:16]
 
+    @property
+    def train(self) -> list[Problem]:
+        return [problem for task in self.tasks.values() for problem in task.train]
 
-def count_overlap(train: list[Problem], test: list[Problem]) -> int:
-    overlap = len(set(map(prompt_key, test)).intersection(map(prompt_key, train))) if test else 0
-    if overlap:
-        log.warning("%d evaluation prompts overlap with the training set, which flatters the score.", overlap)
-    return overlap
+    def with_overlap(self, train: list[Problem]) -> "Prepared":
+        """Counts each task's evaluation prompts that are among these, and warns of them."""
+        trained = set(map(prompt_key, train)) if any(task.eval for task in self.tasks.values()) else set()
+        counted = {}
+        for name, each in self.by_name.items():
+            counted[name] = replace(each, overlap=len(trained.intersection(map(prompt_key, each.task.eval))))
+            if count := counted[name].overlap:
+                whose = f" of the task {name}" if name else ""
+                log.warning(
+                    "%d evaluation prompts%s overlap with the training set, which flatters the score.", count, whose
+                )
+        return replace(self, by_name=counted)
 
 
-def _screen(source: ProblemSet, config: Config, grader: Grader, prepared: Prepared) -> None:
-    room = prepared.info.context - config.longest_response
+def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any] | None = None) -> Prepared:
+    """Loads and checks the tasks that a command needs. `run` is the run.json of a run that it takes up."""
+    evaluates = command == "eval" or (command == "train" and config.eval.every > 0)
+    if command != "eval" and not config.trained_tasks:
+        raise UsageError("Every task has weight 0, so there is nothing to train on. Give one a weight above 0.")
+    needed = config.mix if evaluates else config.trained_tasks
+    loaded = {}
+    for name, settings in needed.items():
+        with naming_task(name):
+            trains = command != "eval" and settings.weight > 0
+            loaded[name] = _load(name, settings.data, grader.scorers[name].needs_answer, trains, evaluates)
+
+    facts, by_name = read_model_facts(config.model.name), {}
+    for name, settings in needed.items():
+        with naming_task(name):
+            chat, scorer = Chat(facts.tokenizer, settings.data), grader.scorers[name]
+            for source in loaded[name].values():
+                _screen(source, _prompt_limit(config, settings.data, facts), chat, scorer)
+            trains = command != "eval" and settings.weight > 0
+            held_out = _holds_out(name, settings, config, run)
+            train, test = _split(loaded[name], settings.data, held_out, evaluates)
+            test = subset(test, config.eval.limit, settings.data.seed)
+            if evaluates and settings.data.eval is None:
+                whose = f"tasks.{name}." if name else ""
+                log.info(
+                    "There is no %sdata.eval, so evaluation uses %d problems held out of data.train.", whose, len(test)
+                )
+            sources = list(loaded[name].values())
+            group_size = config.rollout.group_size if trains else config.eval.samples
+            trial = try_rewards(sources[0].problems, group_size, chat, scorer, grader)
+            task = Task(name, settings.weight, chat, scorer, train if trains else [], test)
+            by_name[name] = PreparedTask(task, sources, fingerprint(sources[0].problems), held_out, trial)
+    prepared = Prepared(facts, by_name)
+    return prepared.with_overlap(prepared.train)
+
+
+def _load(name: TaskName, data: Data, needs_answer: bool, trains: bool, evaluates: bool) -> dict[str, ProblemSet]:
+    """The sources that the command reads, by their split."""
+    needs_train = trains or (evaluates and data.eval is None)
+    if needs_train and data.train is None:
+        only_evaluated = " A task that is only evaluated needs data.eval and weight=0." if name else ""
+        raise UsageError(
+            f"There is no data. Set data.train=FILE, or choose a preset such as data=gsm8k.{only_evaluated}"
+        )
+    wanted = {"train": data.train if needs_train else None, "test": data.eval if evaluates else None}
+    return {split: load_problems(source, split, data, needs_answer, name) for split, source in wanted.items() if source}
+
+
+def _holds_out(name: TaskName, settings: TaskSettings, config: Config, run: dict[str, Any] | None) -> bool:
+    """Whether part of data.train is kept from training. A run keeps its training set, even if evaluation changes."""
+    stored = (run or {}) if name is None else (run or {}).get("tasks", {}).get(name, {})
+    return stored.get("held_out", config.eval.every > 0 and settings.data.eval is None)
+
+
+def _split(
+    loaded: dict[str, ProblemSet], data: Data, held_out: bool, evaluates: bool
+) -> tuple[list[Problem], list[Problem]]:
+    """The problems to train on, and those to evaluate."""
+    train = loaded["train"].problems if "train" in loaded else []
+    test = loaded["test"].problems if "test" in loaded else []
+    if train and (held_out or (evaluates and not test)):
+        rest, held = hold_out(train, data.holdout, data.seed)
+        train, test = rest if held_out else train, test or held
+    return train, test if evaluates else []
+
+
+def _prompt_limit(config: Config, data: Data, facts: ModelFacts) -> int:
+    room = facts.context - config.longest_response
     if room < 1:
-        raise UsageError(f"The model's context is {prepared.info.context} tokens. Lower rollout.max_new_tokens.")
-    limit = min(config.data.max_prompt_tokens, room)
-    graders = [name for name in config.reward.fn if name in NEED_ANSWER]
+        raise UsageError(f"The model's context is {facts.context} tokens. Lower rollout.max_new_tokens.")
+    return min(data.max_prompt_tokens, room)
+
+
+def _screen(source: ProblemSet, prompt_limit: int, chat: Chat, scorer: RewardScorer) -> None:
+    """Leaves out the problems that cannot be trained on, and says so."""
+    graders = [reward for reward in scorer.built_ins if reward.needs_answer]
 
     def earnable(answer: Any) -> bool:
-        return answer is not None and all(can_be_earned(name, answer, grader.rules) for name in graders)
+        return answer is not None and all(reward.can_be_earned(answer) for reward in graders)
 
     remembered = cache(earnable)
-    if grader.needs_answer:
+    if scorer.needs_answer:
         source.drop(
             "unreadable_answer", lambda p: not (remembered if isinstance(p.answer, str) else earnable)(p.answer)
         )
-    source.drop("overlong_prompt", lambda problem: prepared.prompter.longer_than(problem, limit))
+    source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
     source.report(_ADVICE)
     columns = source.columns
     answers = f"answers from {'.'.join(columns.answer)}" if columns.answer else "no answer column"
     log.info(
         "%s: %d problems; prompts from %s, %s.", source.source, len(source.problems), ".".join(columns.prompt), answers
     )
-
-
-def _try_reward(problems: list[Problem], grader: Grader, prompter: Prompter) -> tuple[str, Score]:
-    """Calls the reward on a made-up response. One bad row is no reason to refuse, so a failure tries a few more."""
-    for problem in problems[:5]:
-        text = "An example response." if problem.answer is None else str(problem.answer)
-        text = f"\\boxed{{{text}}}" if "math" in grader.settings.fn else text
-        response = Completion(prompter.tokenizer.encode(text, add_special_tokens=False), [], "stop", 0, text=text)
-        grader.submit(problem, [response]).result()
-        if response.score.error is None:
-            return text, response.score
-    raise UsageError(f"The reward failed on the trial response {text!r}, at {problem.place}: {response.score.error}")

@@ -1,83 +1,103 @@
 """`grpo rollout` and `grpo eval`: sample and score, with no update."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from grpo_cli.config.compose import compose
-from grpo_cli.config.schema import Algo, Config
+from grpo_cli.config.root import Config
+from grpo_cli.config.schema import Algo, Data
 from grpo_cli.errors import UsageError
-from grpo_cli.evaluation.evaluate import evaluate
-from grpo_cli.evaluation.summary import mean, outcome_shares, summarise
-from grpo_cli.jobs import dry_run
-from grpo_cli.jobs.preflight import Prepared, count_overlap, prepare
+from grpo_cli.evaluation.summary import summarise
+from grpo_cli.jobs import assembly, dry_run
+from grpo_cli.jobs.preflight import Prepared, prepare
+from grpo_cli.jobs.rewards import grader_for, judged_tasks
 from grpo_cli.jobs.session import DryRun, Session, open_session
-from grpo_cli.records import Group
-from grpo_cli.rewards.grader import Grader
-from grpo_cli.rollout.rules import Collector
-from grpo_cli.rollout.turn_loop import Generator
+from grpo_cli.records import Group, by_task, mean
+from grpo_cli.rollout.outcomes import doubt_about_correctness, outcome_shares
+from grpo_cli.rollout.rounds import Plain
+from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.runs.folder import RunFolder
-from grpo_cli.tasks.data.splits import Stream
-from grpo_cli.training.estimate import group_advantages
+from grpo_cli.runs.samples import sample_rows
+from grpo_cli.tasks.selection import Shuffled
+from grpo_cli.training.stages import group_advantages
 
 log = logging.getLogger(__name__)
 
-Scored = tuple[dict[str, Any], list[Group]]
+Found = tuple[dict[str, Any], list[dict[str, Any]]]  # the summary, and the sample rows
 
 
 def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = None) -> dict[str, Any]:
-    """Whole responses to the prompts that a training run would draw first."""
+    """Samples whole responses to the prompts that a training run would draw first."""
     with open_session("rollout", config, dry) as session:
-        held_out = run.info()["held_out"] if run else config.holds_out
-        prepared = prepare(config, session.grader, train=True, evaluate=False, held_out=held_out)
+        prepared = prepare(config, session.grader, "rollout", run.info() if run else None)
 
-        def sample(generator: Generator) -> Scored:
-            groups = Collector(config, Stream(prepared.train, config.seed), generator).plain(step=1).sampled
-            groups.sort(key=lambda group: group.problem.row)
-            for response, advantage in group_advantages(groups, config.algo):
-                response.advantage = advantage
-            rates = [mean(response.score.correct for response in group.completions) for group in groups]
-            shares = outcome_shares(groups) | {"useful": _useful_share(groups, config.algo)}
-            return summarise(groups, config) | {"shares": shares, "pass_rates": rates}, groups
+        def sample(scheduler: Scheduler) -> Found:
+            rule = Plain(assembly.build_prompts(config, Shuffled(prepared.tasks.values(), config.seed, {})))
+            scheduler.load(0)
+            batch = scheduler.batch(rule, assembly.training_sampling(config), step=1)
+            groups = sorted(batch.sampled, key=lambda group: (group.problem.task or "", group.problem.row))
+            if doubt := doubt_about_correctness(groups):
+                log.warning("%s", doubt)
+            advantage = assembly.build_group_advantage(config.algo)
+            advantages = group_advantages(groups, advantage, config.algo.rescale) if advantage else {}
+            summary = summarise(groups, judged_tasks(config)) | _prospects(groups, config.algo)
+            for task, own in summary.get("tasks", {}).items():
+                own |= _prospects(by_task(groups)[task], config.algo)
+            return summary, sample_rows(groups, advantages)
 
         return _run(session, prepared, sample, dry)
 
 
-def _useful_share(groups: list[Group], algo: Algo) -> float | None:
-    """Of the groups that would give this algorithm a gradient. With a critic, that does not depend on groups."""
-    if algo.has_critic:
-        return None
-    return mean(group.outcome == "mixed" if algo.collector == "dynamic" else not group.tied for group in groups)
+def _prospects(groups: Sequence[Group], algo: Algo) -> dict[str, Any]:
+    """What the groups say of training. `useful` is the share that would give a gradient, which with a critic all do."""
+    useful = mean(group.outcome == "mixed" if algo.collector == "dynamic" else not group.tied for group in groups)
+    return {
+        "shares": outcome_shares(groups) | {"useful": None if algo.has_critic else useful},
+        "pass_rates": [mean(episode.score.correct for episode in group.episodes) for group in groups],
+    }
 
 
 def eval_model(config: Config, dry: DryRun | None = None, run: RunFolder | None = None) -> dict[str, Any]:
+    """Evaluates a model, an adapter or a run's checkpoint on every task."""
     with open_session("eval", config, dry) as session:
-        prepared = prepare(config, session.grader, train=False, evaluate=True, held_out=True)
+        prepared = prepare(config, session.grader, "eval")
         if run:
-            _check_against_training(run, config, prepared, session.grader)
-        return _run(session, prepared, lambda generator: evaluate(generator, prepared.eval, config), dry)
+            prepared = _checked_against_training(run, config, prepared)
+
+        def evaluate(scheduler: Scheduler) -> Found:
+            summary, groups = assembly.build_evaluator(config, scheduler).evaluate(version=0)
+            return summary, sample_rows(groups, {})
+
+        return _run(session, prepared, evaluate, dry)
 
 
-def _check_against_training(run: RunFolder, config: Config, prepared: Prepared, grader: Grader) -> None:
-    """Where the test is not the run's own, counts how much of it the run was trained on."""
-    stored, info, data = run.settings(), run.info(), config.data
-    same_problems = data.eval is None and prepared.fingerprint == info["data_fingerprint"]
-    if data.train != stored["data.train"] and data.eval == stored["data.eval"] and not same_problems:
-        raise UsageError(f"data.train names training data. To evaluate the run on it, write data.eval={data.train}")
-    same_test = all(getattr(data, key) == stored[f"data.{key}"] for key in ("eval", "seed", "holdout"))
-    if not same_test or (data.eval is None and not info["held_out"]):
-        try:
-            trained = prepare(
-                compose(files=[run.config_file]), grader, train=True, evaluate=False, held_out=info["held_out"]
+def _checked_against_training(run: RunFolder, config: Config, prepared: Prepared) -> Prepared:
+    """Where a test is not the run's own, counts how much of it the run was trained on."""
+    trained_with, info, is_own_test = compose(files=[run.config_file]), run.info(), True
+    for name, task in config.mix.items():
+        stored = info if name is None else info.get("tasks", {}).get(name, {})
+        data, before = task.data, trained_with.mix[name].data if name in trained_with.mix else Data()
+        same_problems = data.eval is None and prepared.by_name[name].fingerprint == stored.get("data_fingerprint")
+        if before.train and data.train != before.train and data.eval == before.eval and not same_problems:
+            section = f"tasks.{name}.data" if name else "data"
+            raise UsageError(
+                f"{section}.train names training data. To evaluate the run on it, write {section}.eval={data.train}"
             )
-        except UsageError:
-            log.warning("The run's training data cannot be read here, so its overlap with this test is unknown.")
-        else:
-            prepared.overlap = count_overlap(trained.train, prepared.eval)
+        same_test = (data.eval, data.seed, data.holdout) == (before.eval, before.seed, before.holdout)
+        is_own_test &= same_test and (data.eval is not None or stored.get("held_out", False))
+    if is_own_test:
+        return prepared
+    try:
+        with grader_for(trained_with) as grader:
+            return prepared.with_overlap(prepare(trained_with, grader, "rollout", info).train)
+    except UsageError:
+        log.warning("The run's training data cannot be read here, so its overlap with this test is unknown.")
+        return prepared
 
 
 def _run(
-    session: Session, prepared: Prepared, work: Callable[[Generator], Scored], dry: DryRun | None
+    session: Session, prepared: Prepared, work: Callable[[Scheduler], Found], dry: DryRun | None
 ) -> dict[str, Any]:
     config, folder, is_main = session.config, session.folder, session.ranks.is_main
     plan = session.plan_memory(prepared, dry)
@@ -85,10 +105,8 @@ def _run(
         return dry_run.plan(session.command, config, prepared, plan)
     session.lock_folder()
     with session.running(data_fingerprint=prepared.fingerprint):
-        _, generator = session.load_model(prepared, plan)
-        generator.sampler.publish(0)
-        summary, groups = work(generator)
+        summary, samples = work(session.load_model(prepared, plan)[1])
         if is_main:
-            folder.write_result(summary, groups)
+            folder.write_result(summary, samples)
     evaluated = {"model": config.model.name, "adapter": config.model.adapter}
     return {"status": "finished", "run_dir": str(folder.path)} | evaluated | summary if is_main else {}

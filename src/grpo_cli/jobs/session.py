@@ -10,21 +10,22 @@ from typing import Any
 import torch
 
 from grpo_cli.config.compose import to_yaml
-from grpo_cli.config.schema import Config
+from grpo_cli.config.root import Config
 from grpo_cli.engines.cards import Card, card_of, named_card
-from grpo_cli.engines.checks import check_adapter_reaches, check_installed, open_sampler
+from grpo_cli.engines.checks import check_adapter_reaches, check_installed
 from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.errors import RunError
+from grpo_cli.jobs import assembly
 from grpo_cli.jobs.failures import ending_together
 from grpo_cli.jobs.memory import Demand, describe, engine_for, plan_for
 from grpo_cli.jobs.preflight import Prepared
-from grpo_cli.model.loading import load_policy
+from grpo_cli.jobs.rewards import failure_watch, grader_for
 from grpo_cli.reporting.console import sampling_bar
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.rollout.turn_loop import Generator
+from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.system.ranks import Ranks, join_ranks
-from grpo_cli.training.micro_batches import Passes
+from grpo_cli.training.micro_batches import MicroBatcher
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Session:
 
     @contextmanager
     def running(self, **facts: Any) -> Iterator[None]:
-        """Rank 0 keeps the folder's status."""
+        """Keeps the folder's status true on rank 0, and ends all ranks together if one of them fails."""
         folder, ranks = self.folder, self.ranks
         status = folder.running(self.command, to_yaml(self.config), **facts) if ranks.is_main else nullcontext()
         with status, ending_together(folder, ranks):
@@ -68,7 +69,7 @@ class Session:
         ranks.gather(None)  # no rank leaves, and makes torchrun end rank 0, before all is written
 
     def plan_memory(self, prepared: Prepared, dry: DryRun | None = None) -> MemoryPlan:
-        """The same on every rank, since all must split an update alike. So it is made for the fullest card."""
+        """The memory plan. All ranks must split an update alike, so it is made for the fullest of their cards."""
         config, count = self.config, max(self.ranks.size, dry.ranks if dry else 1)
         if dry and dry.card:
             card: Card | None = named_card(dry.card, count)
@@ -78,35 +79,42 @@ class Session:
             check_installed(engine_for(config, card), on_gpu=card is not None)
         if self.command != "eval" and count > config.rollout.prompts:
             log.warning("Only %d of %d ranks will sample. Raise rollout.prompts.", config.rollout.prompts, count)
-        lengths = prepared.prompt_lengths
-        demand = Demand(fmean(lengths.sample), lengths.longest, len(prepared.eval))
-        return plan_for(self.command, config, prepared.info, demand, card, count)
+        tasks = prepared.by_name.values()
+        weights = [len(each.task.eval) if self.command == "eval" else each.task.weight for each in tasks]
+        demand = Demand(
+            mean_prompt=fmean([fmean(each.prompt_lengths) for each in tasks], weights),
+            longest_prompt=max(each.longest_prompt for each in tasks),
+            eval_problems=sum(len(each.task.eval) for each in tasks),
+        )
+        return plan_for(self.command, config, prepared.facts, demand, card, count)
 
-    def load_model(self, prepared: Prepared, plan: MemoryPlan) -> tuple[Passes, Generator]:
-        config, ranks, info = self.config, self.ranks, prepared.info
-        engine = engine_for(config, plan.card)
+    def load_model(self, prepared: Prepared, plan: MemoryPlan) -> tuple[MicroBatcher, Scheduler]:
+        """Loads the policy, starts its engine, and proves that the engine samples from it."""
+        config, ranks = self.config, self.ranks
         log.info(
             "Loading %s on %s, sampling with %s. Results go to %s",
-            *(config.model.name, ranks.device.type, engine, self.folder.path),
+            *(config.model.name, ranks.device.type, engine_for(config, plan.card), self.folder.path),
         )
         if plan.card:
             log.info("%s", describe(plan))
-        policy = load_policy(config, info, ranks, training=self.command == "train")
-        sampler = open_sampler(engine, config, info, plan, policy, ranks, self.folder.path)
-        self.cleanup.push(lambda kind, error, traceback: sampler.close(failed=error is not None))
-        prompt = prepared.prompter.ids(prepared.sources[0].problems[0])
-        check_adapter_reaches(sampler, policy, prompt, config.longest_response)
+        policy = assembly.build_policy(config, prepared.facts, ranks, training=self.command == "train")
+        engine = assembly.build_engine(config, prepared.facts, plan, policy, ranks, self.folder.path)
+        self.cleanup.push(lambda kind, error, traceback: engine.close(failed=error is not None))
+        first = next(iter(prepared.by_name.values()))
+        check_adapter_reaches(
+            engine, policy, first.task.chat.ids(first.sources[0].problems[0]), config.longest_response
+        )
         ranks.gather(None)  # no rank replaces the test adapter while another still samples from it
         on_progress = self.cleanup.enter_context(sampling_bar(ranks.is_main))
-        generator = Generator(sampler, self.grader, prepared.prompter, ranks.with_own_channel(), on_progress)
-        tokens = plan.micro_batch_tokens
-        return Passes(policy, ranks, tokens, plan.footprint.plain_tokens(tokens)), generator
+        watch, tokens = failure_watch(config), plan.micro_batch_tokens
+        scheduler = Scheduler(engine, self.grader, prepared.tasks, watch, ranks.with_own_channel(), on_progress)
+        return MicroBatcher(policy, ranks, tokens, plan.footprint.plain_tokens(tokens)), scheduler
 
 
 @contextmanager
 def open_session(command: str, config: Config, dry: DryRun | None = None) -> Iterator[Session]:
     if dry and dry.card:
         named_card(dry.card)  # a wrong name is refused before the data loads
-    with join_ranks(on_cpu=bool(dry and dry.card)) as ranks, Grader(config) as grader, ExitStack() as cleanup:
+    with join_ranks(on_cpu=bool(dry and dry.card)) as ranks, grader_for(config) as grader, ExitStack() as cleanup:
         path = ranks.on_main(lambda: choose_run_dir(config.run.dir, command))
         yield Session(command, config, ranks, grader, RunFolder(path), cleanup)

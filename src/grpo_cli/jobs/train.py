@@ -1,25 +1,32 @@
-"""`grpo train`."""
+"""`grpo train`: starts a run, or resumes the one that its folder holds."""
 
 import logging
 from contextlib import ExitStack
 from typing import Any
 
-from grpo_cli.algorithms import parts
-from grpo_cli.config.schema import Config
+from grpo_cli.config.compose import resolved_settings
+from grpo_cli.config.root import Config
+from grpo_cli.config.schema import Plugin
 from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.errors import UsageError
-from grpo_cli.jobs import dry_run
+from grpo_cli.jobs import assembly, dry_run
 from grpo_cli.jobs.preflight import Prepared, prepare
 from grpo_cli.jobs.session import DryRun, Session, open_session
-from grpo_cli.rollout.rules import Collector
-from grpo_cli.rollout.scheduler import Rollouts
+from grpo_cli.reporting.health import Circumstances, Health
+from grpo_cli.reporting.wandb_log import WandbLog
+from grpo_cli.rewards.builtin import BUILT_IN
+from grpo_cli.rewards.grader import Grader
+from grpo_cli.rollout.feed import BatchFeed
+from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
-from grpo_cli.runs.resuming import check_same_run, code_hashes
-from grpo_cli.tasks.data.splits import Stream
+from grpo_cli.runs.resuming import check_same_run
+from grpo_cli.system import files
+from grpo_cli.system.plugins import file_hash, source_file
+from grpo_cli.tasks.selection import Shuffled
 from grpo_cli.training import checkpoints
-from grpo_cli.training.learner import Learner
 from grpo_cli.training.loop import Loop
 from grpo_cli.training.recorder import Recorder
+from grpo_cli.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +35,9 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
     with open_session("train", config, dry) as session:
         folder, ranks = session.folder, session.ranks
         stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
-        # A resumed run keeps its training set, even if evaluation has been turned on or off since.
-        held_out = stored.get("held_out", config.holds_out)
-        prepared = prepare(config, session.grader, train=True, evaluate=config.eval.every > 0, held_out=held_out)
-        parts.objective(config.algo)
-        parts.group_advantage(config.algo)
-        if config.algo.critic.init and not stored:
-            checkpoints.critic_file(config.algo.critic.init)
-        facts = {"data_fingerprint": prepared.fingerprint, "held_out": held_out, "code": code_hashes(config)}
+        prepared = prepare(config, session.grader, "train", stored)
+        _check_parts(config, session.grader, is_new=not stored)
+        facts = _data_facts(config, prepared) | _code_facts(config, session.grader)
 
         if not dry:
             session.lock_folder()
@@ -50,18 +52,57 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
             raise UsageError(f"{folder.path} is unfinished at step {step}. Set train.steps to {step} or more.")
         plan = session.plan_memory(prepared)
         with session.running(**facts):
-            ranks.on_main(lambda: folder.roll_back(step))
+            ranks.on_main(lambda: history.roll_back(folder, step))
             _run(session, prepared, plan, step)
         if ranks.is_main and config.logger.report:
             _write_report(folder)
         return _result(folder) if ranks.is_main else {}
 
 
+def _check_parts(config: Config, grader: Grader, is_new: bool) -> None:
+    """Refuses a user's objective, advantage or critic that cannot be loaded, while no weights are loaded yet."""
+    algo = config.algo
+    assembly.build_objective(algo)
+    assembly.build_group_advantage(algo)
+    if algo.critic.init and is_new:
+        checkpoints.critic_file(algo.critic.init)
+    traits = [each for name in config.trained_tasks for each in grader.scorers[name].pool.traits]
+    if algo.collector == "windowed" and any(each.may_compare for each in traits):
+        log.warning(
+            "algo.collector=windowed scores each response in the step that ends it, often alone. "
+            "A reward that compares the responses of a group needs another collector."
+        )
+
+
+def _data_facts(config: Config, prepared: Prepared) -> dict[str, Any]:
+    """What run.json keeps of the training data: of all of it, and in a mix of each task."""
+    trained = {name: prepared.by_name[name] for name in config.trained_tasks}
+    facts = {"data_fingerprint": prepared.fingerprint, "held_out": any(each.held_out for each in trained.values())}
+    tasks = {name: {"data_fingerprint": each.fingerprint, "held_out": each.held_out} for name, each in trained.items()}
+    return facts | {"tasks": tasks} if config.tasks else facts
+
+
+def _code_facts(config: Config, grader: Grader) -> dict[str, Any]:
+    """Hashes of the files with the user's rewards, advantage and objective, and of those that the rewards import."""
+    rewards = [target for task in config.trained_tasks.values() for target in task.reward.fn if target not in BUILT_IN]
+    plugins = [part.target for part in (config.algo.advantage, config.algo.objective) if isinstance(part, Plugin)]
+    named = [file for file in map(source_file, [*rewards, *plugins]) if file]
+    imported = {
+        file: digest for name in config.trained_tasks for file, digest in grader.scorers[name].pool.source_files.items()
+    }
+    return {
+        "code": [{"file": str(file), "sha256": file_hash(file)} for file in named],
+        "imported_code": [
+            {"file": file, "sha256": imported[file]} for file in sorted(imported.keys() - map(str, named))
+        ],
+    }
+
+
 def _resume_point(folder: RunFolder, config: Config, facts: dict[str, Any]) -> int:
-    """An unfinished run without a checkpoint has nothing to lose, so it starts again under any settings."""
+    """The step to go on from. A run without a checkpoint has nothing to lose, so it starts again under any settings."""
     folder.check_free_for("train")
     if step := folder.last_step():
-        check_same_run(folder, config, facts)
+        check_same_run(folder, resolved_settings(config), facts)
     elif folder.info().get("status") == "finished":
         raise UsageError(f"{folder.path} is a finished run whose checkpoints are gone. Choose another run.dir.")
     return step
@@ -69,18 +110,30 @@ def _resume_point(folder: RunFolder, config: Config, facts: dict[str, Any]) -> i
 
 def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int) -> None:
     config, folder, ranks = session.config, session.folder, session.ranks
-    passes, generator = session.load_model(prepared, plan)
-    learner, progress = Learner(config, passes), checkpoints.Progress()
+    model, scheduler = session.load_model(prepared, plan)
+    ranks.on_main(lambda: folder.update_info(forward="packed" if model.policy.layout else "plain"))
+    trainer, progress = assembly.build_trainer(config, model), checkpoints.Progress()
     if step:
         log.info("Resuming from step %d.", step)
-        progress = checkpoints.restore(folder.checkpoint(step), learner)
+        progress = checkpoints.restore(folder.checkpoint(step), trainer)
     elif config.algo.has_critic and config.algo.critic.init:
-        checkpoints.load_critic(config.algo.critic.init, passes.policy)
-    collector = Collector(config, Stream(prepared.train, config.seed), generator, progress.collector)
+        checkpoints.load_critic(config.algo.critic.init, model.policy)
+
+    selector = Shuffled(prepared.tasks.values(), config.seed, progress.collector)
+    rule = assembly.build_rule(config, selector, progress.collector, step)
+    staleness = 1 if config.sampler.overlaps else 0
+    feed = BatchFeed(scheduler, selector, rule, assembly.training_sampling(config), config.train.steps, staleness)
     already_evaluated = ranks.on_main(folder.eval_file(step).exists)
     with ExitStack() as stack:
-        recorder = stack.enter_context(Recorder(folder, config, learner)) if ranks.is_main else None
-        Loop(config, Rollouts(collector, config), learner, recorder, prepared.eval).run(progress, already_evaluated)
+        recorder = stack.enter_context(_recorder(config, folder, trainer)) if ranks.is_main else None
+        evaluator = assembly.build_evaluator(config, scheduler)
+        Loop(feed, trainer, evaluator, recorder, config.train.steps, config.eval.every).run(progress, already_evaluated)
+
+
+def _recorder(config: Config, folder: RunFolder, trainer: Trainer) -> Recorder:
+    circumstances = Circumstances(config.algo.has_critic, config.sampler.overlaps)
+    health = Health(circumstances, files.read_rows(folder.metrics_file))
+    return Recorder(folder, config.train, trainer, health, WandbLog(config.logger, resolved_settings(config), folder))
 
 
 def _write_report(folder: RunFolder) -> None:
@@ -93,12 +146,13 @@ def _write_report(folder: RunFolder) -> None:
 
 
 def _result(folder: RunFolder) -> dict[str, Any]:
-    step, evaluations = folder.last_step(), folder.evaluations()
+    step, evaluations = folder.last_step(), history.evaluations(folder)
     result = {
         "status": "finished",
         "run_dir": str(folder.path),
         "steps": step,
         "checkpoint": str(folder.checkpoint(step)),
+        "forward": folder.info().get("forward"),
     }
     return result | {
         name: evaluations[at] for name, at in (("eval_before", 0), ("eval_after", step)) if at in evaluations

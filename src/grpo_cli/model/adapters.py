@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from grpo_cli.config.schema import Model
-from grpo_cli.errors import UsageError, first_line
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line
 from grpo_cli.model.memory import to_host
 from grpo_cli.model.policy import ADAPTER_NAMES, Policy
 
@@ -21,11 +22,14 @@ _UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_ind
 
 
 def lora_config(model: Model) -> Any:
+    """PEFT's config for the policy: a new one on all linear layers, or that of the adapter to start from."""
     if model.adapter is None:
         rank, alpha = model.lora.rank, model.lora.alpha
         return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
     config = PeftConfig.from_pretrained(model.adapter)
-    used = [name for name in _UNSUPPORTED if getattr(config, name, None)] + ["bias"] * (config.bias != "none")
+    used = [name for name in _UNSUPPORTED if getattr(config, name, None)]
+    if config.bias != "none":
+        used.append("bias")
     if str(config.init_lora_weights).startswith(("pissa", "olora", "corda", "loftq")):
         used.append(f"{config.init_lora_weights}, which changes the base")
     if used:
@@ -45,7 +49,7 @@ def load_adapter(policy: Policy, adapter: str) -> None:
 
 
 def write_adapter(folder: Path, policy: Policy, tensors: dict[str, Tensor] | None = None) -> None:
-    """The policy's adapter: as it is now, or with tensors that were kept from earlier."""
+    """Writes the policy's adapter: as it is now, or with tensors that were kept from earlier."""
     config = policy.model.peft_config[ADAPTER_NAMES["policy"]].to_dict() | {"inference_mode": True}
     tensors = tensors or to_host(policy.weights("policy"))
     folder.mkdir(parents=True, exist_ok=True)

@@ -5,48 +5,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from grpo_cli.config.schema import Config
-from grpo_cli.errors import UsageError, first_line
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line
 
 
 @dataclass(frozen=True)
-class ModelInfo:
+class ModelFacts:
+    name: str  # a hub id or a folder
     config: Any
     tokenizer: Any
     stop_ids: list[int]
 
     @property
     def context(self) -> int:
+        """The most tokens that a prompt and its response may have together."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
-    @property
-    def depends_on_batch_length(self) -> bool:
-        """Whether the position encoding changes with the longest row of a batch, so that even padding is wrong."""
-        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
-        return rope.get("rope_type") in ("dynamic", "longrope")
 
-    @property
-    def misfit(self) -> str | None:
-        """Why the packed pass would be wrong for this model, where a short probe could not show it."""
-        config = self.config.get_text_config()
-        layer_types = set(getattr(config, "layer_types", None) or [])
-        if layer_types - {"full_attention"}:
-            return f"it has {', '.join(sorted(layer_types - {'full_attention'}))} layers"
-        if not layer_types and (getattr(config, "sliding_window", None) or self.context) < self.context:
-            return "it has a sliding window"
-        if getattr(config, "final_logit_softcapping", None) or getattr(config, "attn_logit_softcapping", None):
-            return "its logits are soft-capped"
-        if any(hasattr(config, name) for name in ("state_size", "mamba_d_state", "conv_kernel", "lru_width")):
-            return "it has recurrent layers"
-        if self.depends_on_batch_length:
-            return "its position encoding depends on the length of the batch"
-        return None
-
-
-def read_model_info(name: str) -> ModelInfo:
+def read_model_facts(name: str) -> ModelFacts:
+    """Reads the model's config, with dropout turned off, its tokenizer and the ids that end a response."""
     if Path(name).is_absolute() and not (Path(name) / "config.json").is_file():
         advice = "Name an adapter with model.adapter, and a base model with model.name."
         raise UsageError(f"{name} is no model folder: it has no config.json. {advice}")
@@ -65,11 +44,4 @@ def read_model_info(name: str) -> ModelInfo:
     with contextlib.suppress(OSError):  # only its stop ids: its sampling defaults must not leak in
         stops.append(GenerationConfig.from_pretrained(name).eos_token_id)
     ids = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
-    return ModelInfo(config, tokenizer, sorted(ids))
-
-
-def base_dtype(config: Config, has_bfloat16: bool) -> torch.dtype:
-    """`has_bfloat16` says whether the device is a GPU that computes in it."""
-    if config.model.dtype != "auto":
-        return getattr(torch, config.model.dtype)
-    return torch.bfloat16 if has_bfloat16 else torch.float32
+    return ModelFacts(name, config, tokenizer, sorted(ids))

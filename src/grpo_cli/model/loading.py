@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from peft import get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 
-from grpo_cli.config.schema import Config
-from grpo_cli.errors import UsageError, first_line
+from grpo_cli.config.schema import Model
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line
 from grpo_cli.model.adapters import load_adapter, lora_config
-from grpo_cli.model.facts import ModelInfo, base_dtype
+from grpo_cli.model.facts import ModelFacts
+from grpo_cli.model.forward.families import depends_on_batch_length, why_not_packed
 from grpo_cli.model.forward.self_check import choose_path
 from grpo_cli.model.kernels.linear import FusedLinear
 from grpo_cli.model.policy import ADAPTER_NAMES, Policy, Role
@@ -20,21 +23,40 @@ from grpo_cli.seeds import derive_seed
 from grpo_cli.system.ranks import Ranks
 
 
-def load_policy(config: Config, info: ModelInfo, ranks: Ranks, training: bool = True) -> Policy:
-    dtype = base_dtype(config, has_bfloat16=ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(False))
+@dataclass(frozen=True)
+class PolicyOptions:
+    """What the algorithm and the trainer ask of the model."""
+
+    seed: int
+    temperature: float
+    roles: tuple[Role, ...] = ("policy",)  # the adapters to add
+    activation_checkpointing: bool = False
+    sharded: bool = False
+
+
+def base_dtype(settings: Model, has_bfloat16: bool) -> torch.dtype:
+    """The type of the frozen weights. `has_bfloat16` says whether the device is a GPU that computes in it."""
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+def load_policy(settings: Model, facts: ModelFacts, options: PolicyOptions, ranks: Ranks) -> Policy:
+    """The policy on this rank's device, on the fastest forward pass that passes its check."""
+    dtype = base_dtype(settings, has_bfloat16=ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(False))
     try:
-        base = AutoModelForCausalLM.from_pretrained(config.model.name, config=copy.deepcopy(info.config), dtype=dtype)
+        base = AutoModelForCausalLM.from_pretrained(settings.name, config=copy.deepcopy(facts.config), dtype=dtype)
     except (OSError, ValueError) as error:
-        raise UsageError(f"The weights of {config.model.name} could not be loaded: {first_line(error)}") from None
-    policy = Policy(_add_adapters(base, config, training), ranks.device, config.rollout.temperature)
-    policy.may_pad = not info.depends_on_batch_length
-    if config.model.adapter:
-        load_adapter(policy, config.model.adapter)
+        raise UsageError(f"The weights of {settings.name} could not be loaded: {first_line(error)}") from None
+    model = _add_adapters(base, settings, options)
+    policy = Policy(model, ranks.device, options.temperature, may_pad=not depends_on_batch_length(facts))
+    if settings.adapter:
+        load_adapter(policy, settings.adapter)
     if policy.has("reference"):
         policy.load_weights("reference", policy.weights("policy"))
-    if training and config.train.activation_checkpointing:
+    if options.activation_checkpointing:
         base.gradient_checkpointing_enable({"use_reentrant": False})
-    if training and config.train.fsdp and ranks.size > 1:
+    if options.sharded and ranks.size > 1:
         _shard(policy, ranks)
     policy.model.to(ranks.device).train()
     for module in policy.model.modules():
@@ -42,25 +64,21 @@ def load_policy(config: Config, info: ModelInfo, ranks: Ranks, training: bool = 
             module.p = 0.0
         elif isinstance(module, FusedLinear) and not policy.sharded:
             module.store_transposed()
-    choose_path(policy, info.tokenizer, "model.fast_path is off" if not config.model.fast_path else info.misfit, ranks)
+    choose_path(
+        policy, facts.tokenizer, why_not_packed(facts) if settings.fast_path else "model.fast_path is off", ranks
+    )
     return policy
 
 
-def _add_adapters(base: Any, config: Config, training: bool) -> Any:
-    algo = config.algo
-    roles: list[Role] = ["policy"]
-    if training and config.has_reference_adapter:
-        roles.append("reference")
-    if training and algo.has_critic:
-        roles.append("critic")
-    lora = lora_config(config.model)
+def _add_adapters(base: Any, settings: Model, options: PolicyOptions) -> Any:
+    lora = lora_config(settings)
     lora._register_custom_module({nn.Linear: FusedLinear})
     model = None
-    for role in roles:
+    for role in options.roles:
         # PEFT draws from the global generator. On the CPU, so that every rank and device starts alike.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            torch.default_generator.manual_seed(derive_seed(config.seed, role))
+            torch.default_generator.manual_seed(derive_seed(options.seed, role))
             if model is None:
                 model = get_peft_model(base, lora)
             else:
@@ -71,7 +89,7 @@ def _add_adapters(base: Any, config: Config, training: bool) -> Any:
 
 
 def _shard(policy: Policy, ranks: Ranks) -> None:
-    """Only the frozen decoder layers. The adapters stay whole on every rank, and their gradients are summed by hand."""
+    """Shards the frozen decoder layers. The adapters stay whole on every rank, and their gradients are summed."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

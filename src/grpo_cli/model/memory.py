@@ -13,7 +13,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 
 
 def release_host_memory() -> None:
-    """glibc keeps freed blocks of one phase's sizes, which the next phase's tensors do not fit into."""
+    """Returns freed memory to the system. glibc would keep blocks that the next phase's tensors do not fit into."""
     if _malloc_trim:
         _malloc_trim(0)
 
@@ -33,7 +33,7 @@ class UpdateMemory:
 
 
 def to_device(values: Tensor | list[int] | list[float], device: torch.device) -> Tensor:
-    """Through pinned memory: an ordinary copy to a GPU waits for all the work queued there."""
+    """Copies values to the device through pinned memory: an ordinary copy to a GPU waits for its queued work."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 

@@ -12,8 +12,8 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from grpo_cli.reporting.comparison import Pool, StoredRun
 from grpo_cli.reporting.metrics import GAP
+from grpo_cli.reporting.pools import Pool, StoredRun
 
 # (title, metric, horizontal axis)
 CURVES = (
@@ -52,17 +52,17 @@ def _points(run: StoredRun, metric: str, axis: str) -> dict[int, tuple[float, fl
 
 
 def _chart(pools: list[Pool], metric: str, axis: str) -> str | None:
-    """A pool is its seeds' mean, in a band from their lowest to their highest."""
+    """One chart as a data URL. A pool is its seeds' mean, in a band from their lowest to their highest."""
     figure = Figure(figsize=(4.2, 2.6))
     axes = figure.add_axes((0.14, 0.17, 0.83, 0.77))
-    for index, pool in enumerate(pools):
+    for pool in pools:
         runs = [_points(run, metric, axis) for run in pool.runs]
         by_step = [np.array([run[step] for run in runs if step in run]) for step in sorted(set().union(*runs))]
         if by_step:
             x, y = np.array([points.mean(0) for points in by_step]).T
-            axes.plot(x, y, color=colour(index), linewidth=1.5, marker="." if len(x) < 12 else None)
+            axes.plot(x, y, color=colour(pool.number), linewidth=1.5, marker="." if len(x) < 12 else None)
             low, high = [points[:, 1].min() for points in by_step], [points[:, 1].max() for points in by_step]
-            axes.fill_between(x, low, high, color=colour(index), alpha=0.15, linewidth=0)
+            axes.fill_between(x, low, high, color=colour(pool.number), alpha=0.15, linewidth=0)
     if not axes.lines:
         return None
     axes.set_xlabel(axis)
@@ -78,5 +78,13 @@ def _chart(pools: list[Pool], metric: str, axis: str) -> str | None:
 
 
 def charts(pools: list[Pool]) -> list[dict[str, Any]]:
-    drawn = [(title, axis, _chart(pools, metric, axis)) for title, metric, axis in CURVES]
+    """The usual curves that these runs have values for, and each reward's own."""
+    names = {name for pool in pools for run in pool.runs for row in run.metrics for name in row}
+    parts = sorted(name for name in names if name.startswith("rewards/") and name.endswith("/mean"))
+    curves = [*CURVES, *((f"Reward {name.split('/')[1]}", name, "step") for name in parts)]
+    drawn = [
+        (title, axis, _chart(pools, metric, axis))
+        for title, metric, axis in curves
+        if axis == "step" or not pools[0].runs[0].task
+    ]
     return [{"title": f"{title} by {axis}", "image": image} for title, axis, image in drawn if image]

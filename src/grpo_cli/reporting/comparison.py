@@ -1,86 +1,11 @@
-"""Reads runs, pools those that differ only in their seed, and compares the pools."""
+"""Compares pools of runs: before and after training, and with one another."""
 
-import json
-from collections import defaultdict
-from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from grpo_cli.config.keys import HOUSEKEEPING, Settings
 from grpo_cli.evaluation.statistics import paired_difference, share
-from grpo_cli.evaluation.summary import mean
-from grpo_cli.runs.folder import Evaluations, RunFolder
-from grpo_cli.system import files
-
-Scores = dict[str, float]  # by problem
-
-
-@dataclass
-class StoredRun:
-    folder: RunFolder
-    settings: Settings
-    status: str
-    metrics: list[dict[str, Any]]
-    evaluations: Evaluations
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> "StoredRun":
-        info, settings = folder.info(), folder.settings()
-        settings |= {"data.fingerprint": info["data_fingerprint"], "code": [f["sha256"][:8] for f in info["code"]]}
-        return cls(folder, settings, info["status"], files.read_rows(folder.metrics_file), folder.evaluations())
-
-    def scores(self, step: int | None) -> Scores:
-        """The share correct for each problem."""
-        if step not in self.evaluations or self.evaluations[step]["accuracy"] is None:
-            return {}
-        verdicts = defaultdict(list)
-        for row in files.read_rows(self.folder.eval_file(step, ".jsonl")):
-            verdicts[json.dumps([row["prompt"], row["answer"]])].append(bool(row["correct"]))
-        return {problem: fmean(values) for problem, values in verdicts.items()}
-
-
-@dataclass
-class Pool:
-    label: str
-    runs: list[StoredRun]
-
-    @property
-    def latest_step(self) -> int | None:
-        """The last at which every seed was evaluated, so that a running sweep mixes no steps."""
-        return max(set.intersection(*(set(run.evaluations) for run in self.runs)) - {0}, default=None)
-
-    def scores(self, step: int | None) -> Scores:
-        """Each problem's mean over the seeds."""
-        each = [run.scores(step) for run in self.runs]
-        return {p: fmean(scores[p] for scores in each) for p in each[0] if all(p in scores for scores in each)}
-
-    def figure(self, name: str, step: int | None) -> float | None:
-        return mean(run.evaluations[step].get(name) for run in self.runs if step in run.evaluations)
-
-
-def differing_settings(runs: list[StoredRun]) -> list[str]:
-    keys = dict.fromkeys(key for run in runs for key in run.settings if not key.startswith(("seed", *HOUSEKEEPING)))
-    return [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
-
-
-def pool_runs(runs: list[StoredRun]) -> list[Pool]:
-    keys = differing_settings(runs)
-    members: dict[str, list[StoredRun]] = defaultdict(list)
-    for run in runs:
-        members[repr([run.settings.get(key) for key in keys])].append(run)
-    # The fewest keys that still tell the pools apart.
-    naming: list[str] = []
-
-    def label(run: StoredRun, by: list[str]) -> str:
-        return ",".join(f"{key.removesuffix('.name')}={run.settings.get(key)}" for key in by)
-
-    def distinct(by: list[str]) -> int:
-        return len({label(run, by) for run in runs})
-
-    for key in keys:
-        if distinct([*naming, key]) > distinct(naming):
-            naming.append(key)
-    return [Pool(label(group[0], naming or ["algo.name"]), group) for group in members.values()]
+from grpo_cli.records import mean
+from grpo_cli.reporting.pools import Pool, Scores
 
 
 def _difference(first: Scores, second: Scores) -> dict[str, Any] | None:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
+from typing import Any
 
-from grpo_cli.errors import printable
+from grpo_cli.messages import printable
 from grpo_cli.records import Metrics
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def start_logging(is_main: bool) -> None:
 
 @contextmanager
 def sampling_bar(show: bool) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of (done, total)."""
+    """Shows a progress bar in a terminal, and gives the function of (done, total) that moves it."""
     if not (show and sys.stderr.isatty()):
         yield lambda done, total: None
         return
@@ -59,6 +60,8 @@ def sampling_bar(show: bool) -> Iterator[Callable[[int, int], None]]:
 
 
 class StepLines:
+    """Logs a line for each step, with the time that is left, and one for each of its tasks."""
+
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self.times: deque[float] = deque(maxlen=10)
@@ -66,8 +69,25 @@ class StepLines:
     def show(self, step: int, metrics: Metrics) -> None:
         self.times.append(metrics["step_time"] or 0)
         left = timedelta(seconds=round(fmean(self.times) * (self.steps - step)))
-        figures = [f"{label} {metrics[key]:{form}}" for label, key, form in _COLUMNS if metrics.get(key) is not None]
-        phases = [f"{phase} {metrics[f'time/{phase}']:.1f}s" for phase in ("sample", "estimate", "update")]
+        figures = _figures(metrics)
+        seconds = {phase: metrics[f"time/{phase}"] or 0 for phase in ("sample", "grade", "estimate", "update")}
+        phases = [f"{phase} {time:.1f}s" for phase, time in seconds.items() if phase != "grade" or time >= 0.05]
         if skipped := metrics.get("updates/skipped"):
             figures.append(f"empty updates {skipped}")
         log.info("  ".join([f"step {step}/{self.steps}", *figures, "|", *phases, f"| left {left}"]))
+        tasks = [name.split("/")[1] for name in metrics if name.startswith("tasks/") and name.split("/")[2] == "reward"]
+        for task in tasks:
+            log.info("  ".join([f"  {task}:", *_figures(metrics, f"tasks/{task}/")]))
+
+
+def _figures(metrics: Metrics, prefix: str = "") -> list[str]:
+    values = ((label, metrics.get(prefix + key), form) for label, key, form in _COLUMNS)
+    return [f"{label} {value:{form}}" for label, value, form in values if value is not None]
+
+
+def show_evaluation(step: int, summary: dict[str, Any]) -> None:
+    """A line for the whole evaluation, and one for each task."""
+    parts = {f"eval at step {step}": summary} | {f"  {task}": own for task, own in summary.get("tasks", {}).items()}
+    for title, part in parts.items():
+        shown = (f"{name} {part[name]:.3f}" for name in ("accuracy", "reward") if part[name] is not None)
+        log.info("%s: %s on %d problems", title, ", ".join(shown), part["problems"])

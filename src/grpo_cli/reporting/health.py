@@ -2,19 +2,28 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from grpo_cli.config.schema import Config
-from grpo_cli.evaluation.summary import mean
-from grpo_cli.records import Metrics
-from grpo_cli.reporting.metrics import GAP, GAP_WARNING
+from grpo_cli.records import Batch, Metrics, mean
+from grpo_cli.reporting.metrics import GAP
+from grpo_cli.rollout.outcomes import doubt_about_correctness
 
 log = logging.getLogger(__name__)
 
 WINDOW = 5  # steps that a symptom must last
 REPEAT_AFTER = 50
+GAP_WARNING = 0.1  # the noise of bfloat16 is about 0.03
 
 
-def symptoms(history: list[Metrics], config: Config) -> Iterator[tuple[str, str]]:
+@dataclass(frozen=True)
+class Circumstances:
+    """What the advice depends on."""
+
+    has_critic: bool = False
+    overlaps: bool = False
+
+
+def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, str]]:
     """(kind, message) pairs for the latest steps."""
     recent = history[-WINDOW:]
 
@@ -26,20 +35,22 @@ def symptoms(history: list[Metrics], config: Config) -> Iterator[tuple[str, str]
 
     gap = history[-1].get(GAP) or 0.0
     if gap > GAP_WARNING or level(GAP) > max(3 * start(GAP), GAP_WARNING / 2):
-        advice = "Turn sampler.server.overlap off" if config.sampler.server.overlap else "Try sampler=transformers"
+        advice = "Turn sampler.server.overlap off" if run.overlaps else "Try sampler=transformers"
         yield "gap", f"The sampler's log-probs are {gap:.3f} from the trainer's. {advice}, or lower train.lr."
     if len(history) < WINDOW:
         return
     if all(row["reward"] is None and row["grading/unscored"] for row in recent):
         yield "unscored", f"No response has had a score for {WINDOW} steps. Make reward.fn return numbers, not None."
-    solved = level("accuracy") == 1
-    constant = [
-        name for name in history[-1] if name.startswith("rewards/") and not solved and _is_constant(name, recent)
-    ]
-    for name in constant:
-        advice = "Read some responses with `grpo rollout`, and check reward.fn and data.instruction."
-        yield name, f"The reward {name.split('/')[1]} has been constant for {WINDOW} steps. {advice}"
-    if (tied := level("frac_reward_zero_std")) > 0.8 and not constant and not config.algo.has_critic:
+    constant = []
+    tasks = dict.fromkeys(name.split("/")[1] for row in recent for name in row if name.startswith("tasks/"))
+    for task in tasks or [None]:
+        prefix, whose = (f"tasks/{task}/", f" of the task {task}") if task else ("", "")
+        for name in history[-1]:
+            if name.startswith(f"{prefix}rewards/") and level(f"{prefix}accuracy") < 1 and _is_constant(name, recent):
+                constant.append(name)
+                advice = "Read some responses with `grpo rollout`, and check reward.fn and data.instruction."
+                yield name, f"The reward {name.split('/')[-2]}{whose} has been constant for {WINDOW} steps. {advice}"
+    if (tied := level("frac_reward_zero_std")) > 0.8 and not constant and not run.has_critic:
         advice = f"Raise rollout.group_size, or use {'harder' if level('accuracy') > 0.5 else 'easier'} data.train."
         yield "tied", f"{tied:.0%} of groups have equal rewards, and so no gradient. {advice}"
     if (cut_off := level("completions/clipped_ratio")) > 0.5:
@@ -55,13 +66,18 @@ def _is_constant(mean_name: str, rows: list[Metrics]) -> bool:
 
 
 class Health:
-    def __init__(self, config: Config, history: list[Metrics]) -> None:
-        self.config, self.history = config, history
+    """Gives each kind of warning when its symptom appears, and again only after many steps."""
+
+    def __init__(self, run: Circumstances, history: list[Metrics]) -> None:
+        self.run, self.history = run, history
         self._warned: dict[str, int] = {}
 
-    def observe(self, metrics: Metrics) -> None:
+    def observe(self, metrics: Metrics, batch: Batch) -> None:
         self.history.append(metrics)
-        for kind, message in symptoms(self.history, self.config):
+        found = list(symptoms(self.history, self.run))
+        if doubt := doubt_about_correctness(batch.sampled):
+            found.append(("correct", doubt))
+        for kind, message in found:
             if len(self.history) >= self._warned.get(kind, -REPEAT_AFTER) + REPEAT_AFTER:
                 self._warned[kind] = len(self.history)
                 log.warning(message)

@@ -4,14 +4,21 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
-from grpo_cli.errors import printable
+from grpo_cli.messages import printable
 from grpo_cli.records import prompt_text
-from grpo_cli.reporting.comparison import StoredRun, as_table, compare, differing_settings, pool_runs
+from grpo_cli.reporting.comparison import as_table, compare
+from grpo_cli.reporting.pools import StoredRun, differing_settings, pool_runs, pools_by_task
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import files
 
 _EXAMPLES = 2
+
+
+def _printable(value: Any) -> str:
+    """Spells out control characters. What the template's own macros give is already safe."""
+    return value if isinstance(value, Markup) else printable(str(value))
 
 
 def _examples(run: StoredRun) -> list[dict[str, Any]]:
@@ -26,14 +33,17 @@ def _examples(run: StoredRun) -> list[dict[str, Any]]:
 
 
 def write_report(folders: list[RunFolder], target: Path) -> dict[str, Any]:
+    """Writes the page, and returns the comparison that it shows."""
     from grpo_cli.reporting.charts import charts, colour  # matplotlib is slow to import
 
     runs = [StoredRun.read(folder) for folder in folders]
     pools = pool_runs(runs)
     comparison, differing = compare(pools), differing_settings(runs)
     settings = {key: [pool.runs[0].settings.get(key) for pool in pools] for key in differing}
+    tasks = pools_by_task(pools)
+    by_task = {task: compare(own) for task, own in tasks.items()}
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, finalize=lambda value: printable(str(value))
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, finalize=_printable
     )
     page = environment.get_template("report.html.j2").render(
         title=runs[0].folder.path.name if len(runs) == 1 else f"{len(runs)} runs",
@@ -43,8 +53,10 @@ def write_report(folders: list[RunFolder], target: Path) -> dict[str, Any]:
             for index, pool in enumerate(pools)
         ],
         charts=charts(pools),
+        tasks=[{"name": task, "table": as_table(by_task[task]), "charts": charts(own)} for task, own in tasks.items()],
         differing=settings,
         prompt_text=prompt_text,
     )
     files.write_text(target, page)
-    return {"status": "finished", "report": str(target), "runs": comparison, "differing_settings": settings}
+    result = {"status": "finished", "report": str(target), "runs": comparison, "differing_settings": settings}
+    return result | {"tasks": by_task} if by_task else result

@@ -10,10 +10,9 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from grpo_cli.config.compose import resolved_settings
-from grpo_cli.config.keys import nest
-from grpo_cli.config.schema import Config
-from grpo_cli.errors import first_line
+from grpo_cli.config.schema import Logger
+from grpo_cli.config.trees import Settings, nest
+from grpo_cli.messages import first_line
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import exiting
 
@@ -50,11 +49,11 @@ def _cell(column: str, value: Any) -> Any:
 class WandbLog:
     """Does nothing unless logger=wandb."""
 
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        self.settings = config.logger.wandb
+    def __init__(self, logger: Logger, run_settings: Settings, folder: RunFolder) -> None:
+        self.settings = logger.wandb
         self.run: Any = None
         self._warned = False
-        if config.logger.backend != "wandb":
+        if logger.backend != "wandb":
             return
         # The id is the folder's, so that a resumed run continues the same wandb run.
         identity = (folder.last_step() and folder.info().get("wandb_id")) or secrets.token_hex(8)
@@ -65,12 +64,12 @@ class WandbLog:
             if mode == "online" and not _has_key():  # it would ask for one, and a batch job would wait for ever
                 log.warning("wandb has no key, so it logs offline. Set WANDB_API_KEY, or upload with `wandb sync`.")
                 mode = "offline"
-            self._start(config, folder, identity, mode)
+            self._start(run_settings, folder, identity, mode)
         if self.run is None and mode == "online":
             with self._guarded():
-                self._start(config, folder, identity, "offline")
+                self._start(run_settings, folder, identity, "offline")
 
-    def _start(self, config: Config, folder: RunFolder, identity: str, mode: Any) -> None:
+    def _start(self, run_settings: Settings, folder: RunFolder, identity: str, mode: Any) -> None:
         import wandb
 
         wandb.teardown()  # a failed start leaves its mode behind
@@ -82,7 +81,7 @@ class WandbLog:
             entity=self.settings.entity,
             name=self.settings.name or folder.path.name,
             dir=folder.path,
-            config=nest(resolved_settings(config)),
+            config=nest(run_settings),
             settings=wandb.Settings(console="off", silent=True, init_timeout=30, finish_timeout=_UPLOAD_SECONDS),
         )
         # Our own axis: wandb's drops a step that a resumed run repeats.
@@ -99,6 +98,12 @@ class WandbLog:
                 cells = [[_cell(name, sample[name]) for name in _TABLE_COLUMNS] for sample in samples[:_TABLE_ROWS]]
                 row["samples"] = wandb.Table(columns=_TABLE_COLUMNS, data=cells)
             self.run.log(row)
+
+    def log_evaluation(self, step: int, summary: dict[str, Any]) -> None:
+        parts = {"eval": summary} | {f"eval/tasks/{task}": own for task, own in summary.get("tasks", {}).items()}
+        self.log(
+            step, {f"{at}/{name}": part[name] for at, part in parts.items() for name in ("reward", *part["intervals"])}
+        )
 
     def close(self, error: BaseException | None) -> None:
         """Waits for the upload: briefly after a failure or a stop, when the job's time may be running out."""

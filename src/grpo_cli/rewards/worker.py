@@ -1,96 +1,107 @@
-"""A process that runs rewards, and the handle that kills it when one hangs."""
+"""The process that runs rewards: `python -m grpo_cli.rewards.worker SOCKET`.
 
+It loads the rewards once, and then answers calls until the trainer closes the socket. Users' code runs in its main
+thread, as it would in a plain script: a sync function with no event loop around it, and async ones on one loop.
+"""
+
+import asyncio
 import contextlib
+import inspect
 import os
+import pickle
 import signal
-import subprocess
+import socket
 import sys
-from multiprocessing.connection import Connection, Pipe
+from collections.abc import Awaitable
 from typing import Any
 
 from grpo_cli.errors import UsageError
-from grpo_cli.rewards.builtin import Rules, Verdict
-from grpo_cli.rewards.calling import Call, LoadedReward
-from grpo_cli.system.plugins import user_traceback
-from grpo_cli.system.signals import STOP_SIGNALS, die_with_parent
+from grpo_cli.rewards.builtin import BuiltIn
+from grpo_cli.rewards.calls import HEADER_BYTES, Call, Reply, Traits, UsersReward, Verdict, frame, timed_out
+from grpo_cli.rewards.conventions import LoadedFunction, Logged
+from grpo_cli.system.plugins import ImportedFiles, user_traceback
+from grpo_cli.system.signals import die_with_parent, leave_stops_to_parent
 
-LOAD_SECONDS = 600  # a reward's file may load a model
 
+class Server:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.rewards = connection, list[BuiltIn | LoadedFunction]()
+        self.imported = ImportedFiles()
+        self.loop = asyncio.new_event_loop()  # one for life: an async client is bound to the loop that first used it
+        self.in_flight: set[asyncio.Task[None]] = set()
 
-class Worker:
-    """Started by the thread that uses it, which must outlive it."""
+    def serve(self) -> None:
+        self.loop.add_reader(self.connection, self.loop.stop)
+        self._load(*self._receive())
+        while True:
+            self.loop.run_forever()  # async calls advance until the next message comes
+            self._start(*self._receive())
 
-    def __init__(self) -> None:
-        self.connection, theirs = Pipe()
-        # A new interpreter: a fork would inherit CUDA, and multiprocessing would run the user's script again.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=2,
-            start_new_session=True,
-        )
-        theirs.close()
-
-    def load(self, names: list[str], rules: Rules) -> tuple[bool, list[bool]]:
-        """Whether any of the rewards needs an answer, and which of them take one response at a time."""
-        reply = self._ask((names, rules), LOAD_SECONDS)
-        if isinstance(reply, Verdict):
-            raise UsageError(f"reward.fn could not be loaded: {reply.error}")
-        return reply
-
-    def grade(self, reward: int, call: Call, timeout: float) -> list[Verdict] | Verdict:
-        """A verdict for each response, or one failure for the whole call."""
-        return self._ask((reward, call), timeout)
-
-    def _ask(self, message: Any, timeout: float) -> Any:
+    def _load(self, number: int, rewards: list[BuiltIn | UsersReward]) -> None:
         try:
-            self.connection.send(message)
-            if self.connection.poll(timeout):
-                return self.connection.recv()
-        except (EOFError, OSError):
-            self.kill()
-            return Verdict(failure="failed", error=f"its process died with code {self.process.returncode}")
-        self.kill()
-        return Verdict(failure="timed_out", error=f"it took over {timeout:g} s (reward.timeout)")
-
-    @property
-    def alive(self) -> bool:
-        return self.process.returncode is None
-
-    def kill(self) -> None:
-        """With any processes that the reward started."""
-        if self.alive:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-
-
-def _failure(error: BaseException) -> Verdict:
-    return Verdict(failure="failed", error=str(error) if isinstance(error, UsageError) else user_traceback(error))
-
-
-def _serve(connection: Connection) -> None:
-    names, rules = connection.recv()
-    try:
-        rewards = [LoadedReward(name, rules) for name in names]
-    except Exception as error:
-        connection.send(_failure(error))
-        return
-    connection.send((any(reward.needs_answer for reward in rewards), [reward.is_verl for reward in rewards]))
-    while True:
-        index, call = connection.recv()
-        try:
-            reply: list[Verdict] | Verdict = rewards[index](call)
+            for reward in rewards:
+                if isinstance(reward, BuiltIn):
+                    reward.load()
+                self.rewards.append(reward if isinstance(reward, BuiltIn) else LoadedFunction(reward))
         except (Exception, SystemExit) as error:
-            reply = _failure(error)
+            self._reply(number, failure=_failure(error))
+        else:
+            self._reply(number)
+
+    def _start(self, number: int, call: Call) -> None:
+        reward = self.rewards[call.reward]
+        logged: Logged = {}
+        try:
+            if isinstance(reward, BuiltIn):
+                self._reply(number, [reward.grade(response) for response in call.responses])
+            elif inspect.isawaitable(result := reward.start(call, logged)):
+                reward.note_async()
+                self.in_flight.add(task := self.loop.create_task(self._finish(number, call, reward, result, logged)))
+                task.add_done_callback(self.in_flight.discard)
+            else:
+                self._reply(number, reward.verdicts(call, result, logged))
+        except (Exception, SystemExit) as error:
+            advice = reward.advice(call, error) if isinstance(reward, LoadedFunction) else ""
+            self._reply(number, failure=_failure(error, advice))
+
+    async def _finish(
+        self, number: int, call: Call, reward: LoadedFunction, result: Awaitable[Any], logged: Logged
+    ) -> None:
+        limit = asyncio.timeout(call.seconds)
+        try:
+            async with limit:
+                verdicts = reward.verdicts(call, await result, logged)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            failure = timed_out(call.seconds) if limit.expired() else _failure(error, reward.advice(call, error))
+            self._reply(number, failure=failure)
+        else:
+            self._reply(number, verdicts)
+
+    def _reply(self, number: int, verdicts: list[Verdict] | None = None, failure: Verdict | None = None) -> None:
+        traits = [Traits(each.needs_answer) if isinstance(each, BuiltIn) else each.traits for each in self.rewards]
         sys.stdout.flush()
-        connection.send(reply)
+        self.connection.sendall(frame((number, Reply(verdicts or [], failure, traits, self.imported.new_hashes()))))
+
+    def _receive(self) -> Any:
+        return pickle.loads(self._read(int.from_bytes(self._read(HEADER_BYTES))))
+
+    def _read(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (part := self.connection.recv(count - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += part
+        return data
+
+
+def _failure(error: BaseException, advice: str = "") -> Verdict:
+    text = str(error) if isinstance(error, UsageError) else user_traceback(error)
+    return Verdict(failure="failed", error=text + advice)
 
 
 if __name__ == "__main__":
     die_with_parent(by=signal.SIGKILL)
-    for number in STOP_SIGNALS:  # a scheduler signals every process; the trainer decides when this one ends
-        signal.signal(number, lambda *_: None)
-    with contextlib.suppress(EOFError, OSError):
-        _serve(Connection(int(sys.argv[1])))
+    leave_stops_to_parent()
+    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    with contextlib.suppress(EOFError, ConnectionError):
+        Server(socket.socket(fileno=descriptor)).serve()

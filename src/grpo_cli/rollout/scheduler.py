@@ -1,49 +1,103 @@
-"""Hands the loop its rollouts: sampled when asked for, or ahead while the previous one trains."""
+"""Keeps the engine and the rewards busy with the work that a batch rule asks for.
 
-import threading
+Each rank samples and scores its share of the groups, and every rank gets them all. Groups are taken in the order in
+which they were asked for, with seeds that follow from that order, so timing and the number of ranks change no batch.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from functools import partial
 
-from grpo_cli.config.schema import Config
-from grpo_cli.errors import RunError
-from grpo_cli.records import Rollout
-from grpo_cli.rollout.rules import Collector
+from grpo_cli.engines.protocol import Engine, Usage
+from grpo_cli.records import Batch, Group, Metrics, TaskName
+from grpo_cli.rewards.failures import FailureWatch
+from grpo_cli.rewards.grader import Grader
+from grpo_cli.rollout.in_flight import InFlight
+from grpo_cli.rollout.rules import BatchRule, Started
+from grpo_cli.rollout.turn_loop import Assignment, Sampling
+from grpo_cli.system.concurrency import in_daemon_thread
+from grpo_cli.system.ranks import Ranks
+from grpo_cli.tasks.task import Task
+
+_NEWS_SECONDS = 0.1  # how often a rank with no news of its own asks for the others'
 
 
-class Rollouts:
-    def __init__(self, collector: Collector, config: Config) -> None:
-        self.collector, self.sampler, self.last_step = collector, collector.generator.sampler, config.train.steps
-        self.overlap = config.sampler.engine == "vllm_server" and config.sampler.server.overlap
-        self.state = collector.saved_state()  # as of the last rollout handed over, not the one in flight
-        self._ahead: Future[Rollout] | None = None
-        self._published: int | None = None
+@dataclass
+class Scheduler:
+    engine: Engine
+    grader: Grader
+    tasks: Mapping[TaskName, Task]
+    failures: FailureWatch
+    ranks: Ranks  # with a channel of their own, since a batch may be made while the trainer uses the other
+    on_progress: Callable[[int, int], None] = lambda done, total: None
+    _version: int | None = None
+    _in_background: Future[Batch] | None = None
 
-    def publish(self, version: int) -> None:
-        """Gives the sampler the policy as it is after `version` steps, once nothing is being sampled."""
-        if self._ahead:
-            wait([self._ahead])
-        if version != self._published:
-            self.sampler.publish(version)
-            self._published = version
+    def load(self, version: int) -> None:
+        """Gives the engine the policy as it is after `version` steps, once nothing is being sampled."""
+        if self._in_background:
+            wait([self._in_background])
+        if version != self._version:
+            self.engine.load(version)
+            self._version = version
 
-    def collect(self, step: int) -> Rollout:
-        self.publish(step - 1)
-        rollout = self._ahead.result() if self._ahead else self.collector.collect(step)
-        self.state = self.collector.saved_state()
-        self._ahead = self._in_background(step + 1) if self.overlap and step < self.last_step else None
-        self.sampler.rest()
-        oldest = min(response.version for group in rollout.sampled for response in group.completions)
-        if oldest < step - 1 - self.overlap:
-            raise RunError(f"Step {step} was sampled with the stale adapter of step {oldest}.")
-        return rollout
+    def batch(self, rule: BatchRule, sampling: Sampling, step: int) -> Batch:
+        """Samples and scores groups until the rule has its batch."""
+        groups, metrics = self.engine.loop.run(self._run(partial(rule.wanted, step), rule.asks_once, sampling, step))
+        return replace(rule.take(step, groups), metrics=metrics)
 
-    def _in_background(self, step: int) -> Future[Rollout]:
-        future: Future[Rollout] = Future()
+    def batch_in_background(self, rule: BatchRule, sampling: Sampling, step: int) -> Future[Batch]:
+        """Makes a batch while the caller trains, which needs an engine with devices of its own."""
+        self._in_background = in_daemon_thread(partial(self.batch, rule, sampling, step))
+        return self._in_background
 
-        def work() -> None:
-            try:
-                future.set_result(self.collector.collect(step))
-            except BaseException as error:
-                future.set_exception(error)
+    def groups(self, assignments: list[Assignment], sampling: Sampling) -> list[Group]:
+        """A scored group for each assignment, in order, as for an evaluation."""
+        return self.engine.loop.run(self._run(lambda started: [] if started else assignments, True, sampling, 0))[0]
 
-        threading.Thread(target=work, daemon=True).start()
-        return future
+    async def _run(
+        self, wanted: Callable[[Started], list[Assignment]], asks_once: bool, sampling: Sampling, step: int
+    ) -> tuple[list[Group], Metrics]:
+        self.engine.take_usage()
+        started: list[Group | None] = []
+        own = InFlight(self.engine, self.grader, self.tasks, sampling, step, self.on_progress)
+        while True:
+            for assignment in wanted(started):
+                if len(started) % self.ranks.size == self.ranks.rank:
+                    own.start(len(started), assignment)
+                started.append(None)
+            if len(groups := [group for group in started if group]) == len(started):
+                break
+            for share in await self._news(own, asks_once):
+                for place, group in share.items():
+                    started[place] = group
+        self.failures.observe(groups)
+        return groups, _usage_metrics(self.ranks.gather(self.engine.take_usage())) | {"time/grade": own.grading_seconds}
+
+    async def _news(self, own: InFlight, asks_once: bool) -> list[dict[int, Group]]:
+        """The groups that each rank has scored since the last call. All ranks make the same number of calls."""
+        if asks_once:
+            return self.ranks.gather(await own.when_share_is_left(0))
+        if self.engine.is_repeatable:
+            # The rule is asked each time that half of the groups have ended. The engine then stands still for their
+            # scores, which is brief unless a reward waits for a server: those are waited for once a round.
+            mostly_waits = any(task.scorer.mostly_waits for task in self.tasks.values() if task.weight)
+            return self.ranks.gather(await own.when_share_is_left(0 if mostly_waits else 0.5))
+        if self.ranks.size == 1:
+            return [await own.when_any_is_scored(None)]
+        scored = await own.when_any_is_scored(_NEWS_SECONDS)
+        return await asyncio.wrap_future(in_daemon_thread(partial(self.ranks.gather, scored)))
+
+
+def _usage_metrics(by_rank: Sequence[Usage | None]) -> Metrics:
+    """The passes of all ranks, and how full they were on average, as a share of each rank's fullest."""
+    usages = [usage for usage in by_rank if usage and usage.passes]
+    if not usages:
+        return {"sampling/decode_passes": None, "sampling/occupancy": None}
+    return {
+        "sampling/decode_passes": sum(usage.passes for usage in usages),
+        "sampling/occupancy": sum(usage.rows for usage in usages)
+        / sum(each.passes * each.most_rows for each in usages),
+    }

@@ -1,69 +1,87 @@
-"""Samples and scores groups. Each rank does its share, and every rank gets them all."""
+"""Runs the episodes of one group, turn by turn: the policy samples, and the environment answers or ends it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, field, replace
 
-from grpo_cli.engines.protocol import Decoding, Request, Sampler
-from grpo_cli.records import Completion, Group, Problem
-from grpo_cli.rewards.grader import Grader
-from grpo_cli.system import signals
-from grpo_cli.system.ranks import Ranks
-from grpo_cli.tasks.chat import Prompter
+from grpo_cli.algorithms.overlong import Overlong
+from grpo_cli.engines.protocol import Decoding, Engine, Request
+from grpo_cli.records import Episode, Group, Problem, TokenIds, Turn
+from grpo_cli.seeds import derive_seed
+from grpo_cli.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Order:
-    """Responses to sample for one problem, or the next window of one that was begun."""
+class Sampling:
+    """How the episodes of a batch or an evaluation are sampled."""
+
+    decoding: Decoding
+    max_new_tokens: int  # that the policy samples in a whole episode
+    overlong: Overlong = field(default_factory=Overlong)
+    pausable: bool = False  # whether the engine may be paused, and given a new adapter, in mid-turn
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Episodes to run for one problem: new ones, or the next window of one that an earlier step began."""
 
     group: int
     problem: Problem
-    n: int
+    episodes: int
     seed: int
-    begun: Completion | None = None
+    continues: Episode | None = None
+    window: int | None = None  # tokens after which an episode is left paused, for a later step
 
 
-@dataclass
-class Generator:
-    sampler: Sampler
-    grader: Grader
-    prompter: Prompter
-    ranks: Ranks
-    on_progress: Callable[[int, int], None] = lambda done, total: None
+class TurnLoop:
+    def __init__(self, engine: Engine, task: Task, assignment: Assignment, sampling: Sampling) -> None:
+        self.engine, self.task, self.assignment, self.sampling = engine, task, assignment, sampling
+        self.prompt_ids = task.chat.ids(assignment.problem)
+        earlier = assignment.continues or Episode()
+        self.start = replace(earlier, trained_turns=len(earlier.turns))
+        self.stops_at = min(earlier.length + (assignment.window or sampling.max_new_tokens), sampling.max_new_tokens)
 
-    def groups(
-        self, orders: Sequence[Order], decoding: Decoding, limit: int, window: int | None = None, step: int = 0
-    ) -> list[Group]:
-        """A group for each order, in order. Grading starts as each one ends, while others are still sampled."""
-        groups = [Group(order.group, order.problem, self.prompter.ids(order.problem), []) for order in orders]
-        mine = range(self.ranks.rank, len(orders), self.ranks.size)
-        requests = []
-        for index in mine:
-            order = orders[index]
-            before = order.begun.ids if order.begun else []
-            tokens = min(window or limit, limit - len(before))
-            requests.append(Request(groups[index].prompt_ids + before, order.n, order.seed, tokens))
+    async def run(self) -> Group:
+        """The group, not yet scored. Its first turns are one request, which shares the prompt; later ones are apart."""
+        assignment = self.assignment
+        first_turns = await self._sample(self.start, assignment.episodes, assignment.seed)
+        episodes = await asyncio.gather(*(self._play(number, turn) for number, turn in enumerate(first_turns)))
+        rendered = self.task.chat.render(assignment.problem)[0]
+        return Group(assignment.group, assignment.problem, self.prompt_ids, tuple(episodes), rendered)
 
-        grading, share = [], {}
-        for place, completions in self.sampler.generate(requests, decoding):
-            signals.raise_if_signalled()
-            index = mine[place]
-            share[index] = [self._continued(orders[index].begun, new, limit) for new in completions]
-            finished = [completion for completion in share[index] if completion.finished]
-            grading.append(self.grader.submit(orders[index].problem, finished, step))
-            self.on_progress(len(share), len(mine))
-        for future in grading:
-            future.result()
+    async def _sample(self, episode: Episode, n: int, seed: int) -> list[Turn]:
+        sampling, tokens = self.sampling, self.stops_at - episode.length
+        request = Request(self.prompt_ids + episode.ids, n, seed, tokens, sampling.decoding, sampling.pausable)
+        return await self.engine.generate(request)
 
-        for group, completions in zip(groups, self.ranks.merge(share), strict=True):
-            group.completions = completions
-        self.grader.check_failures(groups)
-        return groups
+    async def _play(self, number: int, turn: Turn) -> Episode:
+        """Takes one episode from its first new turn to its end, or to the end of its window."""
+        episode, env = self.start, self.task.new_env()
+        while True:
+            episode = _with_turn(episode, turn)
+            if turn.finish == "stop":
+                text = self.task.chat.decode(_latest_message(episode), ends_with_stop=True)
+                messages = [*episode.messages, {"role": "assistant", "content": text}]
+                if (observation := await env.step(messages)) is None:
+                    return replace(episode, finish="stop", text=text)
+                if episode.length < self.sampling.max_new_tokens:
+                    episode = _with_turn(episode, Turn(self.task.chat.observation_ids(observation, turn.ids[-1])))
+                    episode = replace(episode, messages=messages + observation)
+            if episode.length == self.sampling.max_new_tokens:
+                text = self.task.chat.decode(_latest_message(episode), ends_with_stop=turn.finish == "stop")
+                return replace(episode, finish="length", text=text)
+            if episode.length == self.stops_at:
+                return episode
+            [turn] = await self._sample(episode, 1, derive_seed(self.assignment.seed, number, len(episode.turns)))
 
-    def _continued(self, begun: Completion | None, new: Completion, limit: int) -> Completion:
-        if begun:
-            new.start, new.ids, new.logprobs = len(begun.ids), begun.ids + new.ids, begun.logprobs + new.logprobs
-        if new.finish == "length" and len(new.ids) < limit:
-            new.finish = "window"
-        else:
-            new.text = self.prompter.decode(new)
-        return new
+
+def _with_turn(episode: Episode, turn: Turn) -> Episode:
+    """Appends a turn, unless it was paused before its first token."""
+    return replace(episode, turns=(*episode.turns, turn)) if turn.ids else episode
+
+
+def _latest_message(episode: Episode) -> TokenIds:
+    """The tokens since the last observation, which windows and pauses may have spread over several turns."""
+    ids: TokenIds = ()
+    for turn in episode.turns:
+        ids = ids + turn.ids if turn.is_sampled else ()
+    return ids

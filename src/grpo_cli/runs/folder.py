@@ -1,6 +1,6 @@
 """The run folder: its layout, its lock and its status."""
 
-import fcntl
+import errno
 import json
 import logging
 import os
@@ -13,9 +13,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import yaml
 
-from grpo_cli.config.keys import Settings, flatten
+from grpo_cli.config.trees import Settings, flatten
 from grpo_cli.errors import Interrupted
 from grpo_cli.errors import UsageError
 from grpo_cli.system.packages import installed_version
@@ -24,8 +25,6 @@ from grpo_cli.system.signals import raise_if_signalled
 from grpo_cli.system import files
 
 log = logging.getLogger(__name__)
-
-Evaluations = dict[int, dict[str, Any]]  # summaries by step
 
 FORMAT = 1
 _OURS = (
@@ -42,7 +41,7 @@ _PACKAGES = ("grpo-cli", "torch", "transformers", "peft", "vllm", "datasets", "m
 
 
 def choose_run_dir(named: str | None, command: str, sweep: bool = False) -> Path:
-    """Under Slurm the default comes from the job, so that a requeued job finds its checkpoints."""
+    """The run's folder. Under Slurm the default comes from the job, so that a requeued job finds its checkpoints."""
     if named:
         return Path(named)
     job = (sweep and os.environ.get("SLURM_ARRAY_JOB_ID")) or os.environ.get("SLURM_JOB_ID")
@@ -57,44 +56,10 @@ def check_format(stored: dict[str, Any], place: Path) -> None:
         raise UsageError(f"{place} has format {found}, and this grpo reads format {FORMAT}. Upgrade grpo.")
 
 
-def sample_rows(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    """A row for each finished response."""
-    return [
-        {
-            "group": group.id,
-            "row": group.problem.row,
-            "prompt": group.problem.prompt,
-            "completion": response.text,
-            "answer": group.problem.answer,
-            "reward": response.reward,
-            "correct": response.score.correct,
-            "status": response.score.status,
-            "finish": response.finish,
-            "rewards": response.score.parts,
-            "overlong_penalty": response.penalty,
-            "advantage": response.advantage,
-            "extracted": response.score.extracted,
-            "strict": response.score.strict,
-            "lenient": response.score.lenient,
-            "logged": response.score.logged,
-            "error": response.score.error,
-            "adapter_version": response.version,
-            "columns": group.problem.columns,
-            "prompt_ids": group.prompt_ids,
-            "completion_ids": response.ids,
-            "logprobs": response.logprobs,
-        }
-        for group in groups
-        for response in group.completions
-        if response.finished
-    ]
-
-
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file, self.metrics_file = path / "config.yaml", path / "metrics.jsonl"
-        self._failure_file = path / ".failure"
 
     @classmethod
     def of_training(cls, path: Path) -> "RunFolder":
@@ -124,6 +89,7 @@ class RunFolder:
         files.write_json(self.path / "run.json", {"format_version": FORMAT} | self.info() | changes)
 
     def check_free_for(self, command: str) -> None:
+        """Refuses a folder that holds another command's results, or a user's files under our names."""
         owner = self.info().get("command")
         if owner not in (None, command):
             raise UsageError(f"{self.path} holds the results of `grpo {owner}`. Choose another run.dir.")
@@ -132,24 +98,25 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel frees the lock when its holder dies, so there is never a stale one."""
+        """Keeps a second writer out. The kernel frees the lock when its holder dies, so there is never a stale one."""
+        lock = filelock.FileLock(self.path / ".lock", blocking=False, fallback_to_soft=False, preserve_lock_file=True)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"Another run is writing to {self.path}. Stop it, or set another run.dir.") from None
         except OSError as error:
-            raise UsageError(f"{self.path} cannot be written: {error.strerror}. Choose another run.dir.") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"Another run is writing to {self.path}. Stop it, or set another run.dir.") from None
-            except OSError:
-                log.warning("The file system of %s has no locks, so a second writer would go unnoticed.", self.path)
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise UsageError(f"{self.path} cannot be written: {error.strerror}. Choose another run.dir.") from None
+            log.warning("The file system of %s has no locks, so a second writer would go unnoticed.", self.path)
+        try:
             yield
+        finally:
+            lock.release()
 
     @contextmanager
     def running(self, command: str, config_yaml: str, **facts: Any) -> Iterator[None]:
-        """Keeps `status` true, however the block ends."""
+        """Writes the config and run.json, and keeps `status` true however the block ends."""
         installed = {name: version for name in _PACKAGES if (version := installed_version(name))}
         self.update_info(command=command, status="running", error=None, packages=installed, **facts)
         files.write_text(self.config_file, config_yaml)
@@ -167,24 +134,9 @@ class RunFolder:
             raise
         self.update_info(status="finished")
 
-    def note_failure(self, message: str) -> None:
-        """Tells the other ranks why this one is ending. The first note stands."""
-        with suppress(OSError):
-            if not self.failure():
-                files.write_text(self._failure_file, message)
-
-    def failure(self) -> str | None:
-        try:
-            return self._failure_file.read_text(encoding="utf-8")
-        except OSError:
-            return None
-
-    def clear_failure(self) -> None:
-        self._failure_file.unlink(missing_ok=True)
-
-    def write_result(self, summary: dict[str, Any], groups: Sequence[Group]) -> None:
-        """Of `rollout` or `eval`."""
-        files.write_rows(self.path / "samples.jsonl", sample_rows(groups))
+    def write_result(self, summary: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        """Writes what `rollout` or `eval` found."""
+        files.write_rows(self.path / "samples.jsonl", samples)
         files.write_json(self.path / "summary.json", summary)
 
     def checkpoint(self, step: int) -> Path:
@@ -198,60 +150,12 @@ class RunFolder:
         return self.path / "eval" / f"step-{step}{suffix}"
 
     def steps_in(self, subfolder: str, suffix: str = "") -> list[int]:
+        """The steps that have a file or folder there, in order."""
         names = (
             re.fullmatch(rf"step-(\d+){re.escape(suffix)}", path.name) for path in self.path.glob(f"{subfolder}/*")
         )
         return sorted(int(name[1]) for name in names if name)
 
     def last_step(self) -> int:
-        """Of the checkpoints. One that has its name is whole."""
+        """The latest checkpoint's step, or 0. A checkpoint that has its name is whole."""
         return max(self.steps_in("checkpoints"), default=0)
-
-    def _evaluation_series(self) -> list[Evaluations]:
-        """Evaluations on the same problems and settings, since no others compare. The latest series is first."""
-        series: dict[str, Evaluations] = {}
-        for step in reversed(self.steps_in("eval", ".json")):
-            result = json.loads(self.eval_file(step).read_text())
-            terms = repr([result[key] for key in ("fingerprint", "samples", "sampling")])
-            series[terms] = {step: result} | series.get(terms, {})
-        return list(series.values())
-
-    def evaluations(self) -> Evaluations:
-        return next(iter(self._evaluation_series()), {})
-
-    def _best_of(self, evaluations: Evaluations) -> int | None:
-        saved = self.steps_in("checkpoints")
-        scores = {
-            step: (result["accuracy"] or 0, result["reward"], step)
-            for step, result in evaluations.items()
-            if step in saved and result["reward"] is not None
-        }
-        return max(scores, key=lambda step: scores[step], default=None)
-
-    def find_checkpoint(self, which: str) -> Path:
-        saved = self.steps_in("checkpoints")
-        if not saved:
-            raise UsageError(f"{self.path} has no checkpoint yet.")
-        step = self._best_of(self.evaluations()) if which == "best" else saved[-1] if which == "last" else which
-        if step is None:
-            raise UsageError(f"{self.path} was never evaluated, so it has no best checkpoint. Use --checkpoint last.")
-        if str(step) not in map(str, saved):
-            raise UsageError(f"{self.path} has no checkpoint {which}. Use last, best or {', '.join(map(str, saved))}.")
-        return self.checkpoint(int(step))
-
-    def roll_back(self, step: int) -> None:
-        """Removes what was written after a checkpoint, since the resumed run writes it again."""
-        files.write_rows(self.metrics_file, [row for row in files.read_rows(self.metrics_file) if row["step"] <= step])
-        for subfolder, suffix in ("samples", ".jsonl"), ("eval", ".json"), ("eval", ".jsonl"):
-            for later in self.steps_in(subfolder, suffix):
-                if later > step or step == 0:
-                    (self.path / subfolder / f"step-{later}{suffix}").unlink()
-        for leftover in [*self.path.glob("checkpoints/.step-*"), *self.path.glob("adapters/grpo-*")]:
-            shutil.rmtree(leftover, ignore_errors=True)
-
-    def prune(self, keep: int) -> None:
-        """Keeps the best of each series too, so that changing the evaluation removes no earlier best."""
-        best = [self._best_of(series) for series in self._evaluation_series()]
-        for step in self.steps_in("checkpoints")[:-keep]:
-            if step not in best:  # renamed first, so that a half-removed one never looks whole
-                shutil.rmtree(self.checkpoint(step).rename(self.checkpoint(step).with_name(f".step-{step}.old")))

@@ -1,50 +1,27 @@
-"""Refuses to continue a run under settings that would make it a different one."""
+"""Refuses to continue a run under settings, data or code that would make it a different one."""
 
-import hashlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from grpo_cli.config.compose import resolved_settings
-from grpo_cli.config.keys import HOUSEKEEPING, Settings
-from grpo_cli.config.schema import Config
+from grpo_cli.config import tasks
+from grpo_cli.config.activity import is_ignored
+from grpo_cli.config.keys import SETTINGS, TASK_KEY, defaults, names_functions, setting_of
+from grpo_cli.config.trees import Settings
 from grpo_cli.errors import UsageError
-from grpo_cli.system.plugins import source_file
-from grpo_cli.rewards.builtin import BUILT_IN
 from grpo_cli.runs.folder import RunFolder
 
-# Length, memory, evaluation, sampler and logger settings; and where the data lies, since its content is compared.
-MAY_CHANGE = (
-    *HOUSEKEEPING,
-    *("eval.", "sampler.", "train.steps", "algo.name", "reward.timeout"),
-    *("data.train", "data.eval", "data.encoding", "data.prompt_column", "data.answer_column", "data.max_prompt_tokens"),
-)
+_NOT_SET = "(not set)"
 
 
-def code_hashes(config: Config) -> list[dict[str, str]]:
-    """Of the files that hold the user's rewards, advantage and objective."""
-    plugins = [value for key, value in resolved_settings(config).items() if key.endswith("._target_")]
-    found = [source_file(target) for target in [*config.reward.fn, *plugins] if target not in BUILT_IN]
-    return [{"file": str(path), "sha256": hashlib.sha256(path.read_bytes()).hexdigest()} for path in found if path]
-
-
-def check_same_run(folder: RunFolder, config: Config, facts: dict[str, Any]) -> None:
-    before, now, info = folder.settings(), resolved_settings(config), folder.info()
+def check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any]) -> None:
+    """Compares the stored run with these settings, and with the facts that run.json would now get."""
+    stored = folder.info()
     differences = [
-        f"{key}: {before[key]} -> {now.get(key)}"
-        for key in before  # a key that the stored run lacks is newer than it, or follows from one that differs
-        if not key.startswith(MAY_CHANGE) and _comparable(before, key) != _comparable(now, key)
+        *_changed_settings(folder.settings(), settings),
+        *_changed_data(stored, facts),
+        *_changed_code(stored, facts),
     ]
-    differences += [
-        f"{key}: (not set) -> {now[key]}"
-        for key in now
-        if key not in before and key.count(".") > 1 and f"{key.rpartition('.')[0]}._target_" in now
-    ]
-    if info["data_fingerprint"] != facts["data_fingerprint"]:
-        differences.append(
-            f"data.train: its problems differ ({info['data_fingerprint']} -> {facts['data_fingerprint']})"
-        )
-    for old, new in zip(info["code"], facts["code"], strict=False):
-        if old["sha256"] != new["sha256"]:
-            differences.append(f"{new['file']}: the file has changed")
     if differences:
         raise UsageError(
             f"{folder.path} holds a run with other settings:\n  " + "\n  ".join(dict.fromkeys(differences)) + "\n"
@@ -52,9 +29,61 @@ def check_same_run(folder: RunFolder, config: Config, facts: dict[str, Any]) -> 
         )
 
 
-def _comparable(settings: Settings, key: str) -> Any:
-    """A user's file may move: its function's name and its content are what count."""
-    value = settings.get(key)
-    if key == "reward.fn" or key.endswith("._target_"):
-        return [str(target).rpartition("/")[2] for target in (value if isinstance(value, list) else [value])]
+def as_of_today(stored: Settings) -> Settings:
+    """A stored run's settings with the keys that were added since, each at the value that gives the old behaviour."""
+    filled = {key: SETTINGS[key].value_in_older_runs for key in defaults() if key != "run.dir"} | stored
+    has_own_part = {key.removesuffix("._target_") for key in stored if key.endswith("._target_")}
+    filled = {key: value for key, value in filled.items() if key not in has_own_part}
+    return {key: value for key, value in filled.items() if key in stored or not is_ignored(key, filled)}
+
+
+def _changed_settings(stored: Settings, settings: Settings) -> Iterator[str]:
+    before, now = _shaping_training(as_of_today(stored)), _shaping_training(settings)
+    for key in before | now:
+        old, new = before.get(key, _NOT_SET), now.get(key, _NOT_SET)
+        of_task = TASK_KEY.fullmatch(key)
+        weight = f"tasks.{of_task['task']}.weight" if of_task else key
+        if key != weight and (weight not in before or weight not in now):
+            continue  # a whole task was added or taken away, which its weight shows
+        if _comparable(key, old) != _comparable(key, new):
+            yield f"{key}: {old} -> {new}"
+
+
+def _shaping_training(settings: Settings) -> Settings:
+    """The settings that may not change. Those of a task that is only evaluated may, as may defaults that no task takes."""
+    own = tasks.own_settings(settings)
+    idle = tuple(f"tasks.{name}." for name, task in own.items() if task["weight"] == 0)
+    if own:
+        idle += ("data.", "reward.")
+    return {
+        key: value
+        for key, value in tasks.expanded(settings).items()
+        if not key.startswith(idle) and not ((setting := setting_of(key)) and setting.may_change)
+    }
+
+
+def _comparable(key: str, value: Any) -> Any:
+    """The value without the folders of a user's files, which may move: a file's name and content are what count."""
+    if names_functions(key):
+        return [str(target).rpartition("/")[2] for target in tasks.as_list(value)]
     return value
+
+
+def _changed_data(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str]:
+    pairs = {"data.train": (stored, facts)} if "tasks" not in facts else {}
+    for name in stored.get("tasks", {}).keys() & facts.get("tasks", {}).keys():
+        pairs[f"tasks.{name}.data.train"] = stored["tasks"][name], facts["tasks"][name]
+    for key, (old, new) in sorted(pairs.items()):
+        if old["data_fingerprint"] != new["data_fingerprint"]:
+            yield f"{key}: its problems differ ({old['data_fingerprint']} -> {new['data_fingerprint']})"
+
+
+def _changed_code(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str]:
+    """The files that the settings name are matched by their order, and those that they import by their names."""
+    for old, new in zip(stored["code"], facts["code"], strict=False):
+        if old["sha256"] != new["sha256"]:
+            yield f"{new['file']}: the file has changed"
+    for new in facts["imported_code"]:
+        namesakes = [old for old in stored.get("imported_code", []) if Path(old["file"]).name == Path(new["file"]).name]
+        if namesakes and new["sha256"] not in [old["sha256"] for old in namesakes]:
+            yield f"{new['file']}: the file has changed"

@@ -9,8 +9,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import NoReturn
+
+from grpo_cli.system.concurrency import in_daemon_thread
 
 EXIT_SECONDS = 10  # for a process that has failed or was stopped
 CLEAN_EXIT_SECONDS = 120  # for one whose work is done
@@ -21,15 +23,7 @@ _reporters: list[Callable[[BaseException], int]] = []
 
 def finishes_within(seconds: float, function: Callable[[], object]) -> bool:
     """Calls a function that may never return, in a thread that is left behind if it does not."""
-    outcome: Future[object] = Future()
-
-    def call() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
+    outcome = in_daemon_thread(function)
     if not wait([outcome], seconds).done:
         return False
     outcome.result()

@@ -1,5 +1,7 @@
-"""Loads a user's function from `file.py:name`, `module:name` or `module.name`."""
+"""Loads a user's function from `file.py:name`, `module:name` or `module.name`, and knows which files that ran."""
 
+import ast
+import hashlib
 import importlib
 import importlib.util
 import sys
@@ -10,11 +12,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from grpo_cli.errors import UsageError, nearest
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import nearest
 from grpo_cli.seeds import derive_seed
+
+_OUR_PACKAGE = Path(__file__).parents[1]
+_loaded_modules: list[ModuleType] = []  # those that hold the user's functions
 
 
 def split_target(target: str) -> tuple[str, str]:
+    """The file or module, and the function's name."""
     location, _, name = target.rpartition(":" if ":" in target else ".")
     if not location or not name.isidentifier() or (name == "py" and ":" not in target):
         raise UsageError(f"{target} names no function. Write it as file.py:name or module:name.")
@@ -26,15 +33,12 @@ def source_file(target: str) -> Path | None:
     location, _ = split_target(target)
     if location.endswith(".py"):
         return Path(location)
-    _see_working_directory()
-    try:
-        spec = importlib.util.find_spec(location)
-    except (ImportError, ValueError):
-        return None
-    return Path(spec.origin) if spec and spec.has_location and spec.origin else None
+    _make_importable(Path.cwd())
+    return _file_of(location)
 
 
 def load_function(target: str) -> Callable[..., Any]:
+    """Imports the target's file or module, once, and returns the function."""
     location, name = split_target(target)
     if location.endswith(".py") and not Path(location).is_file():
         raise UsageError(f"{target}: there is no file {location}.")
@@ -42,6 +46,7 @@ def load_function(target: str) -> Callable[..., Any]:
         module = _import(location)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{location} could not be imported:\n{user_traceback(error)}") from None
+    _loaded_modules.append(module)
     function = getattr(module, name, None)
     if not callable(function):
         functions = [key for key, value in vars(module).items() if callable(value)]
@@ -51,25 +56,93 @@ def load_function(target: str) -> Callable[..., Any]:
 
 def user_traceback(error: BaseException) -> str:
     """The traceback without this package's frames, which would only hide the user's own."""
-    ours = (str(Path(__file__).parents[1]), "<frozen")
+    ours = (str(_OUR_PACKAGE), "<frozen")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
 
 
-def _see_working_directory() -> None:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+def file_hash(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+class ImportedFiles:
+    """Follows which of the user's files this process has imported: their functions' files, and those around them."""
+
+    def __init__(self) -> None:
+        self._seen = set(sys.modules)
+
+    def new_hashes(self) -> dict[str, str]:
+        """The hash of each such file that was imported since the last call. Installed packages do not count."""
+        if len(sys.modules) == len(self._seen):
+            return {}
+        new, self._seen = sorted(set(sys.modules) - self._seen), set(sys.modules)
+        roots = [_import_root(module) for module in _loaded_modules if getattr(module, "__file__", None)]
+        names = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in new)
+        return {
+            str(file): file_hash(file)
+            for file in (Path(name) for name in names if isinstance(name, str))
+            if any(map(file.is_relative_to, roots)) and not _is_installed(file) and file.is_file()
+        }
+
+
+def _is_installed(file: Path) -> bool:
+    in_library = file.is_relative_to(_OUR_PACKAGE) or file.is_relative_to(Path(ast.__file__).parent)
+    return in_library or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+
+
+def _import_root(module: ModuleType) -> Path:
+    """The folder from which the module's top-level package is imported."""
+    file = Path(str(module.__file__))
+    depth = module.__name__.count(".")
+    return file.parents[depth + 1 if file.name == "__init__.py" else depth]
+
+
+def _make_importable(folder: Path) -> None:
+    """Last on the path, so that a user's file called math.py shadows nothing."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _file_of(module: str) -> Path | None:
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return None
+    return Path(spec.origin) if spec and spec.has_location and spec.origin else None
 
 
 @cache
 def _import(location: str) -> ModuleType:
+    """A file is imported under its own name where that is free, so that processes that it spawns can import it too."""
     if not location.endswith(".py"):
-        _see_working_directory()
+        _make_importable(Path.cwd())
         return importlib.import_module(location)
-    # The name is unique, so that a file called math.py shadows nothing. Its neighbours stay importable.
-    spec = importlib.util.spec_from_file_location(f"user_{derive_seed(location)}", location)
+    file = Path(location).resolve()
+    root = _package_root(file)
+    _make_importable(file.parent)
+    _make_importable(root)
+    importlib.invalidate_caches()
+    name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    if "." not in file.stem and _file_of(name) == file:
+        return importlib.import_module(name)
+    if root != file.parent:
+        raise ImportError(f"its package cannot be imported as {name.partition('.')[0]}. Give that folder another name.")
+    spec = importlib.util.spec_from_file_location(f"user_{derive_seed(location)}", file)
     assert spec and spec.loader
-    sys.path.append(str(Path(location).resolve().parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _package_root(file: Path) -> Path:
+    """The folder to import the file from: above its package if it has relative imports, and else its own.
+
+    A file that needs no package does not run its package's __init__.py, which may import a whole trainer.
+    """
+    levels = [node.level for node in ast.walk(ast.parse(file.read_bytes(), file)) if isinstance(node, ast.ImportFrom)]
+    if not any(levels):
+        return file.parent
+    root = file.parents[max(levels)]
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    return root

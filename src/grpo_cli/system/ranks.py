@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from grpo_cli.errors import RunError, UsageError, first_line
+from grpo_cli.errors import RunError, UsageError
+from grpo_cli.messages import first_line
 from grpo_cli.system import exiting, nvidia
 from grpo_cli.system.signals import STOP_SIGNALS
 

@@ -1,11 +1,13 @@
 """Turns SIGTERM, SIGUSR1 and Ctrl-C into one `Interrupted`, raised at once unless a write is under way."""
 
 import ctypes
+import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 
 from grpo_cli.errors import Interrupted
@@ -68,6 +70,26 @@ def is_held() -> bool:
 def ignore_stops() -> None:
     """For a process that is already ending with an error, which a stop must not replace."""
     _state.ignoring = True
+
+
+def leave_stops_to_parent() -> None:
+    """Makes a worker outlast stop signals: a scheduler signals every process, and the trainer decides when it ends.
+
+    What the worker forks gets the usual handlers back, so that `terminate()` and pools work as in plain Python. The
+    signals are blocked across the fork, since one that came before the handlers are back would be lost.
+    """
+    usual = {number: signal.signal(number, lambda *_: None) for number in STOP_SIGNALS}
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+        unblock()
+
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, STOP_SIGNALS)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
 def die_with_parent(by: signal.Signals = signal.SIGTERM) -> None:

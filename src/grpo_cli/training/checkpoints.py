@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from grpo_cli.errors import RunError, UsageError, first_line
+from grpo_cli.errors import RunError, UsageError
+from grpo_cli.messages import first_line
 from grpo_cli.model.adapters import save_tensors, write_adapter
 from grpo_cli.model.memory import to_host
 from grpo_cli.model.policy import Policy, Role
 from grpo_cli.runs.folder import FORMAT, check_format
 from grpo_cli.system import files
-from grpo_cli.training.learner import Learner
+from grpo_cli.training.trainer import Trainer
 
 _FILES: dict[Role, str] = {
     "policy": "adapter_model.safetensors",
@@ -30,9 +31,11 @@ _UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a run has come."""
+
     step: int = 0
-    num_tokens: int = 0
-    collector: dict[str, Any] | None = None
+    num_tokens: int = 0  # sampled
+    collector: dict[str, Any] = field(default_factory=dict)  # the state of the selector and of the batch rule
 
 
 @dataclass(frozen=True)
@@ -44,20 +47,21 @@ class Snapshot:
     optimizer: dict[str, Tensor]
 
 
-def take_snapshot(progress: Progress, learner: Learner) -> Snapshot:
-    policy = learner.policy
+def take_snapshot(progress: Progress, trainer: Trainer) -> Snapshot:
+    """Copies the adapters and the optimisers' moments to the host."""
+    policy = trainer.actor.model.policy
     weights = {role: to_host(policy.weights(role)) for role in _FILES if policy.has(role)}
     moments = {
-        f"{role}/{name}/{key}": value
-        for role, optimizer in learner.optimizers.items()
-        for name, parameter in policy.weights(role).items()
-        for key, value in optimizer.state.get(parameter, {}).items()
+        f"{optimiser.role}/{name}/{key}": value
+        for optimiser in trainer.optimisers
+        for name, parameter in policy.weights(optimiser.role).items()
+        for key, value in optimiser.adamw.state.get(parameter, {}).items()
     }
     return Snapshot(progress, weights, to_host(moments))
 
 
 def save(snapshot: Snapshot, target: Path, policy: Policy) -> None:
-    """The folder gets its name only when all of it is on disk."""
+    """Writes a checkpoint. Its folder gets its name only when all of it is on disk."""
     partial = target.with_name(f".{target.name}.partial")
     try:
         write_adapter(partial, policy, snapshot.weights["policy"])
@@ -78,8 +82,9 @@ def save(snapshot: Snapshot, target: Path, policy: Policy) -> None:
         ) from None
 
 
-def restore(source: Path, learner: Learner) -> Progress:
-    policy = learner.policy
+def restore(source: Path, trainer: Trainer) -> Progress:
+    """Loads a checkpoint into the adapters and the optimisers."""
+    policy = trainer.actor.model.policy
     try:
         progress = json.loads((source / _PROGRESS).read_text())
         check_format(progress, source)
@@ -94,9 +99,10 @@ def restore(source: Path, learner: Learner) -> Progress:
         raise RunError(
             f"{source} is damaged: {first_line(error)}\nMove it away to resume from an earlier one."
         ) from None
-    for role, optimizer in learner.optimizers.items():
+    for optimiser in trainer.optimisers:
+        role = optimiser.role
         own = {place: states[role, name] for place, name in enumerate(policy.weights(role)) if (role, name) in states}
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": own})
+        optimiser.adamw.load_state_dict(optimiser.adamw.state_dict() | {"state": own})
     return Progress(progress["step"], progress["num_tokens"], progress["collector"])
 
 

@@ -1,54 +1,50 @@
-"""The training loop."""
+"""The training loop: sample and score a batch, turn it into updates, take them, and record the step."""
 
 from dataclasses import dataclass
 
-from grpo_cli.config.schema import Config
-from grpo_cli.evaluation.evaluate import evaluate
-from grpo_cli.records import Problem
-from grpo_cli.reporting.metrics import Stopwatch, rollout_metrics, sampled_tokens
-from grpo_cli.rollout.scheduler import Rollouts
+from grpo_cli.evaluation.evaluator import Evaluator
+from grpo_cli.reporting.metrics import Stopwatch, batch_metrics, sampled_tokens
+from grpo_cli.rollout.feed import BatchFeed
 from grpo_cli.system import signals
 from grpo_cli.training.checkpoints import Progress
-from grpo_cli.training.estimate import estimate
-from grpo_cli.training.learner import Learner
 from grpo_cli.training.recorder import Recorder
-
-
-def evaluates_at(step: int, config: Config) -> bool:
-    return config.eval.every > 0 and (step % config.eval.every == 0 or step == config.train.steps)
+from grpo_cli.training.trainer import Trainer
 
 
 @dataclass
 class Loop:
-    config: Config
-    rollouts: Rollouts
-    learner: Learner
+    feed: BatchFeed
+    trainer: Trainer
+    evaluator: Evaluator
     recorder: Recorder | None  # rank 0's alone
-    eval_problems: list[Problem]
+    steps: int
+    eval_every: int
 
     def run(self, progress: Progress, already_evaluated: bool) -> None:
-        config = self.config
-        if evaluates_at(progress.step, config) and not already_evaluated:
+        if self._evaluates_at(progress.step) and not already_evaluated:
             self._evaluate(progress.step)
-        for step in range(progress.step + 1, config.train.steps + 1):
+        for step in range(progress.step + 1, self.steps + 1):
             signals.raise_if_signalled()
             timed = Stopwatch()
             with timed("sample"):
-                rollout = self.rollouts.collect(step)  # publish the adapter, sample, score
+                batch = self.feed.next_batch(step)
             with timed("estimate"):
-                plan = estimate(rollout, step, config, self.learner.passes)
+                updates = self.trainer.prepare(batch, step)
             with timed("update"):
-                metrics = self.learner.learn(plan, step)
+                metrics = self.trainer.update(updates, step)
 
-            progress = Progress(step, progress.num_tokens + sampled_tokens(rollout), self.rollouts.state)
+            progress = Progress(step, progress.num_tokens + sampled_tokens(batch), self.feed.state)
             if self.recorder:
-                metrics = rollout_metrics(rollout) | metrics
-                self.recorder.step(progress, rollout, metrics, timed, evaluates_at(step, config))
-            if evaluates_at(step, config):
+                timed.split("sample", "grade", batch.metrics["time/grade"] or 0.0)
+                metrics = batch_metrics(batch) | metrics
+                self.recorder.step(progress, batch, updates.advantages, metrics, timed, self._evaluates_at(step))
+            if self._evaluates_at(step):
                 self._evaluate(step)
 
+    def _evaluates_at(self, step: int) -> bool:
+        return self.eval_every > 0 and (step % self.eval_every == 0 or step == self.steps)
+
     def _evaluate(self, step: int) -> None:
-        self.rollouts.publish(step)
-        summary, groups = evaluate(self.rollouts.collector.generator, self.eval_problems, self.config)
+        summary, groups = self.evaluator.evaluate(version=step)
         if self.recorder:
             self.recorder.evaluation(step, summary, groups)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_cli.errors import UsageError, first_line
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line
 from grpo_cli.model.forward.packing import Block
 from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
 from grpo_cli.model.policy import Policy
-from grpo_cli.records import Span
+from grpo_cli.records import Sequence
 from grpo_cli.system.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -44,17 +45,17 @@ _PROBE_TEXT = (
 )
 
 
-def probe_spans(tokenizer: Any) -> list[Span]:
+def probe_sequences(tokenizer: Any) -> list[Sequence]:
     """Ragged groups, with two responses of one length, one of a single token and one with earlier context."""
     ids = tokenizer.encode(_PROBE_TEXT)
-    first = [Span(0, ids[:7], response) for response in (ids[7:13], ids[13:19], ids[7:8])]
-    return [*first, Span(1, ids[:1] + ids[17:20], ids[20:29], start=2)]
+    first = [Sequence.of(0, ids[:7], response) for response in (ids[7:13], ids[13:19], ids[7:8])]
+    return [*first, Sequence.of(1, ids[:1] + ids[17:20], ids[20:29], targets=[2, 3, 4, 5, 6, 7, 8])]
 
 
-def measure(policy: Policy, spans: list[Span], strength: float = _PROBE_STRENGTH) -> tuple[Tensor, Tensor]:
+def measure(policy: Policy, sequences: list[Sequence], strength: float = _PROBE_STRENGTH) -> tuple[Tensor, Tensor]:
     """Log-probs, and the gradient of an uneven sum of them, on the policy's present path."""
     with policy.perturbed(strength):
-        logprobs, _ = policy.logprobs(spans)
+        logprobs, _ = policy.logprobs(sequences)
         parameters = list(policy.weights("policy").values())
         (logprobs * torch.linspace(0.5, 1.5, len(logprobs), device=policy.device)).sum().backward()
     gradient = torch.cat([p.grad.flatten() for p in parameters if p.grad is not None])
@@ -66,7 +67,7 @@ def difference(fast: tuple[Tensor, Tensor], plain: tuple[Tensor, Tensor]) -> Dif
     return Difference(float((fast[0] - plain[0]).abs().mean()), float((fast[1] - plain[1]).norm() / plain[1].norm()))
 
 
-def tolerance(policy: Policy, spans: list[Span], plain: tuple[Tensor, Tensor]) -> Difference:
+def tolerance(policy: Policy, sequences: list[Sequence], plain: tuple[Tensor, Tensor]) -> Difference:
     """How far a right fast path may be from `plain`, the measurement on the plain path, which the policy must be on.
 
     In bfloat16 that depends on the model: Qwen's large key biases, for one, magnify every rounding. So the plain pass
@@ -75,7 +76,7 @@ def tolerance(policy: Policy, spans: list[Span], plain: tuple[Tensor, Tensor]) -
     usual = TOLERANCE[policy.dtype]
     if policy.dtype == torch.float32:
         return usual
-    noise = difference(measure(policy, spans, 1.01 * _PROBE_STRENGTH), plain)
+    noise = difference(measure(policy, sequences, 1.01 * _PROBE_STRENGTH), plain)
     bounds = zip(astuple(usual), astuple(noise), astuple(_WIDEST_TOLERANCE), strict=True)
     return Difference(*(min(max(least, _NOISE_FACTOR * own), most) for least, own, most in bounds))
 
@@ -106,19 +107,19 @@ def kernel_error(layout: type[SdpaLayout | VarlenLayout], device: torch.device, 
     return float(torch.stack([(ours - plain).float().norm() / plain.float().norm() for ours, plain in pairs]).max())
 
 
-def choose_path(policy: Policy, tokenizer: Any, misfit: str | None, ranks: Ranks) -> None:
+def choose_path(policy: Policy, tokenizer: Any, why_not_packed: str | None, ranks: Ranks) -> None:
     """Leaves the policy on the fastest path that passes on every rank."""
-    if misfit:
-        log.info("Using the plain path, which is slower: %s.", misfit)
+    if why_not_packed:
+        log.info("Using the plain path, which is slower: %s.", why_not_packed)
     else:
-        spans = probe_spans(tokenizer)
-        plain = measure(policy, spans)
-        allowed = tolerance(policy, spans, plain)
+        sequences = probe_sequences(tokenizer)
+        plain = measure(policy, sequences)
+        allowed = tolerance(policy, sequences, plain)
         on_flash = policy.device.type == "cuda" and policy.dtype == torch.bfloat16
         for layout in (VarlenLayout, SdpaLayout) if on_flash else (SdpaLayout,):
             try:
                 policy.use_layout(layout)
-                found = difference(measure(policy, spans), plain)
+                found = difference(measure(policy, sequences), plain)
                 fault = None if found.within(allowed) else f"it moves {found}, and rounding at most {allowed}"
                 if not (kernel := kernel_error(layout, policy.device, policy.dtype)) <= KERNEL_TOLERANCE:
                     fault = f"its attention is off by {kernel:.2g}"

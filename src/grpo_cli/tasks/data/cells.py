@@ -4,40 +4,42 @@ import itertools
 import re
 from typing import Any
 
+from grpo_cli.columns import structured, value_at
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Messages, Problem
+from grpo_cli.records import Messages
 from grpo_cli.rewards.math.latex import boxes
-from grpo_cli.tasks.data.columns import Columns, structured, value_at
+from grpo_cli.tasks.data.columns import Columns
 from grpo_cli.tasks.data.json_rows import WrittenFloat
 
 _BETWEEN_PARTS = re.compile(r"(?:[\s$,]|and|or|[a-z] ?=){0,16}")  # boxes that are one answer together
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
 
 
-def parse_cells(problem: Problem, columns: Columns, settings: Data) -> None:
-    """Sets the problem's prompt and answer from its columns."""
-    prompt = value_at(problem.columns, columns.prompt)
-    answer = value_at(problem.columns, columns.answer) if columns.answer else None
-    if isinstance(prompt, str) and prompt.startswith("[") and "role" in prompt:
-        prompt = structured(prompt, "[")
-    if isinstance(prompt, list | dict):
-        problem.prompt = _messages(prompt, problem.place)
-        if problem.prompt and problem.prompt[-1]["role"] == "assistant":
+def parse_cells(row: dict[str, Any], columns: Columns, settings: Data, place: str) -> tuple[str | Messages, Any]:
+    """The row's prompt, which is empty if it has none, and its answer."""
+    cell = value_at(row, columns.prompt)
+    answer = value_at(row, columns.answer) if columns.answer else None
+    prompt: str | Messages = ""
+    if isinstance(cell, str) and cell.startswith("[") and "role" in cell:
+        cell = structured(cell, "[")
+    if isinstance(cell, list | dict):
+        prompt = _messages(cell, place)
+        if prompt and prompt[-1]["role"] == "assistant":
             if settings.last_assistant is None:
                 raise UsageError(
-                    f"{problem.place} ends with an assistant turn. Say what it is with data.last_assistant:\n"
+                    f"{place} ends with an assistant turn. Say what it is with data.last_assistant:\n"
                     "prefill (the model continues it), answer (it is the reference answer) or drop."
                 )
             if settings.last_assistant != "prefill":
-                reference = problem.prompt.pop()["content"]
+                reference = prompt.pop()["content"]
                 answer = reference if settings.last_assistant == "answer" else answer
-    elif prompt is not None and str(prompt).strip():
+    elif cell is not None and str(cell).strip():
         # Where the model continues the text itself, its last space matters.
-        problem.prompt = str(prompt).strip() if settings.chat_template else str(prompt)
-        if columns.context and (context := value_at(problem.columns, columns.context)):
-            problem.prompt += f"\n\n{context}"
-    problem.answer = answer if settings.raw_answer else final_gold(answer)
+        prompt = str(cell).strip() if settings.chat_template else str(cell)
+        if columns.context and (context := value_at(row, columns.context)):
+            prompt += f"\n\n{context}"
+    return prompt, answer if settings.raw_answer else final_gold(answer)
 
 
 def _messages(value: Any, place: str) -> Messages:

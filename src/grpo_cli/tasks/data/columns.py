@@ -1,16 +1,12 @@
 """Finds the prompt's and the answer's column, by their usual names or by the user's."""
 
-import ast
-import contextlib
-import json
-import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from grpo_cli.errors import UsageError, nearest
-
-if TYPE_CHECKING:  # the rewards' workers import this module, and the schema is slow to import
-    from grpo_cli.config.schema import Data
+from grpo_cli.columns import Keys, plain_name, structured, value_at
+from grpo_cli.config.schema import Data
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import nearest
 
 PROMPT_NAMES = ("prompt", "question", "problem", "input", "query", "instruction", "messages", "context_messages")
 # In tiers: a later one counts only where no earlier one is found. Beside `answer`, `solution` is a worked one.
@@ -21,8 +17,6 @@ ANSWER_NAMES = (
     ("output", "response"),
 )
 
-Keys = tuple[str, ...]  # a column, and the keys inside it
-
 
 @dataclass(frozen=True)
 class Columns:
@@ -31,33 +25,15 @@ class Columns:
     context: Keys | None = None  # Alpaca's `input`, which follows its `instruction`
 
 
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-def header_names(settings: "Data") -> set[str]:
+def header_names(settings: Data) -> set[str]:
+    """The plain names that show which row of a CSV file is its header."""
     named = [name for name in (settings.prompt_column, settings.answer_column) if name]
     known = [*PROMPT_NAMES, *(name for tier in ANSWER_NAMES for name in tier), *named]
     return {plain_name(part) for name in known for part in (name, name.split(".")[0])}
 
 
-def structured(value: Any, opening: str) -> Any:
-    """A structure that a conversion to CSV left as text: JSON, or Python's own form, as pandas writes it."""
-    if isinstance(value, str) and value.startswith(opening):
-        for parse in (json.loads, ast.literal_eval)[: 1 + value.startswith(("[{'", "{'"))]:
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value)
-    return value
-
-
-def value_at(row: Any, path: Keys) -> Any:
-    for key in path:
-        row = structured(row, "{")
-        row = row.get(key) if isinstance(row, dict) else None
-    return row
-
-
 def _resolve(row: Any, name: str) -> Keys | None:
+    """The keys that a column's name or dotted path stands for in this row, whatever their letter case."""
     row = structured(row, "{")
     if not isinstance(row, dict):
         return None
@@ -70,8 +46,11 @@ def _resolve(row: Any, name: str) -> Keys | None:
     return outer + inner if outer and inner else None
 
 
-def choose_columns(row: dict[str, Any], file: str, settings: "Data", needs_answer: bool, lenient: bool) -> Columns:
-    """`lenient` is for the evaluation source, where the names given for the training source may not apply."""
+def choose_columns(row: dict[str, Any], file: str, settings: Data, needs_answer: bool, lenient: bool) -> Columns:
+    """The columns that hold the prompt and the answer.
+
+    `lenient` is for the evaluation source, where the names given for the training source may not apply.
+    """
     listing = f"Its columns are: {', '.join(row)}."
 
     def find(role: str, named: str | None, tiers: tuple[tuple[str, ...], ...], taken: list[Keys | None]) -> list[Keys]:
@@ -98,7 +77,9 @@ def choose_columns(row: dict[str, Any], file: str, settings: "Data", needs_answe
     if len(answers) > 1 and needs_answer:
         raise ask("answer", answers)
     needs_column = needs_answer and settings.last_assistant != "answer"
-    missing = ["prompt"] * (not prompts) + ["answer"] * (needs_column and not answers)
+    missing = [] if prompts else ["prompt"]
+    if needs_column and not answers:
+        missing.append("answer")
     if missing:
         unused = [name for name in row if (name,) not in prompts + answers][-len(missing) :] + ["NAME"] * 2
         names = [f"'{name}'" if " " in name else name for name in unused]

@@ -14,7 +14,7 @@ from grpo_cli.tasks.data.text import MAX_ROW_CHARACTERS, read_lines, too_large
 log = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
-_LINES_TO_SNIFF = 100
+_LINES_TO_SNIFF, _CHARACTERS_TO_SNIFF = 100, 1000
 
 
 def _records(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
@@ -30,22 +30,26 @@ def _records(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[tup
 
 
 def _find_header(lines: list[str], names: Collection[str]) -> tuple[str, int]:
-    """The delimiter and the header's line: the row with most known names, else the first of the usual width."""
-    candidates = []
-    for delimiter in _DELIMITERS:
-        records = list(_records(lines, delimiter, strict=False))
-        widths = Counter(len(cells) for _, cells in records)
-        for line, cells in records:
-            known = len({plain_name(cell) for cell in cells}.intersection(names))
-            filled = sum(bool(cell.strip()) for cell in cells)
-            usual = widths[len(cells)] * (filled > 1)
-            candidates.append(((known, usual, -line), delimiter, line))
-    _, delimiter, line = max(candidates, key=lambda candidate: candidate[0], default=(None, ",", 1))
-    return delimiter, line
+    """The delimiter and the header's line: the first row with most known names, which a title above it lacks."""
+    known = {
+        (line, delimiter): (len({plain_name(cell) for cell in cells}.intersection(names)), len(cells) > 1)
+        for delimiter in _DELIMITERS
+        for line, cells in _records(lines, delimiter, strict=False)
+    }
+    if not known:
+        return ",", 1
+    most = max(known.values())
+    best = sorted(key for key, score in known.items() if score == most)
+    line = best[0][0]
+    fitting = "".join(delimiter for other, delimiter in best if other == line)
+    try:
+        return csv.Sniffer().sniff(lines[line - 1][:_CHARACTERS_TO_SNIFF], fitting).delimiter, line
+    except csv.Error:  # a single column
+        return min(fitting, key=_DELIMITERS.index), line
 
 
 def csv_rows(path: Path, encoding: str, names: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """`names` are the column names that show which row is the header."""
+    """The rows under the header, numbered by their line. `names` are the column names that show the header."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = read_lines(path, encoding)
     head, skipped = list(itertools.islice(lines, _LINES_TO_SNIFF)), 0

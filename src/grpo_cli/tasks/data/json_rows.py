@@ -1,6 +1,8 @@
 """Rows from JSON Lines and JSON."""
 
+import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,10 +33,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-_decode = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_without_repeats, strict=False).decode
+_decode = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_without_repeats, strict=False).raw_decode
+_SPACE = re.compile(r"\s*")
 
 
 def check_limits(row: Any, place: str) -> None:
+    """Refuses a row that is too large or too deeply nested."""
     level, size = [row], 0
     for _ in range(MAX_NESTING + 1):
         size += sum(len(value) for value in level if isinstance(value, str))
@@ -51,44 +55,50 @@ def _too_deep(place: str) -> UsageError:
     return UsageError(f"{place} is nested more than {MAX_NESTING} levels deep, the limit for a row. Flatten it.")
 
 
-def _parse(text: str, path: Path, first_row: int) -> Any:
-    try:
-        return _decode(text)
-    except json.JSONDecodeError as error:
-        advice = " A backslash must be doubled in JSON." * ("escape" in error.msg)
-        row = first_row + error.lineno - 1
-        raise UsageError(f"{path}, line {row} is not valid JSON: {error.msg} (column {error.colno}).{advice}") from None
-    except ValueError as error:
-        raise UsageError(f"{path}, from line {first_row}, is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise _too_deep(f"{path}, row {first_row}") from None
+def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """The JSON values that follow one another in the text, each with the line on which it starts."""
+    line, counted, start = 1, 0, _skip_space(text, 0)
+    while start < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = _decode(text, start)
+        except json.JSONDecodeError as error:
+            advice = " A backslash must be doubled in JSON." if "escape" in error.msg else ""
+            begun = f", in the value that starts on line {line}" if line not in (1, error.lineno) else ""
+            place = f"{path}, line {error.lineno}"
+            raise UsageError(f"{place} is not valid JSON: {error.msg} (column {error.colno}){begun}.{advice}") from None
+        except ValueError as error:
+            raise UsageError(f"{path}, from line {line}, is not valid JSON: {error}.") from None
+        except RecursionError:
+            raise _too_deep(f"{path}, row {line}") from None
+        may_be_over_limits = (
+            end - start > MAX_ROW_CHARACTERS or text.count("{", start, end) + text.count("[", start, end) > MAX_NESTING
+        )
+        start = _skip_space(text, end)
+        is_whole_file = start == len(text) and counted == _skip_space(text, 0)
+        if may_be_over_limits and not is_whole_file:
+            check_limits(value, f"{path}, row {line}")
+        yield line, value
 
 
-def _is_json_lines(path: Path, encoding: str) -> bool:
-    """By content, since either form is often saved under the other's name. A huge file is taken at its name."""
-    if path.suffix.lower() != ".json" and path.stat().st_size > 256 * MAX_ROW_CHARACTERS:
-        return True
-    lines = (line.strip() for line in read_lines(path, encoding, limit=1 << 40) if not line.isspace())
-    first, second = next(lines, ""), next(lines, "")
-    return first.startswith("{") and second.startswith("{") and not first.endswith("[")
+def _skip_space(text: str, place: int) -> int:
+    return next(_SPACE.finditer(text, place)).end()
 
 
 def json_rows(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
-    if _is_json_lines(path, encoding):
-        for number, line in enumerate(read_lines(path, encoding), 1):
-            if text := line.strip():
-                row = _parse(text, path, number)
-                if text.count("{") + text.count("[") > MAX_NESTING:
-                    check_limits(row, f"{path}, row {number}")
-                yield number, row
-    elif text := "".join(read_lines(path, encoding, limit=1 << 40)).rstrip():
-        for number, row in enumerate(_rows_of(_parse(text, path, 1), path), 1):
-            check_limits(row, f"{path}, row {number}")
-            yield number, row
+    """Several values are rows, numbered by their line. A single one holds the rows, whatever the file's suffix."""
+    values = _values("".join(read_lines(path, encoding, limit=1 << 40)).rstrip(), path)
+    head = list(itertools.islice(values, 2))
+    if len(head) != 1:
+        yield from itertools.chain(head, values)
+        return
+    for number, row in enumerate(_rows_of(head[0][1], path), 1):
+        check_limits(row, f"{path}, row {number}")
+        yield number, row
 
 
 def _rows_of(document: Any, path: Path) -> list[Any]:
-    """A list of rows, a mapping around one, a mapping of equally long columns, or a single row."""
+    """The rows in a document: a list of them, a mapping around one, equally long columns, or a single row."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):  # pandas' "split"

@@ -13,7 +13,7 @@ from typing import Any
 
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Problem
+from grpo_cli.records import Problem, TaskName
 from grpo_cli.tasks.data.cells import parse_cells
 from grpo_cli.tasks.data.columns import Columns, choose_columns, header_names
 from grpo_cli.tasks.data.repeats import Repeat, RepeatFinder
@@ -29,6 +29,8 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d{1,2}")
 
 @dataclass
 class ProblemSet:
+    """A source's problems, and the count of its other rows by the reason for leaving them out."""
+
     source: str
     columns: Columns
     problems: list[Problem] = field(default_factory=list)
@@ -50,8 +52,9 @@ class ProblemSet:
         self.problems = kept
 
     def report(self, advice: dict[str, str]) -> None:
+        """Warns of what was left out, with the advice for each reason, and refuses a source with nothing left."""
         for reason, count in self.left_out.items():
-            rows = ", ".join(map(str, self._examples[reason])) + ", ..." * (count > 10)
+            rows = ", ".join(map(str, self._examples[reason])) + (", ..." if count > 10 else "")
             log.warning("%s: %d left out as %s (row %s). %s", self.source, count, reason, rows, advice.get(reason, ""))
         if not self.problems:
             reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
@@ -71,14 +74,15 @@ def _content(problem: Problem) -> str:
 
 
 def fingerprint(problems: Iterable[Problem]) -> str:
-    """Of the parsed prompts and answers in order, so it does not depend on the file's form."""
+    """A hash of the parsed prompts and answers in order, so that it does not depend on the file's form."""
     digest = hashlib.sha256()
     for problem in problems:
         digest.update(_content(problem).encode())
     return digest.hexdigest()[:16]
 
 
-def load_problems(source: str, split: str, settings: Data, needs_answer: bool) -> ProblemSet:
+def load_problems(source: str, split: str, settings: Data, needs_answer: bool, task: TaskName = None) -> ProblemSet:
+    """Reads a source. Rows without a prompt, and duplicates unless they are to be kept, are left out and counted."""
     repeats = RepeatFinder()
     rows = read_rows(source, split, settings.encoding, header_names(settings), repeats)
     head = list(itertools.islice(rows, 100))
@@ -92,7 +96,7 @@ def load_problems(source: str, split: str, settings: Data, needs_answer: bool) -
         repeats.columns = tuple(path[0] for path in astuple(loaded.columns) if path)
     gc.disable()  # a million new containers would start one full collection after another
     try:
-        _fill(loaded, itertools.chain(head, rows), dict.fromkeys(known), settings)
+        _fill(loaded, itertools.chain(head, rows), dict.fromkeys(known), settings, task)
     finally:
         gc.enable()
     return loaded
@@ -104,7 +108,9 @@ def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
     return row
 
 
-def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, None], settings: Data) -> None:
+def _fill(
+    loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, None], settings: Data, task: TaskName
+) -> None:
     seen, mangled = set(), []
     incomplete: set[int] = set()  # rows without a prompt or an answer, whose repeats need not be duplicates
     for number, row in rows:
@@ -114,8 +120,9 @@ def _fill(loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, 
                 continue
             row = row.read()
         # Merging gives every row every column, and one copy of the column names.
-        problem = Problem("", None, blank | _as_row(row, loaded.source, number), loaded.source, number)
-        parse_cells(problem, loaded.columns, settings)
+        cells = blank | _as_row(row, loaded.source, number)
+        prompt, answer = parse_cells(cells, loaded.columns, settings, f"{loaded.source}, row {number}")
+        problem = Problem(prompt, answer, cells, loaded.source, number, task)
         content = _content(problem)
         if not content.isascii() and _SURROGATE.search(content):
             raise UsageError(f"{problem.place} holds half of a Unicode character (a lone \\ud800-\\udfff). Remove it.")

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from grpo_cli.errors import UsageError, first_line, nearest
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line, nearest
 from grpo_cli.tasks.data.csv_rows import csv_rows
 from grpo_cli.tasks.data.json_rows import check_limits, json_rows
 from grpo_cli.tasks.data.repeats import Repeat, RepeatFinder

@@ -1,8 +1,7 @@
-"""The held-out split, the evaluation subset and the order of training, each fixed by a seed."""
+"""The held-out split and the evaluation subset, each fixed by a seed."""
 
 import hashlib
 import heapq
-import random
 from collections.abc import Callable
 
 from grpo_cli.errors import UsageError
@@ -14,7 +13,7 @@ MAX_HELD_OUT = 1000
 
 
 def _lottery(seed: int) -> Callable[[str], bytes]:
-    """By content, so that adding or reordering rows moves few problems between the sets."""
+    """Gives each prompt a random ticket by its content, so that adding or reordering rows moves few problems."""
     return lambda key: hashlib.blake2b(f"{seed}{key}".encode(), digest_size=8).digest()
 
 
@@ -39,19 +38,3 @@ def subset(problems: list[Problem], limit: int | None, seed: int) -> list[Proble
     draw = _lottery(derive_seed(seed, "subset"))
     chosen = heapq.nsmallest(limit, range(len(problems)), key=lambda index: draw(prompt_key(problems[index])))
     return [problems[index] for index in sorted(chosen)]
-
-
-class Stream:
-    """An endless sequence of problems, reshuffled each epoch. A position in it is all the state there is."""
-
-    def __init__(self, problems: list[Problem], seed: int) -> None:
-        self.problems, self.seed = problems, seed
-        self._epoch = -1
-        self._order: list[int] = []
-
-    def __getitem__(self, position: int) -> Problem:
-        epoch, place = divmod(position, len(self.problems))
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, list(range(len(self.problems)))
-            random.Random(derive_seed(self.seed, "order", epoch)).shuffle(self._order)
-        return self.problems[self._order[place]]

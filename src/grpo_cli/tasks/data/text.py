@@ -1,57 +1,46 @@
 """Opens a text file in the encoding that it was saved in."""
 
-import codecs
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+
+import charset_normalizer
 
 from grpo_cli.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _BINARY = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\x1f\x8b": "compressed", b"\xd0\xcf\x11": "a spreadsheet"}
+_WITHOUT_ZERO_BYTES = ["utf_8", "cp1252"]
+_WITH_ZERO_BYTES = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def detect_encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        head = file.read(4096)
+    """One of the encodings that the docs name. Valid UTF-8 is always read as such, however odd its symbols."""
+    raw = path.read_bytes()
     for mark, kind in _BINARY.items():
-        if head.startswith(mark):
+        if raw.startswith(mark):
             raise UsageError(f"{path} is {kind}. Save or unpack it as CSV, JSON Lines or Parquet.")
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if head.count(0) > len(head) // 8:  # UTF-16 without a mark: Latin letters have a zero byte
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    first_bad, some_utf8 = None, False
-    with path.open("rb") as file:
-        decoder, line = codecs.getincrementaldecoder("utf-8")("surrogateescape"), 1
-        for chunk in iter(lambda: file.read(1 << 20), b""):
-            text = decoder.decode(chunk, final=len(chunk) < 1 << 20)
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                first_bad = first_bad or line + text.count("\n", 0, error.start)
-            some_utf8 = some_utf8 or not text.encode(errors="ignore").isascii()
-            line += text.count("\n")
-    if first_bad is None:
+    is_wide = 0 in raw[:4096]
+    # No threshold on how untidy the text is: maths and code look like a wrong decoding.
+    matches = charset_normalizer.from_bytes(
+        raw,
+        cp_isolation=_WITH_ZERO_BYTES if is_wide else _WITHOUT_ZERO_BYTES,
+        threshold=100,
+        preemptive_behaviour=False,
+    )
+    if is_wide and (best := matches.best()):
+        return best.encoding
+    if any("utf_8" in match.could_be_from_charset for match in matches):
         return "utf-8"
-    if some_utf8:
+    row = raw.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+    if not matches or not raw.decode(errors="ignore").isascii():
         raise UsageError(
-            f"{path}, row {first_bad} is not UTF-8, though other text in the file is.\n"
+            f"{path}, row {row} is not UTF-8, and the file is not all Windows-1252 either.\n"
             "Save the file as UTF-8, or name its encoding, as in data.encoding=gbk."
         )
-    log.warning(
-        "%s is not UTF-8 (row %d), so it is read as Windows-1252. data.encoding names another.", path, first_bad
-    )
+    log.warning("%s is not UTF-8 (row %d), so it is read as Windows-1252. data.encoding names another.", path, row)
     return "cp1252"
 
 

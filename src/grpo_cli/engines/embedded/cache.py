@@ -1,21 +1,38 @@
-"""The key-value cache of the embedded sampler: allocated once, with each prompt's keys held once for its group."""
+"""The key-value cache of the embedded engine, which holds each prompt's keys once for its whole group."""
+
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from grpo_cli.model.forward.packing import Block
 from grpo_cli.model.kernels.attention import SdpaLayout
 
 
-class GroupCache:
-    """Rows in use are always the first ones, so that a decoding step reads them without a copy."""
+class CacheSize(NamedTuple):
+    prompts: int = 0
+    prompt_length: int = 0
+    rows: int = 0
+    response_length: int = 0
 
-    def __init__(self, prompts: int, prompt_length: int, rows: int, response_length: int, device: torch.device) -> None:
-        self.device = device
-        self._shapes = (prompts, prompt_length), (rows, response_length)
+
+class GroupCache:
+    """Keys and values by layer. The rows in use are always the first ones, so that a pass reads them without a copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.size = device, CacheSize()
         # By layer, [keys and values, slots, heads, tokens, head_dim].
         self.prompts: dict[int, Tensor] = {}
         self.responses: dict[int, Tensor] = {}
+
+    def grow_to(self, size: CacheSize) -> None:
+        """Makes room for requests that came later than the first, and keeps what is stored."""
+        self.size = CacheSize(*map(max, self.size, size))
+        for layers, (slots, length) in (self.prompts, self.size[:2]), (self.responses, self.size[2:]):
+            for layer, cache in layers.items():
+                if (cache.shape[1], cache.shape[3]) != (slots, length):
+                    layers[layer] = F.pad(cache, (0, 0, 0, length - cache.shape[3], 0, 0, 0, slots - cache.shape[1]))
 
     def store_prompt(self, layer: int, slot: int, key: Tensor, value: Tensor) -> None:
         if layer not in self.prompts:
@@ -23,7 +40,8 @@ class GroupCache:
             # float32: keys with large biases, as Qwen has, give scores that bfloat16 cannot tell apart.
             heads, width = key.shape[1:]
             self.prompts[layer], self.responses[layer] = (
-                torch.zeros(2, slots, heads, length, width, device=self.device) for slots, length in self._shapes
+                torch.zeros(2, slots, heads, length, width, device=self.device)
+                for slots, length in (self.size[:2], self.size[2:])
             )
         self.prompts[layer][:, slot, :, : len(key)] = torch.stack([key, value]).transpose(1, 2)
 

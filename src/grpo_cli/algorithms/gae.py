@@ -1,0 +1,89 @@
+"""Advantages from a critic: generalised advantage estimation, the critic's targets, and its loss.
+
+Every tensor is [tokens], over the tokens that the policy sampled in one episode. `values[t]` is the critic's estimate
+of the return before token t.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+from annotated_types import Gt, Interval
+
+from grpo_cli.algorithms.advantages import EPSILON, centre
+from grpo_cli.settings import Section
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def generalised_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: float, finished: bool = True) -> Tensor:
+    """GAE (Schulman et al., 2016): the sum of later TD errors, discounted by gamma x lambda.
+
+    Nothing follows a finished episode. After a window's edge, the last value seen stands for the next one.
+    """
+    next_values = values.roll(-1)
+    next_values[-1] = 0.0 if finished else values[-1]
+    errors = rewards + gamma * next_values - values
+    advantages, running = [], 0.0
+    for error in reversed(errors.tolist()):
+        running = error + gamma * lam * running
+        advantages.append(running)
+    return errors.new_tensor(advantages[::-1])
+
+
+def token_rewards(reward: float, values: Tensor, kl_penalties: Tensor | None = None) -> Tensor:
+    """PPO's reward for each token: the episode's reward at its last, less any KL penalty at every one."""
+    rewards = values.new_zeros(len(values))
+    rewards[-1] = reward
+    return rewards if kl_penalties is None else rewards - kl_penalties
+
+
+class Gae(Section):
+    gamma: Annotated[float, Interval(ge=0, le=1)] = 1.0
+    """The discount."""
+    lam: Annotated[float, Interval(ge=0, le=1)] = 0.95
+    """Lambda for the advantages; with `length_alpha`, its floor."""
+    critic_lam: Annotated[float, Interval(ge=0, le=1)] | None = None
+    """Lambda for the critic's targets; null for the advantages' own."""
+    length_alpha: Annotated[float, Gt(0)] | None = None
+    """Makes lambda 1 - 1 / (alpha x length)."""
+
+    def policy_lambda(self, length: int) -> float:
+        """Lambda for an episode of this length.
+
+        Under VAPO (Yue et al., 2025) longer episodes look further ahead, so that the final reward still reaches their
+        first tokens. The formula is negative for short ones, hence the floor.
+        """
+        if self.length_alpha is None:
+            return self.lam
+        return max(self.lam, 1 - 1 / (self.length_alpha * length))
+
+    def advantages(self, rewards: Tensor, values: Tensor, finished: bool) -> Tensor:
+        """The policy's advantage at each token."""
+        return generalised_advantages(rewards, values, self.gamma, self.policy_lambda(len(values)), finished)
+
+    def value_targets(self, rewards: Tensor, values: Tensor, pretraining: bool) -> Tensor:
+        """What the critic should have predicted for a finished episode: the lambda-return.
+
+        Pretraining fits the plain return (VC-PPO; Yuan et al., 2025), since an untrained critic's values are noise.
+        """
+        lam = self.policy_lambda(len(values)) if self.critic_lam is None else self.critic_lam
+        if pretraining:
+            lam = 1.0
+        return generalised_advantages(rewards, values, self.gamma, lam) + values
+
+
+def value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float | None) -> Tensor:
+    """Half the squared error at each token. With a clip, moving further than that from the old value does not pay."""
+    error = (values - targets).square()
+    if clip is not None:
+        bounded = values.clamp(old_values - clip, old_values + clip)
+        error = error.maximum((bounded - targets).square())
+    return error / 2
+
+
+def explained_variance(values: Tensor, targets: Tensor) -> float | None:
+    """The share of the targets' variance that the values account for: 1 is perfect, and 0 is as good as a constant."""
+    variance = centre(targets).square().mean()
+    return float(1 - (targets - values).var(correction=0) / variance) if variance > EPSILON**2 else None

@@ -1,0 +1,33 @@
+"""What DAPO (Yu et al., 2025) does about episodes that come near the length limit, or are cut off by it."""
+
+from typing import Annotated
+
+from annotated_types import Ge, Interval
+
+from grpo_cli.records import Episode
+from grpo_cli.settings import ScaledBy, Section
+
+
+class Overlong(Section):
+    factor: Annotated[float, Ge(0)] = 0.0
+    """The penalty at the length limit."""
+    start: Annotated[float, Interval(ge=0, lt=1), ScaledBy("algo.overlong.factor")] = 0.8
+    """The share of the limit where the penalty starts."""
+    mask: bool = False
+    """Leave cut-off responses out of the loss. They still count in their group's baseline."""
+
+    def penalty(self, length: int, limit: int) -> float:
+        """What is added to the reward: 0 up to a share of the limit, then falling linearly to -factor at the limit."""
+        start = self.start * limit
+        if not self.factor or length <= start:
+            return 0.0
+        return self.factor * (start - length) / (limit - start)
+
+    def is_trainable(self, episode: Episode) -> bool:
+        """Whether an episode enters the loss. One that does not is also left out of the counts that divide the loss.
+
+        A paused episode does enter it: it has no reward yet, but a critic gives it advantages.
+        """
+        if not episode.finished:
+            return True
+        return episode.reward is not None and not (self.mask and episode.finish == "length")

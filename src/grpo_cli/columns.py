@@ -1,0 +1,32 @@
+"""Looks into the columns of a data row, for the readers of data and for the callers of rewards."""
+
+import ast
+import contextlib
+import json
+import re
+from typing import Any
+
+Keys = tuple[str, ...]  # a column, and the keys inside it
+
+
+def plain_name(name: str) -> str:
+    """A column's name in lower case, with underscores between its words."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def structured(value: Any, opening: str) -> Any:
+    """Parses a structure that a conversion to CSV left as text: JSON, or Python's own form, as pandas writes it."""
+    if isinstance(value, str) and value.startswith(opening):
+        parsers = (json.loads, ast.literal_eval) if value.startswith(("[{'", "{'")) else (json.loads,)
+        for parse in parsers:
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
+    return value
+
+
+def value_at(row: Any, path: Keys) -> Any:
+    """The value under a path of keys, or None if the row has none there."""
+    for key in path:
+        row = structured(row, "{")
+        row = row.get(key) if isinstance(row, dict) else None
+    return row

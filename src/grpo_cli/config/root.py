@@ -1,0 +1,60 @@
+"""The whole config. Only `jobs/` reads it, and hands each part the sections or the values that it needs."""
+
+from dataclasses import field
+from typing import Annotated
+
+from grpo_cli.config.schema import Algo, Data, Eval, Logger, Model, Reward, Rollout, Run, Sampler, TaskSettings, Train
+from grpo_cli.records import TaskName
+from grpo_cli.settings import HOUSEKEEPING, MAY_CHANGE, Section
+
+
+class Config(Section):
+    seed: int = 0
+    """Everything random in the run derives from it."""
+    run: Run
+    algo: Algo
+    model: Model
+    data: Data
+    reward: Reward
+    tasks: dict[str, TaskSettings] = field(default_factory=dict)
+    """A mix, as `tasks.NAME.weight`, `.data.*` and `.reward.*`. The top-level keys are each task's defaults."""
+    sampler: Annotated[Sampler, MAY_CHANGE]
+    rollout: Rollout
+    train: Train
+    eval: Annotated[Eval, MAY_CHANGE]
+    logger: Annotated[Logger, HOUSEKEEPING]
+
+    @property
+    def mix(self) -> dict[TaskName, TaskSettings]:
+        """The run's tasks in the order of their names, or the one unnamed task that the top-level keys describe."""
+        if not self.tasks:
+            return {None: TaskSettings(data=self.data, reward=self.reward)}
+        return {name: self.tasks[name] for name in sorted(self.tasks)}
+
+    @property
+    def trained_tasks(self) -> dict[TaskName, TaskSettings]:
+        return {name: task for name, task in self.mix.items() if task.weight > 0}
+
+    @property
+    def updates(self) -> int:
+        """The optimiser updates in a step."""
+        return self.train.updates or min(self.algo.default_updates, self.rollout.prompts)
+
+    @property
+    def has_reference_adapter(self) -> bool:
+        """Whether the KL's reference needs an adapter of its own. Otherwise it is the base with the adapter off."""
+        return bool(self.algo.kl.beta and (self.model.adapter or self.algo.kl.refresh_every))
+
+    @property
+    def eval_temperature(self) -> float:
+        default = 0.0 if self.eval.samples == 1 else self.rollout.temperature
+        return default if self.eval.temperature is None else self.eval.temperature
+
+    @property
+    def eval_max_new_tokens(self) -> int:
+        return self.eval.max_new_tokens or self.rollout.max_new_tokens
+
+    @property
+    def longest_response(self) -> int:
+        """The larger of training's and evaluation's length limits."""
+        return max(self.rollout.max_new_tokens, self.eval_max_new_tokens)

@@ -1,0 +1,93 @@
+"""The part that the engines in the trainer's process share: they advance one decoding pass at a time."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from grpo_cli.engines.protocol import Request, Usage
+from grpo_cli.records import Finish, Turn
+from grpo_cli.system import signals
+from grpo_cli.system.concurrency import EventLoop
+
+
+@dataclass
+class Sample:
+    """One response while it grows."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish: Finish = "paused"
+
+    @property
+    def finished(self) -> bool:
+        return self.finish != "paused"
+
+    def as_turn(self, version: int) -> Turn:
+        return Turn(tuple(self.ids), tuple(self.logprobs), version, self.finish)
+
+
+@dataclass(eq=False)
+class Job:
+    """A request in flight."""
+
+    request: Request
+    samples: list[Sample]
+    result: asyncio.Future[list[Turn]]
+
+
+class SteppedEngine(ABC):
+    """Runs passes while any request is in flight. Between two passes the loop runs, so new requests join at once."""
+
+    def __init__(self) -> None:
+        self.loop, self.version = EventLoop(), 0
+        self.jobs: list[Job] = []
+        self.usage = Usage()
+        self._driver: asyncio.Task[None] | None = None
+
+    @abstractmethod
+    def _add(self, job: Job) -> None:
+        """Queues a request's samples."""
+
+    @abstractmethod
+    def _step(self) -> None:
+        """Runs one pass, and extends the jobs' samples."""
+
+    @abstractmethod
+    def _drop(self, jobs: list[Job]) -> None:
+        """Forgets these jobs' unfinished samples."""
+
+    async def generate(self, request: Request) -> list[Turn]:
+        job = Job(request, [Sample() for _ in range(request.n)], asyncio.get_running_loop().create_future())
+        self._add(job)
+        self.jobs.append(job)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        return await job.result
+
+    def pause(self) -> None:
+        paused = [job for job in self.jobs if job.request.pausable]
+        self._drop(paused)
+        self._hand_over(paused)
+
+    def take_usage(self) -> Usage | None:
+        usage, self.usage = self.usage, Usage()
+        return usage
+
+    async def _drive(self) -> None:
+        try:
+            while self.jobs:
+                signals.raise_if_signalled()
+                self._step()
+                self._hand_over([job for job in self.jobs if all(sample.finished for sample in job.samples)])
+                await asyncio.sleep(0)
+        except Exception as error:
+            for job in self.jobs:
+                if not job.result.cancelled():
+                    job.result.set_exception(error)
+            self.jobs = []
+
+    def _hand_over(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self.jobs.remove(job)
+            if not job.result.cancelled():
+                job.result.set_result([sample.as_turn(self.version) for sample in job.samples])

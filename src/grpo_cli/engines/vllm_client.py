@@ -1,0 +1,101 @@
+"""Speaks HTTP to one `vllm serve`."""
+
+import asyncio
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from grpo_cli.config.schema import Server
+from grpo_cli.engines.stepped import Sample
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import shorten
+
+_KEEP_ALIVE_SECONDS = 2  # below the server's 5, so that no request is sent as the server closes its connection
+
+
+class TransientError(Exception):
+    """The request is worth another try."""
+
+
+class AdapterRefused(TransientError):
+    """The server answers, but does not load the adapter."""
+
+
+class ServerClient:
+    def __init__(self, url: str, settings: Server) -> None:
+        self.url, self.key_variable = url.rstrip("/").removesuffix("/v1"), settings.api_key_env
+        if not self.url.startswith(("http://", "https://")):
+            raise UsageError(f"sampler.server.urls={url} is no address. Write it as http://HOST:PORT.")
+        key = os.environ.get(settings.api_key_env)
+        options: dict[str, Any] = {
+            "base_url": f"{self.url}/v1",
+            "headers": {"Authorization": f"Bearer {key}"} if key else {},
+            "follow_redirects": True,
+            "limits": httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS),
+        }
+        self._http = httpx.AsyncClient(
+            **options, timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, 10))
+        )
+        self._blocking_http = httpx.Client(**options, timeout=2)
+        self._in_flight = asyncio.Semaphore(settings.concurrency)
+
+    async def complete(self, body: dict[str, Any], adapter: Path, samples: list[Sample]) -> None:
+        """Fills the samples with their tokens as they arrive. A server that lacks the adapter is told to load it."""
+        body = body | {"model": adapter.name, "return_token_ids": True}
+        async with self._in_flight:
+            if await self._try_completion(body, samples):
+                return
+            loading = await self._http.post(
+                "load_lora_adapter", json={"lora_name": adapter.name, "lora_path": str(adapter)}
+            )
+            # It is refused as a duplicate if another request was first, so only the next reply tells.
+            if not await self._try_completion(body, samples):
+                kind = TransientError if loading.status_code in (429, 502, 503, 504) else AdapterRefused
+                raise kind(f"could not load the adapter: {shorten(loading.text, 400)}")
+
+    def unload(self, adapter: Path) -> None:
+        with contextlib.suppress(httpx.RequestError):  # a server that is down holds nothing
+            self._blocking_http.post("unload_lora_adapter", json={"lora_name": adapter.name})
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def _try_completion(self, body: dict[str, Any], samples: list[Sample]) -> bool:
+        """Whether the server knew the adapter."""
+        async with self._http.stream("POST", "completions", json=body) as reply:
+            if reply.is_success and body["stream"]:
+                async for line in reply.aiter_lines():
+                    if line.startswith("data: {"):
+                        _add_choices(json.loads(line.removeprefix("data: ")), samples)
+            else:
+                await reply.aread()
+                if reply.status_code == 404:
+                    return False
+                self._check_status(reply)
+                _add_choices(reply.json(), samples)
+        if not all(sample.finished for sample in samples):
+            raise TransientError("it aborted a response")
+        return True
+
+    def _check_status(self, reply: httpx.Response) -> None:
+        if reply.status_code in (401, 403):
+            raise UsageError(f"The vLLM server {self.url} refused the API key. Put it in ${self.key_variable}.")
+        if reply.is_server_error or reply.status_code in (408, 429):
+            raise TransientError(f"{reply.status_code} {shorten(reply.text, 400)}")
+        if not reply.is_success:
+            raise UsageError(f"The vLLM server {self.url} refused a request: {shorten(reply.text, 400)}")
+
+
+def _add_choices(reply: dict[str, Any], samples: list[Sample]) -> None:
+    """Appends the tokens of a whole reply, or of one event of a stream."""
+    for choice in reply.get("choices", ()):
+        sample = samples[choice["index"]]
+        if choice["token_ids"]:
+            sample.ids += choice["token_ids"]
+            sample.logprobs += choice["logprobs"]["token_logprobs"]
+        if choice["finish_reason"] in ("stop", "length"):
+            sample.finish = choice["finish_reason"]

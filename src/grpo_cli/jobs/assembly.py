@@ -1,0 +1,127 @@
+"""Builds the parts of a run from its config: the policy, the engine, the batch rule, the trainer and the evaluator."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from grpo_cli.algorithms.advantages import GroupAdvantage
+from grpo_cli.algorithms.objectives import Objective
+from grpo_cli.algorithms.policy_loss import PolicyLoss
+from grpo_cli.algorithms.users_parts import UsersAdvantage, UsersFunction, UsersObjective
+from grpo_cli.config.root import Config
+from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, Algo, Plugin
+from grpo_cli.engines.embedded.engine import EmbeddedEngine
+from grpo_cli.engines.memory_plan import MemoryPlan
+from grpo_cli.engines.protocol import Decoding, Engine
+from grpo_cli.engines.vllm_local import VllmEngine
+from grpo_cli.evaluation.evaluator import Evaluator
+from grpo_cli.jobs.memory import engine_for
+from grpo_cli.jobs.rewards import judged_tasks
+from grpo_cli.model.facts import ModelFacts
+from grpo_cli.model.loading import PolicyOptions, load_policy
+from grpo_cli.model.policy import Policy, Role
+from grpo_cli.rollout.rounds import Dynamic, Plain, Refill, TokenBudget
+from grpo_cli.rollout.rules import BatchRule, Prompts
+from grpo_cli.rollout.scheduler import Scheduler
+from grpo_cli.rollout.turn_loop import Sampling
+from grpo_cli.rollout.windowed import Windowed
+from grpo_cli.settings import build_part
+from grpo_cli.system.ranks import Ranks
+from grpo_cli.tasks.selection import Selector
+from grpo_cli.training.actor import Actor
+from grpo_cli.training.critic import Critic
+from grpo_cli.training.micro_batches import MicroBatcher
+from grpo_cli.training.optimiser import Optimiser
+from grpo_cli.training.trainer import Trainer
+
+
+def build_policy(config: Config, facts: ModelFacts, ranks: Ranks, training: bool = True) -> Policy:
+    """Loads the base with the adapters that the algorithm needs. Sampling alone needs only the policy's."""
+    if not training:
+        return load_policy(config.model, facts, PolicyOptions(config.seed, config.rollout.temperature), ranks)
+    roles: list[Role] = ["policy"]
+    if config.has_reference_adapter:
+        roles.append("reference")
+    if config.algo.has_critic:
+        roles.append("critic")
+    train = config.train
+    options = PolicyOptions(
+        config.seed, config.rollout.temperature, tuple(roles), train.activation_checkpointing, train.fsdp
+    )
+    return load_policy(config.model, facts, options, ranks)
+
+
+def build_engine(
+    config: Config, facts: ModelFacts, plan: MemoryPlan, policy: Policy, ranks: Ranks, run: Path
+) -> Engine:
+    match engine_for(config, plan.card):
+        case "vllm":
+            return VllmEngine(config.sampler.vllm, facts, plan, policy, ranks)
+        case "vllm_server":
+            from grpo_cli.engines.vllm_server import ServerEngine  # the only one that needs an HTTP client
+
+            return ServerEngine(config.sampler.server, facts, config.model.lora.rank, policy, ranks, run)
+        case _:
+            return EmbeddedEngine(policy, facts.stop_ids, plan.rows)
+
+
+def training_sampling(config: Config) -> Sampling:
+    return Sampling(Decoding(config.rollout.temperature), config.rollout.max_new_tokens, config.algo.overlong)
+
+
+def build_prompts(config: Config, selector: Selector) -> Prompts:
+    return Prompts(selector, config.seed, config.rollout.prompts, config.rollout.group_size)
+
+
+def build_rule(config: Config, selector: Selector, saved: dict[str, Any], saved_step: int = 0) -> BatchRule:
+    """The rule that `algo.collector` names, in the state that a checkpoint has saved."""
+    algo, prompts = config.algo, build_prompts(config, selector)
+    match algo.collector:
+        case "plain":
+            return Plain(prompts)
+        case "dynamic":
+            return Dynamic(prompts, algo.rounds, saved)
+        case "refill":
+            return Refill(prompts, algo.rounds)
+        case "budget":
+            return TokenBudget(prompts, algo.budget, algo.rounds.max, config.updates, algo.overlong, saved)
+        case "windowed":
+            return Windowed(prompts, algo.window or math.ceil(config.rollout.max_new_tokens / 3), saved, saved_step)
+
+
+def build_objective(algo: Algo) -> Objective:
+    if isinstance(algo.objective, Plugin):
+        return UsersObjective(function=_users_function(algo.objective))
+    return build_part(OBJECTIVES[algo.objective], algo)
+
+
+def build_group_advantage(algo: Algo) -> GroupAdvantage | None:
+    """None where a critic gives the advantages."""
+    if isinstance(algo.advantage, Plugin):
+        return UsersAdvantage(function=_users_function(algo.advantage))
+    return None if algo.has_critic else build_part(GROUP_ADVANTAGES[algo.advantage], algo)
+
+
+def _users_function(plugin: Plugin) -> UsersFunction:
+    return UsersFunction(plugin.target, plugin.model_extra or {})
+
+
+def build_trainer(config: Config, model: MicroBatcher) -> Trainer:
+    algo, train = config.algo, config.train
+
+    def optimiser(role: Role, rate: float, max_norm: float) -> Optimiser:
+        return Optimiser(model.policy, role, model.ranks, train, rate, max_norm)
+
+    loss = PolicyLoss(build_objective(algo), algo.kl, algo.mismatch, algo.entropy)
+    actor = Actor(model, loss, optimiser("policy", train.lr, train.max_grad_norm), algo.pretrain_steps)
+    baseline: GroupAdvantage | Critic | None = build_group_advantage(algo)
+    if baseline is None:
+        critics = optimiser("critic", algo.critic.lr or train.lr, algo.critic.max_grad_norm)
+        baseline = Critic(model, algo.gae, critics, algo.critic.clip, algo.pretrain_steps)
+    return Trainer(algo, actor, baseline, config.updates, config.rollout.max_new_tokens, config.seed)
+
+
+def build_evaluator(config: Config, scheduler: Scheduler) -> Evaluator:
+    decoding = Decoding(config.eval_temperature, config.eval.top_p, config.eval.top_k)
+    sampling = Sampling(decoding, config.eval_max_new_tokens)
+    return Evaluator(scheduler, sampling, config.eval.samples, config.seed, judged_tasks(config))

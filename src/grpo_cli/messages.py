@@ -1,0 +1,28 @@
+"""Helpers that put users' text and libraries' errors into messages."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the choice most like `word`."""
+    match = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.0)
+    return f"Did you mean {match[0]}?" if match else ""
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelt out, so that data cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    """The text without its middle, if it is over the limit."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of an error's message, or its type's name if it has none."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

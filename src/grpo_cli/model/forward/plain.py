@@ -1,0 +1,56 @@
+"""The model's own forward pass, which is right for any causal model, and which the packed pass is checked against."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_cli.model.memory import to_device
+from grpo_cli.model.network import Network
+from grpo_cli.records import Sequence
+
+
+@dataclass(frozen=True)
+class PlainForward:
+    """Each result has a row for every target of the sequences, end to end. `tokens` is those targets' ids."""
+
+    network: Network
+    temperature: float
+    may_pad: bool  # whether several sequences may run in one pass
+
+    def states(self, sequences: list[Sequence]) -> Tensor:
+        """The hidden state that predicts each target."""
+        return self._run(self.network.decoder, sequences)
+
+    def logprobs(self, sequences: list[Sequence], tokens: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
+        log_p = self._log_distributions(sequences)
+        with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
+            entropy = -(log_p.exp() * log_p).sum(-1)
+        return log_p.gather(1, tokens[:, None])[:, 0], entropy
+
+    def fixed_logprobs(self, sequences: list[Sequence], tokens: Tensor) -> Tensor:
+        return self._log_distributions(sequences).gather(1, tokens[:, None])[:, 0]
+
+    def _log_distributions(self, sequences: list[Sequence]) -> Tensor:
+        return (self._run(self.network.model, sequences).float() / self.temperature).log_softmax(-1)
+
+    def _run(self, module: Any, sequences: list[Sequence]) -> Tensor:
+        """The module's output at the places that predict the targets.
+
+        Rows are padded on the right, which no earlier token of a causal model can see, so there is no mask.
+        """
+        if len(sequences) > 1 and not self.may_pad:
+            return torch.cat([self._run(module, [sequence]) for sequence in sequences])
+        device = self.network.device
+        rows = [[*sequence.prompt_ids, *sequence.ids[:-1]] for sequence in sequences]
+        width = max(map(len, rows))
+        ids = to_device([token for row in rows for token in row + [0] * (width - len(row))], device)
+        # Counted from the end, since the model may leave out the logits of earlier places.
+        places = [[len(each.prompt_ids) - 1 + target - width for target in each.targets] for each in sequences]
+        options = {"logits_to_keep": -min(own[0] for own in places)} if module is self.network.model else {}
+        with self.network.autocast():
+            outputs = module(input_ids=ids.view(len(rows), width), use_cache=False, **options)[0]
+        kept = outputs.shape[1]
+        chosen = [(row + 1) * kept + place for row, own in enumerate(places) for place in own]
+        return outputs.flatten(0, 1).index_select(0, to_device(chosen, device))

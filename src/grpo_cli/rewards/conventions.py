@@ -1,0 +1,163 @@
+"""Calls a user's reward in the convention that it was written for: TRL's, verl's, or verl's for batches.
+
+This runs in the worker.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, Literal
+
+from grpo_cli.columns import plain_name, structured, value_at
+from grpo_cli.errors import UsageError
+from grpo_cli.records import Problem
+from grpo_cli.rewards.calls import Call, Response, Traits, UsersReward, Verdict
+from grpo_cli.rewards.results import verdict_of, verdicts_of
+from grpo_cli.system.plugins import load_function
+
+Convention = Literal["trl", "verl", "verl_batch"]
+Logged = dict[str, list[Any]]  # what a reward logs through TRL's callbacks: by name, a value for each response
+
+_ANSWER_KEYWORDS = ("answer", "solution", "ground_truth")
+_RESPONSE_KEYWORDS = ("completions", "completion_ids", "prompts", "solution_str", "solution_strs")
+_VERL_ANSWER = ("reward_model", "ground_truth")
+
+
+class Signature:
+    """The keywords that a function takes."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        self.named = [each.name for each in named]
+        self.required = [each.name for each in named if each.default is each.empty]
+        self.takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+class LoadedFunction:
+    """A user's reward, ready to call."""
+
+    def __init__(self, reward: UsersReward) -> None:
+        self.form, self.arguments = reward.completions, reward.arguments
+        self.function = load_function(reward.target)
+        self.signature = Signature(self.function)
+        self._check_arguments(reward.target)
+        if self._is_factory():
+            self.function, self.arguments = self.function(**self.arguments), {}
+            if not callable(self.function):
+                raise UsageError(f"{reward.target} takes no responses, and returns no function that does.")
+            self.signature = Signature(self.function)
+        self.convention = _convention(reward.target, self.signature.named)
+        self.traits = Traits(
+            needs_answer=any(keyword in self.signature.named for keyword in (*_ANSWER_KEYWORDS, "ground_truths")),
+            is_async=any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))),
+            takes_one_response=self.convention == "verl",
+            may_compare=self.convention != "verl",
+        )
+
+    def _check_arguments(self, target: str) -> None:
+        for name in self.arguments:
+            if name in _RESPONSE_KEYWORDS:
+                raise UsageError(f"reward.args cannot set {name}, which is how {target} is given the responses.")
+            if name not in self.signature.named and not self.signature.takes_any:
+                raise UsageError(f"{target} has no parameter {name} (reward.args): {', '.join(self.signature.named)}.")
+
+    def _is_factory(self) -> bool:
+        """A class, or a function that has no way to receive a response and whose arguments are all given."""
+        signature = self.signature
+        reads_rows = signature.takes_any or set(signature.named) & {*_RESPONSE_KEYWORDS, *_ANSWER_KEYWORDS}
+        return (inspect.isclass(self.function) or not reads_rows) and set(signature.required) <= set(self.arguments)
+
+    def start(self, call: Call, logged: Logged) -> Any:
+        """Calls the function. An async one has not run yet when this returns."""
+        if self.convention == "trl":
+            keywords = self._trl_keywords(call, logged)
+        else:
+            each = [self._verl_keywords(response) for response in call.responses]
+            keywords = each[0] if self.convention == "verl" else {f"{k}s": [one[k] for one in each] for k in each[0]}
+        keywords |= self.arguments
+        if missing := [name for name in self.signature.required if name not in keywords]:
+            raise UsageError(
+                f"it asks for {', '.join(missing)}, and can be given: {', '.join(keywords)}.\n"
+                "Write reward(completions, answer, **kwargs) as for TRL, or "
+                "compute_score(data_source, solution_str, ground_truth, extra_info) as for verl.\n"
+                f"Give a constant, or a factory's argument, as reward.args.LABEL.{missing[0]}=VALUE."
+            )
+        if not self.signature.takes_any:
+            keywords = {name: value for name, value in keywords.items() if name in self.signature.named}
+        return self.function(**keywords)
+
+    def verdicts(self, call: Call, result: Any, logged: Logged) -> list[Verdict]:
+        """Reads what the function returned and logged."""
+        if callable(result):
+            raise UsageError("it returned a function. A factory must name its parameters, and take no **kwargs.")
+        if self.convention == "verl":
+            return [verdict_of(result)]
+        return verdicts_of(result, len(call.responses), logged)
+
+    def advice(self, call: Call, error: BaseException) -> str:
+        """What to try if the error looks as if the function expects the response in another form."""
+        if not isinstance(error, TypeError | AttributeError):
+            return ""
+        if self._gives_chat(call.responses[0].problem):
+            is_about_form = "list" in str(error)
+            return "\nIf it expects each response as text, set reward.completions=text." if is_about_form else ""
+        is_about_form = "string indices" in str(error) or "'str' object has no attribute 'get'" in str(error)
+        return "\nIf it expects each response as messages, set reward.completions=chat." if is_about_form else ""
+
+    def _gives_chat(self, problem: Problem) -> bool:
+        if self.form == "auto":
+            return self.convention == "trl" and not isinstance(problem.prompt, str)
+        return self.form == "chat"
+
+    def _completion(self, response: Response) -> Any:
+        if self._gives_chat(response.problem):
+            return [{"role": "assistant", "content": response.text}]
+        return response.rendered_prompt + response.text if self.form == "with_prompt" else response.text
+
+    def _prompt(self, problem: Problem) -> Any:
+        if self.form == "chat" and isinstance(problem.prompt, str):
+            return [{"role": "user", "content": problem.prompt}]
+        return problem.prompt
+
+    def _trl_keywords(self, call: Call, logged: Logged) -> dict[str, Any]:
+        responses = call.responses
+        rows = [_cells(response.problem) for response in responses]
+        names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
+        return {name: [row.get(name) for row in rows] for name in names} | {
+            "prompts": [self._prompt(response.problem) for response in responses],
+            "completions": [self._completion(response) for response in responses],
+            "completion_ids": [list(response.ids) for response in responses],
+            "trainer_state": SimpleNamespace(global_step=max(call.step - 1, 0), max_steps=call.last_step, epoch=None),
+            "log_extra": lambda column, values: logged.update({column: list(values)}),
+            "log_metric": lambda name, value: logged.update({name: [value] * len(responses)}),
+        }
+
+    def _verl_keywords(self, response: Response) -> dict[str, Any]:
+        problem = response.problem
+        return {
+            "data_source": problem.source,
+            "solution_str": self._completion(response),
+            "ground_truth": problem.answer if (own := value_at(problem.columns, _VERL_ANSWER)) is None else own,
+            "extra_info": structured(problem.columns.get("extra_info"), "{") or problem.columns,
+        }
+
+    def note_async(self) -> None:
+        """Records that the function gave something to await, which a decorator had hidden."""
+        self.traits = replace(self.traits, is_async=True)
+
+
+def _convention(target: str, parameters: list[str]) -> Convention:
+    if "solution_strs" in parameters:
+        return "verl_batch"
+    is_named_so = target.endswith("compute_score") and "completions" not in parameters  # a decorator may hide them
+    return "verl" if "solution_str" in parameters or is_named_so else "trl"
+
+
+def _cells(problem: Problem) -> dict[str, Any]:
+    """A row's columns under their own and their plain names, and its answer under each of the usual names."""
+    cells = {plain_name(name): value for name, value in problem.columns.items()} | problem.columns
+    if problem.answer is None:
+        return cells
+    return dict.fromkeys(_ANSWER_KEYWORDS, problem.answer) | cells | {"answer": problem.answer}

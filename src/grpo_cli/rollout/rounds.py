@@ -1,0 +1,198 @@
+"""The batch rules that sample whole groups, in rounds: one round, or more until the batch has enough to learn from."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from grpo_cli.algorithms.overlong import Overlong
+from grpo_cli.config.schema import Budget, Rounds
+from grpo_cli.records import Batch, Group
+from grpo_cli.rollout.outcomes import doubt_about_correctness, outcome_shares
+from grpo_cli.rollout.rules import Prompts, Started
+from grpo_cli.rollout.turn_loop import Assignment
+
+log = logging.getLogger(__name__)
+
+MAX_ROUND = 4  # times rollout.prompts
+
+
+class InRounds(ABC):
+    """Each round's size follows from the results of the rounds before it.
+
+    Rounds need not wait for each other. Taking the groups that still run to end as well as they can gives the least
+    size that the next round can have, and that much of it starts at once.
+    """
+
+    asks_once = False
+
+    def __init__(self, prompts: Prompts) -> None:
+        self.prompts = prompts
+
+    @abstractmethod
+    def next_round(self, rounds: list[Started]) -> int:
+        """The number of groups in the round after these, or 0 for none. A running group counts as the best there is."""
+
+    @abstractmethod
+    def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
+        """Chooses the groups to train on."""
+
+    def wanted(self, step: int, started: Started) -> list[Assignment]:
+        rounds: list[Started] = []
+        needed = 0
+        while size := self.next_round(rounds):
+            needed += size
+            if any(group is None for one in rounds for group in one):
+                break  # this size is only the least, so nothing is known of the round after it
+            known = started[needed - size : needed]
+            rounds.append([*known, *[None] * (size - len(known))])
+        return [self.prompts.assignment(step, self.prompts.selector.next()) for _ in range(needed - len(started))]
+
+    def take(self, step: int, groups: Sequence[Group]) -> Batch:
+        rounds: list[Sequence[Group]] = []
+        while size := self.next_round([*rounds]):
+            start = sum(map(len, rounds))
+            rounds.append(groups[start : start + size])
+        return self.batch_of(step, rounds)
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+
+class Plain(InRounds):
+    """One round, all of which is trained on."""
+
+    asks_once = True
+
+    def next_round(self, rounds: list[Started]) -> int:
+        return 0 if rounds else self.prompts.per_step
+
+    def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
+        return Batch(_joined(rounds), _joined(rounds))
+
+
+class Dynamic(InRounds):
+    """DAPO's dynamic sampling (Yu et al., 2025): keeps only groups with both right and wrong episodes."""
+
+    def __init__(self, prompts: Prompts, settings: Rounds, saved: dict[str, Any]) -> None:
+        super().__init__(prompts)
+        self.settings = settings
+        self.useful_share: float | None = saved.get("useful_share")
+
+    def next_round(self, rounds: list[Started]) -> int:
+        """Enough to expect the missing groups, and one standard deviation more."""
+        missing, share = self.prompts.per_step - sum(map(_count_mixed, rounds)), self._share_after(rounds)
+        if missing <= 0 or len(rounds) == self.settings.max:
+            return 0
+        if not self.settings.adaptive or share is None:
+            return self.prompts.per_step
+        enough = (missing + math.sqrt(missing * (1 - share))) / max(share, 1e-3)
+        return min(math.ceil(enough), MAX_ROUND * self.prompts.per_step)
+
+    def _share_after(self, rounds: Sequence[Started]) -> float | None:
+        """A moving estimate of the share of mixed groups. A small round says little, so it moves it little."""
+        estimate = self.useful_share
+        for groups in rounds:
+            share, trust = _count_mixed(groups) / len(groups), len(groups) / (len(groups) + 2 * self.prompts.per_step)
+            estimate = share if estimate is None else estimate + trust * (share - estimate)
+        return estimate
+
+    def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
+        self.useful_share, sampled = self._share_after(rounds), _joined(rounds)
+        kept = tuple(group for group in sampled if group.outcome == "mixed")[: self.prompts.per_step]
+        batch = Batch(sampled, kept, len(rounds))
+        if len(kept) < self.prompts.per_step:
+            _explain_shortfall(step, f"{len(kept)} of {self.prompts.per_step} groups are mixed", batch)
+        return batch
+
+    def state(self) -> dict[str, Any]:
+        return {"useful_share": self.useful_share}
+
+
+class Refill(InRounds):
+    """GPG's rule (Chu et al., 2025): while too few groups are useful, useful new ones replace tied ones."""
+
+    def __init__(self, prompts: Prompts, settings: Rounds) -> None:
+        super().__init__(prompts)
+        self.settings = settings
+
+    def next_round(self, rounds: list[Started]) -> int:
+        is_done = bool(rounds) and (self._has_enough(rounds) or len(rounds) == self.settings.max)
+        return 0 if is_done else self.prompts.per_step
+
+    def _has_enough(self, rounds: Sequence[Started]) -> bool:
+        useful = sum(group is None or not group.tied for groups in rounds for group in groups)
+        return useful >= self.settings.min_useful * self.prompts.per_step
+
+    def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
+        replacements = (group for group in _joined(rounds[1:]) if not group.tied)
+        kept = tuple(next(replacements, group) if group.tied else group for group in rounds[0])
+        batch = Batch(_joined(rounds), kept, len(rounds))
+        if not self._has_enough(rounds):
+            _explain_shortfall(step, "fewer groups are useful than algo.rounds.min_useful asks", batch)
+        return batch
+
+
+class TokenBudget(InRounds):
+    """C3PO's rule (Ling Team, 2025): samples until there are enough tokens to fill every update's budget."""
+
+    def __init__(
+        self,
+        prompts: Prompts,
+        settings: Budget,
+        max_rounds: int,
+        updates: int,
+        overlong: Overlong,
+        saved: dict[str, Any],
+    ) -> None:
+        super().__init__(prompts)
+        self.share, self.max_rounds, self.updates, self.overlong = settings.share, max_rounds, updates, overlong
+        self.budget: int | None = saved.get("token_budget") or settings.tokens
+
+    def next_round(self, rounds: list[Started]) -> int:
+        if rounds and (len(rounds) == self.max_rounds or self._tokens(rounds) >= self._budget(rounds) * self.updates):
+            return 0
+        return self.prompts.per_step
+
+    def _tokens(self, rounds: Sequence[Started]) -> float:
+        """The tokens to train on. A group that still runs might bring all that are missing."""
+        return sum(
+            math.inf
+            if group is None
+            else sum(each.length for each in group.episodes if self.overlong.is_trainable(each))
+            for groups in rounds
+            for group in groups
+        )
+
+    def _budget(self, rounds: Sequence[Started]) -> int:
+        """The tokens of one update. Unless it is set, the run's first round fixes it."""
+        sampled = sum(episode.length for group in rounds[0] if group for episode in group.episodes)
+        return self.budget or max(int(self.share * sampled / self.updates), 1)
+
+    def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
+        self.budget = self._budget(rounds)
+        if (tokens := self._tokens(rounds)) < (needed := self.budget * self.updates):
+            advice = "Raise algo.rounds.max or rollout.prompts."
+            log.warning("Step %d has %d of the %d tokens that its budgets need. %s", step, tokens, needed, advice)
+        return Batch(_joined(rounds), _joined(rounds), len(rounds), self.budget)
+
+    def state(self) -> dict[str, Any]:
+        return {"token_budget": self.budget}
+
+
+def _joined(rounds: list[Sequence[Group]]) -> tuple[Group, ...]:
+    return tuple(group for groups in rounds for group in groups)
+
+
+def _count_mixed(groups: Started) -> int:
+    return sum(group is None or group.outcome == "mixed" for group in groups)
+
+
+def _explain_shortfall(step: int, shortfall: str, batch: Batch) -> None:
+    shares = outcome_shares(batch.sampled)
+    log.warning(
+        f"Step {step}: {shortfall} after {batch.rounds} rounds (algo.rounds.max), so it trains on what there is. "
+        f"Groups: {shares['all_wrong']:.0%} all wrong, {shares['all_right']:.0%} all right. "
+        f"Responses: {shares['cut_off']:.0%} cut off. {doubt_about_correctness(batch.sampled) or ''}"
+    )

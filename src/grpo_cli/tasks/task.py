@@ -1,0 +1,20 @@
+"""A task: its problems, and all that is needed to sample and score episodes for them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from grpo_cli.records import Problem, TaskName
+from grpo_cli.rewards.scorer import Scorer
+from grpo_cli.tasks.chat import Chat
+from grpo_cli.tasks.environment import Env, SingleTurn
+
+
+@dataclass(frozen=True)
+class Task:
+    name: TaskName
+    weight: float  # its share of the training prompts, relative to the other tasks'
+    chat: Chat
+    scorer: Scorer
+    train: list[Problem]
+    eval: list[Problem]
+    new_env: Callable[[], Env] = SingleTurn  # each episode has an environment of its own

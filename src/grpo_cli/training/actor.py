@@ -1,0 +1,92 @@
+"""Updates the policy."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from grpo_cli.algorithms.objectives import Tokens
+from grpo_cli.algorithms.policy_loss import LossInputs, PolicyLoss
+from grpo_cli.errors import RunError
+from grpo_cli.model.memory import to_device
+from grpo_cli.records import Metrics
+from grpo_cli.reporting.metrics import GAP
+from grpo_cli.training.examples import Example, Updates
+from grpo_cli.training.micro_batches import MicroBatcher
+from grpo_cli.training.optimiser import Optimiser
+from grpo_cli.training.tally import Tally
+
+GAP_LIMIT = 0.5  # between the sampler's log-probs and the trainer's. The noise of bfloat16 is about 0.03
+
+
+@dataclass(frozen=True)
+class Actor:
+    model: MicroBatcher
+    loss: PolicyLoss
+    optimiser: Optimiser
+    idle_steps: int = 0  # those in which only the critic trains; the warm-up starts after them
+
+    def update(self, updates: Updates, step: int) -> Metrics:
+        """Takes one optimiser step for each of the updates that has any example."""
+        tally, rate, policy = Tally(), self.optimiser.rate_at(step - self.idle_steps), self.model.policy
+        taken, norms = [update for update in updates.policy if update], []
+        for number, update in enumerate(taken):
+            for places in self.model.own_batches([each.sequence for each in update]):
+                self._backward([update[place] for place in places], tally, is_first=number == 0)
+            norms.append(self.optimiser.apply(rate))
+        if not taken:
+            [logprobs] = self.model.logprobs("policy", [updates.probe.sequence])
+            tally.add(GAP, (logprobs - updates.probe.sampler_logprobs).abs())
+        if self.loss.kl.refreshes_after(step):
+            policy.load_weights("reference", policy.weights("policy"))
+
+        metrics = {"loss": None, "entropy": None} | tally.means(self.model.ranks)
+        if metrics["loss"] is not None:
+            metrics["loss"] /= len(taken)
+        _check_gap(metrics.get(GAP))
+        return metrics | {
+            "grad_norm": fmean(norms) if norms else 0.0,
+            "learning_rate": rate,
+            "updates/taken": len(taken),
+            "updates/skipped": len(updates.policy) - len(taken),
+            "trained_tokens": sum(len(each.sequence) for update in taken for each in update),
+        }
+
+    def _backward(self, examples: list[Example], tally: Tally, is_first: bool) -> None:
+        """Adds one micro-batch's gradient. Its graph ends with this call, or it would fragment the next one's heap."""
+        policy, joined = self.model.policy, self.model.joined
+        logprobs, entropy = policy.logprobs([each.sequence for each in examples], bool(self.loss.entropy_weight))
+        lengths = torch.tensor([len(each.sequence) for each in examples])
+        response = to_device(torch.repeat_interleave(lengths), policy.device)
+        sampled = joined([each.sampler_logprobs for each in examples])
+        fixed_old = [each.old_logprobs for each in examples if each.old_logprobs is not None]
+        reference = [each.reference_logprobs for each in examples if each.reference_logprobs is not None]
+        old = joined(fixed_old) if fixed_old else logprobs.detach()
+        advantages = joined([each.advantages for each in examples])
+        inputs = LossInputs(
+            Tokens(logprobs, old, advantages, response, to_device(lengths, policy.device)),
+            weights=to_device([each.weight for each in examples], policy.device)[response],
+            nll_weights=to_device([each.nll_weight for each in examples], policy.device)[response],
+            sampler_logprobs=sampled,
+            reference_logprobs=joined(reference) if reference else None,
+            entropy=entropy,
+        )
+        loss, figures = self.loss(inputs)
+        loss.backward()
+
+        tally.add("loss", loss, count=0)
+        for name, values in figures.items():
+            tally.add(name, values)
+        if not self.loss.mismatch.reuse_logprobs:
+            tally.add(GAP, (old - sampled).abs())
+        elif is_first:  # the only pass that the trainer has made with the policy that sampled
+            tally.add(GAP, (logprobs.detach() - sampled).abs())
+
+
+def _check_gap(gap: float | None) -> None:
+    if gap is not None and not gap <= GAP_LIMIT:
+        raise RunError(
+            f"The sampler's log-probs differ from the trainer's by {gap:.2f} a token, so its samples are not the "
+            "policy's. Check that a server runs the same model, turn sampler.server.overlap off, "
+            "or use sampler=transformers."
+        )

@@ -1,0 +1,62 @@
+"""The records that a batch becomes on its way to the optimiser. Every tensor is [targets], on the CPU."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_cli.records import Episode, Group, Metrics, Sequence
+
+EpisodeKey = tuple[int, int]  # its group's id, and its place in that group
+
+
+@dataclass(frozen=True)
+class Example:
+    """An episode in the policy's loss. Its targets are the sampled tokens that no earlier step has trained on."""
+
+    key: EpisodeKey
+    episode: Episode
+    sequence: Sequence
+    sampler_logprobs: Tensor
+    advantages: Tensor = field(default_factory=torch.Tensor)
+    weight: float = 0.0  # of each of its tokens, from the reduction
+    nll_weight: float = 0.0
+    old_logprobs: Tensor | None = None  # None where the update's own pass gives them
+    reference_logprobs: Tensor | None = None
+
+    @classmethod
+    def of(cls, group: Group, place: int) -> "Example":
+        episode = group.episodes[place]
+        sequence = Sequence.of(group.id, group.prompt_ids, episode.ids, episode.sampled_places(episode.trained_turns))
+        logprobs = torch.tensor([logprob for turn in episode.fresh_turns for logprob in turn.logprobs or ()])
+        return cls((group.id, place), episode, sequence, logprobs)
+
+    def cut_to(self, count: int) -> "Example":
+        """The example with only its first targets."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        tensors: dict[str, Any] = {name: value[:count] for name, value in values.items() if isinstance(value, Tensor)}
+        whole = self.sequence
+        return replace(
+            self, sequence=Sequence.of(whole.group, whole.prompt_ids, whole.ids, whole.targets[:count]), **tensors
+        )
+
+
+@dataclass(frozen=True)
+class ValueExample:
+    """A finished episode in the critic's loss. Its targets are all of its sampled tokens."""
+
+    sequence: Sequence
+    old_values: Tensor
+    value_targets: Tensor
+
+
+@dataclass(frozen=True)
+class Updates:
+    """A step's updates, with all that they need fixed before the first of them is taken."""
+
+    policy: list[list[Example]]
+    critic: list[list[ValueExample]]
+    probe: Example  # on which to compare the sampler with the trainer if no example is trained
+    advantages: dict[EpisodeKey, float]  # each episode's mean, for the saved samples
+    metrics: Metrics

@@ -1,0 +1,35 @@
+"""Takes optimiser steps on one adapter, with the gradient of all ranks."""
+
+import torch
+
+from grpo_cli.config.schema import Train
+from grpo_cli.errors import RunError
+from grpo_cli.model.policy import Policy, Role
+from grpo_cli.system.ranks import Ranks
+
+
+class Optimiser:
+    """AdamW with a linear warm-up, and a clip on the gradient's norm."""
+
+    def __init__(self, policy: Policy, role: Role, ranks: Ranks, settings: Train, rate: float, max_norm: float) -> None:
+        self.role, self.ranks, self.peak_rate, self.max_norm = role, ranks, rate, max_norm
+        self.warmup_steps, self.parameters = settings.warmup_steps, list(policy.weights(role).values())
+        self.adamw = torch.optim.AdamW(self.parameters, weight_decay=settings.weight_decay, fused=True)
+
+    def rate_at(self, step: int) -> float:
+        """The learning rate. It is a function of the step alone, so that a run can be resumed or extended."""
+        return self.peak_rate * min(max(step, 0) / max(self.warmup_steps, 1), 1.0)
+
+    def apply(self, rate: float) -> float:
+        """Applies the gradient that the backward passes have left, and returns its norm before clipping."""
+        self.ranks.sum_gradients(self.parameters)
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.max_norm)
+        if not norm.isfinite():
+            raise RunError(
+                f"The {self.role}'s gradient is not finite, so it was not applied. "
+                "Check the rewards' scale and any objective of your own, or start a run with a lower train.lr."
+            )
+        self.adamw.param_groups[0]["lr"] = rate
+        self.adamw.step()
+        self.adamw.zero_grad()
+        return float(norm)

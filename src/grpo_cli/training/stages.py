@@ -1,0 +1,116 @@
+"""The stages from a scored batch to a step's updates. Each takes examples and returns new ones."""
+
+import random
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from grpo_cli.algorithms import reductions
+from grpo_cli.algorithms.advantages import GroupAdvantage, rescaling_for_ties, standardise
+from grpo_cli.algorithms.overlong import Overlong
+from grpo_cli.algorithms.policy_loss import PolicyLoss
+from grpo_cli.records import Batch, Group
+from grpo_cli.training.examples import EpisodeKey, Example, ValueExample
+from grpo_cli.training.micro_batches import MicroBatcher
+
+AnyExample = TypeVar("AnyExample", Example, ValueExample)
+
+
+def trainable_examples(batch: Batch, overlong: Overlong) -> list[Example]:
+    """An example for each episode of the kept groups that enters the loss."""
+    return [
+        Example.of(group, place)
+        for group in batch.kept
+        for place, episode in enumerate(group.episodes)
+        if overlong.is_trainable(episode)
+    ]
+
+
+def group_advantages(groups: Iterable[Group], advantage: GroupAdvantage, rescale: bool) -> dict[EpisodeKey, float]:
+    """Each scored episode's advantage within its group. One without a score is left out of the baseline."""
+    groups = [group for group in groups if group.scored]
+    scale = 1.0
+    if rescale:
+        in_tied_groups = sum(len(group.scored) for group in groups if group.tied)
+        scale = rescaling_for_ties(sum(len(group.scored) for group in groups), in_tied_groups)
+    advantages: dict[EpisodeKey, float] = {}
+    for group in groups:
+        keys = [(group.id, place) for place, episode in enumerate(group.episodes) if episode.reward is not None]
+        rewards = torch.tensor([episode.reward for episode in group.scored], dtype=torch.float64)
+        advantages |= zip(keys, (advantage(rewards) * scale).tolist(), strict=True)
+    return advantages
+
+
+def with_advantages(examples: list[Example], advantages: dict[EpisodeKey, float]) -> list[Example]:
+    """Gives every token its episode's advantage."""
+    return [
+        replace(each, advantages=torch.full((len(each.sequence),), advantages[each.key], dtype=torch.float64))
+        for each in examples
+    ]
+
+
+def whitened(examples: list[Example]) -> list[Example]:
+    """Standardises the advantages over all tokens of the batch."""
+    if not examples:
+        return []
+    parts = standardise(torch.cat([each.advantages for each in examples])).split(
+        [len(each.sequence) for each in examples]
+    )
+    return [replace(each, advantages=part) for each, part in zip(examples, parts, strict=True)]
+
+
+def split_by_group(examples: list[AnyExample], batch: Batch, updates: int) -> list[list[AnyExample]]:
+    """Gives each update an equal share of the kept groups, in order."""
+    update_of = {group.id: place * updates // len(batch.kept) for place, group in enumerate(batch.kept)}
+    return [[each for each in examples if update_of[each.sequence.group] == number] for number in range(updates)]
+
+
+def split_by_budget(examples: list[Example], budget: int, updates: int, seed: int) -> list[list[Example]]:
+    """Gives each update exactly `budget` tokens of the shuffled examples, while they last."""
+    shuffled = random.Random(seed).sample(examples, len(examples))
+    filled = reductions.fill_budgets([len(each.sequence) for each in shuffled], budget, updates)
+    return [[shuffled[index].cut_to(tokens) for index, tokens in update] for update in filled]
+
+
+def weighed(
+    update: list[Example], reduction: reductions.Reduction, nll: float, max_new_tokens: int, budget: int | None
+) -> list[Example]:
+    """Gives the tokens of one whole update their weights in the loss."""
+    lengths, groups = [len(each.sequence) for each in update], [each.sequence.group for each in update]
+    weights = reductions.token_weights(reduction, lengths, groups, max_new_tokens, budget)
+    nll_weights = reductions.nll_weights(nll, lengths, [bool(each.episode.score.correct) for each in update])
+    return [
+        replace(each, weight=weight, nll_weight=nll_weight)
+        for each, weight, nll_weight in zip(update, weights, nll_weights, strict=True)
+    ]
+
+
+def affecting_loss(update: list[Example], loss: PolicyLoss) -> list[Example]:
+    """Leaves out the examples that have no gradient. They were weighed first, so they still count in denominators."""
+    if not loss.vanishes_without_advantage:
+        return update
+    return [each for each in update if each.nll_weight or each.advantages.any()]
+
+
+def with_fixed_logprobs(
+    examples: list[Example], loss: PolicyLoss, model: MicroBatcher, is_first: bool
+) -> list[Example]:
+    """Adds the log-probs that stay fixed during a step: the old policy's, and the reference's if there is a KL term.
+
+    The old ones are the sampler's where those are reused. Otherwise they take a pass, except for the examples of the
+    step's first update: its own pass runs on the old policy.
+    """
+    if not examples:
+        return []
+    sequences = [each.sequence for each in examples]
+    if loss.mismatch.reuse_logprobs:
+        examples = [replace(each, old_logprobs=each.sampler_logprobs) for each in examples]
+    elif not is_first and examples[0].old_logprobs is None:
+        old = model.logprobs("policy", sequences)
+        examples = [replace(each, old_logprobs=logprobs) for each, logprobs in zip(examples, old, strict=True)]
+    if loss.kl.beta and examples[0].reference_logprobs is None:
+        reference = model.logprobs("reference", sequences)
+        examples = [replace(each, reference_logprobs=own) for each, own in zip(examples, reference, strict=True)]
+    return examples

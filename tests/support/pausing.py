@@ -1,0 +1,62 @@
+"""The check, for any engine, that a response can be paused and continued under a new adapter."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+import torch
+
+from grpo_cli.config.compose import compose
+from grpo_cli.engines.protocol import Decoding
+from grpo_cli.records import Problem
+from grpo_cli.rollout.turn_loop import Assignment, Sampling, TurnLoop
+from grpo_cli.tasks.chat import Chat
+from grpo_cli.tasks.task import Task
+from support.plain import PlainModel
+from support.tiny import tokenizer
+
+TASK = Task(None, 1.0, Chat(tokenizer(), compose().data), None, [], [])
+
+
+def assert_pauses_and_continues(engine, policy, model, length=24):
+    """Every token must have the log-prob of the adapter that its turn names, given all the tokens before it."""
+    stock = {}
+
+    def load(version):
+        for weight in policy.weights("policy").values():
+            weight.data.normal_(0, 0.15, generator=torch.Generator().manual_seed(version))
+        stock[version] = PlainModel(Path(model), policy.weights("policy"), 0.9)
+        engine.load(version)
+
+    async def with_swaps():
+        sampling = Sampling(Decoding(0.9), length, pausable=True)
+        assignments = [Assignment(n, Problem(f"Q{n}", "1", {}, "f", n), 3, 10 * n) for n in range(2)]
+        groups = asyncio.gather(*(TurnLoop(engine, TASK, each, sampling).run() for each in assignments))
+        for version in (1, 2):
+            while not groups.done() and tokens_in_flight(engine) < 2:
+                await asyncio.sleep(0)
+            engine.pause()
+            load(version)
+        return await groups
+
+    load(0)
+    episodes = [(group, episode) for group in engine.loop.run(with_swaps()) for episode in group.episodes]
+    for group, episode in episodes:
+        assert episode.finished and (episode.length == length or episode.finish == "stop")
+        context = list(group.prompt_ids)
+        for turn in episode.turns:
+            expected = stock[turn.version].logprobs(context, list(turn.ids))[0].tolist()
+            assert list(turn.logprobs) == pytest.approx(expected, abs=2e-4)
+            context += turn.ids
+        assert all(turn.finish == "paused" for turn in episode.turns[:-1])
+    assert any([turn.version for turn in episode.turns] == [0, 1, 2] for _, episode in episodes)
+
+
+def tokens_in_flight(engine):
+    """The most that any unfinished sample has received."""
+    jobs = (
+        engine.jobs
+        if hasattr(engine, "jobs")
+        else [job for task, job in engine.pausable.items() if not task.cancelling()]
+    )
+    return max((len(sample.ids) for job in jobs for sample in job.samples if not sample.finished), default=0)
