@@ -10,4 +10,6 @@ make_environment "$ROOT/.venv-test"
 # The real vLLM, without its CUDA-only dependencies and with plain-torch kernels in place of its own.
 uv pip install --quiet --constraint constraints.txt --overrides "constraints-${TORCH:-cuda}.txt" \
   --excludes tests/support/vllm_on_cpu/excludes.txt --editable ".[vllm,dev]" tests/support/vllm_on_cpu
+# The tests start many processes. Without cached bytecode, each would compile torch, transformers and vLLM again.
+unset PYTHONDONTWRITEBYTECODE
 pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"

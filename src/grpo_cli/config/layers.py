@@ -1,5 +1,6 @@
 """Reads one level of settings: a recipe, a `--config` file or the command line."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -122,7 +123,8 @@ def _parse_reward_argument(key: str, text: str) -> Any:
     if re.fullmatch(rf"{_NUMBER}(,{_NUMBER})+", text):
         raise _several_values(key, text)
     if re.fullmatch(rf"{_NUMBER}|(?i:true|false)|\[.*\]|\{{.*:.*\}}", text, re.DOTALL):
-        return _load_yaml(text, key)
+        with contextlib.suppress(UsageError):  # prose may begin and end with brackets
+            return _load_yaml(text, key)
     return _unquote(text)
 
 

@@ -4,7 +4,7 @@ import math
 import numbers
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
 from grpo_cli.messages import shorten
 from grpo_cli.rewards.calls import Verdict
@@ -34,10 +34,10 @@ def verdict_of(result: Any) -> Verdict:
     result = result.item() if hasattr(result, "item") else result
     if result is None:
         return Verdict(logged=logged)
-    if not isinstance(result, numbers.Real | Decimal) or not math.isfinite(result):
+    if not isinstance(result, numbers.Real | Decimal) or result != result or abs(result) == math.inf:
         return Verdict(failure="failed", error=f"it returned {shorten(repr(result))}, which is no finite number")
-    if abs(float(result)) > LARGEST_REWARD:
-        error = f"it returned {float(result):g}, which is too large to train on. Scale it to a range such as 0 to 1"
+    if abs(cast(float, result)) > LARGEST_REWARD:
+        error = f"it returned {shorten(str(result), 20)}, which is too large to train on. Scale it to about 0 to 1"
         return Verdict(failure="failed", error=error)
     return Verdict(float(result), logged=logged)
 
