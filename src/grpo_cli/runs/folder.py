@@ -6,10 +6,9 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,10 @@ import filelock
 import yaml
 
 from grpo_cli.config.trees import Settings, flatten
-from grpo_cli.errors import Interrupted
-from grpo_cli.errors import UsageError
-from grpo_cli.system.packages import installed_version
-from grpo_cli.records import Group
-from grpo_cli.system.signals import raise_if_signalled
+from grpo_cli.errors import Interrupted, UsageError
 from grpo_cli.system import files
+from grpo_cli.system.packages import installed_version
+from grpo_cli.system.signals import raise_if_signalled
 
 log = logging.getLogger(__name__)
 

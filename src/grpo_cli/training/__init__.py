@@ -1,1 +1,1 @@
-"""Collectors, the estimate, the update, checkpoints and the loop."""
+"""The training loop, the stages from a batch to updates, the actor, the critic and checkpoints."""
