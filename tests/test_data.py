@@ -67,6 +67,7 @@ FORMS = {
     .replace("Nil;0", "Nil;0;1"),
     "indented.jsonl": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
     "title.csv": "My questions, 2026\n\n" + table(),
+    "title_is_a_name.csv": "Problem,\n" + table(),
     "clean.jsonl": LINES,
     "spaced.jsonl": ("\ufeff" + LINES.replace("\n", "\r\n\r\n")),
     "utf16.jsonl": LINES.encode("utf-16"),
@@ -203,6 +204,12 @@ def test_a_broken_file_names_itself_and_the_cause(name):
     content, message = BROKEN[name]
     with pytest.raises(UsageError, match=f"(?s){name}.*{message}"):
         load(saved(name, content))
+
+
+@pytest.mark.parametrize("text", ["My quiz,,\nitem,kind,result\n1+1,a,2\n", "sep=;\nitem;kind;result\n1+1;a;2\n"])
+def test_unknown_columns_under_a_title_are_listed(text):
+    with pytest.raises(UsageError, match="Its columns are: item, kind, result"):
+        load(saved("f.csv", text))
 
 
 def test_a_missing_file_names_its_neighbour():

@@ -61,6 +61,21 @@ async def judge(solution_str, **_):
         pass
     return 1.0
 
+async def one_at_a_time(solution_str, lock=asyncio.Lock(), **_):
+    async with lock:
+        await asyncio.sleep(0.1)
+    return 1.0
+
+def runs_the_response(solution_str, **_):
+    import importlib, sys
+    with open("solution.py", "w") as file:
+        file.write(f"value = {solution_str}")
+    importlib.invalidate_caches()
+    name = "attempt_" + solution_str
+    spec = importlib.util.spec_from_file_location(name, os.path.abspath("solution.py"))
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    return float(len(solution_str))
+
 async def blocking(solution_str, **_):
     time.sleep(0.3)
     return 1.0
@@ -216,8 +231,21 @@ def test_an_async_call_that_blocks_its_worker_costs_one_score():
     assert [score.status for score in found] == ["timed_out", "correct", "correct"] and found[2].retried
 
 
-def test_async_calls_that_only_queue_are_not_cut_short():
-    assert rewards_of(["a"] * 10, "reward=own.py:blocking", "reward.timeout=1", "reward.workers=1") == [1] * 10
+@pytest.mark.parametrize(("name", "count"), [("blocking", 10), ("one_at_a_time", 20)])
+def test_async_calls_that_only_queue_are_not_cut_short(name, count):
+    assert rewards_of(["a"] * count, f"reward=own.py:{name}", "reward.timeout=1", "reward.workers=1") == [1] * count
+
+
+def test_a_file_that_the_reward_writes_and_runs_is_not_taken_for_edited_code():
+    assert rewards_of(["1", "22", "333"], "reward=own.py:runs_the_response", "reward.workers=1") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("folder", ["code", "exp.v2"])
+def test_a_package_whose_name_cannot_be_imported_still_has_relative_imports(folder):
+    Path(folder).mkdir()
+    Path(folder, "helper.py").write_text("VALUE = 0.5")
+    Path(folder, "mine.py").write_text("from .helper import VALUE\ndef reward(completions): return [VALUE]")
+    assert rewards_of(["a"], f"reward={folder}/mine.py:reward") == [0.5]
 
 
 @pytest.mark.parametrize("name", ["in_main_thread", "own_loop", "hidden_async", "terminate", "pool_fork", "pool_spawn"])

@@ -96,6 +96,12 @@ def test_a_task_takes_only_the_defaults_that_fit_its_rewards():
     ).tasks
     assert (tasks["a"].reward.pattern, tasks["a"].reward.correct, tasks["a"].reward.args) == (None, "first", {})
     assert (tasks["b"].reward.correct, tasks["b"].reward.args) == ("judge", {"judge": {"n": 1, "m": 2}})
+    tasks = compose(["reward=length", "tasks.a.reward=math", "tasks.b.reward.fn=f.py:style"]).tasks
+    assert (tasks["a"].reward.correct, tasks["b"].reward.correct) == ("first", None)
+    assert (
+        compose(["reward=r1", "reward.correct=1", "tasks.a.reward.fn=[exact,length]"]).tasks["a"].reward.correct
+        == "first"
+    )
 
 
 @pytest.mark.parametrize(

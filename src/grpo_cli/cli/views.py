@@ -147,7 +147,8 @@ def _plan(result: dict[str, Any]) -> Lines:
         return
     for name, task in result.get("tasks", {}).items():
         epochs = f", {task['epochs']:,.2f} epochs" if task["epochs"] else ""
-        yield f"Task {name}: " + (f"{task['share']:.0%} of the prompts{epochs}" if task["weight"] else "only evaluated")
+        is_drawn = task["weight"] and task["data"]["train"]
+        yield f"Task {name}: " + (f"{task['share']:.0%} of the prompts{epochs}" if is_drawn else "only evaluated")
         yield _first_prompt(task["data"])
         yield from _table(_task_rows(task))
         yield ""

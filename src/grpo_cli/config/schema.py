@@ -224,7 +224,7 @@ class Reward(Section):
     timeout: Annotated[PositiveFloat, MAY_CHANGE] = 10.0
     """Seconds that a reward may take for each response."""
     workers: Annotated[PositiveInt, HOUSEKEEPING] = 2
-    """Grading processes per rank and task."""
+    """Grading processes per rank and task. Async rewards have as many again, which their calls share."""
     concurrency: Annotated[PositiveInt, HOUSEKEEPING] = 128
     """Calls in flight for each async reward, per rank and task."""
     max_failure_rate: Annotated[Share, HOUSEKEEPING] = 0.25

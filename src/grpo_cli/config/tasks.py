@@ -51,11 +51,17 @@ def _inherited(settings: Settings, own: Settings) -> Settings:
             inherited[key] = setting.default if keeps_default else settings[key]
     if has_own_rewards and len(as_list(inherited["reward.weights"])) != len(functions):
         inherited["reward.weights"] = None
-    correct = inherited["reward.correct"]
-    if has_own_rewards and correct is not None and position_of(str(correct), functions) is None:
+    if has_own_rewards and not _fits(inherited["reward.correct"], functions):
         inherited["reward.correct"] = "first"
     arguments = tuple(f"reward.args.{label}." for label in labels_of(functions))
     return inherited | {key: value for key, value in settings.items() if key.startswith(arguments)}
+
+
+def _fits(correct: Any, functions: list[str]) -> bool:
+    """Whether a `reward.correct` that was written for other rewards can be meant for these too."""
+    if correct is None:
+        return not any(BUILT_IN[name].needs_answer for name in functions if name in BUILT_IN)
+    return not str(correct).isdigit() and position_of(str(correct), functions) is not None
 
 
 def as_list(value: Any) -> list[Any]:

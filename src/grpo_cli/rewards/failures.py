@@ -46,5 +46,6 @@ class FailureWatch:
                 whose = f" of the task {task}" if task else ""
                 raise RunError(
                     f"Grading failed for {len(failures)} of the last {len(recent)} responses{whose}. Mend the reward, "
-                    f"or raise reward.timeout or reward.max_failure_rate. The last failure, at {failures[-1]}"
+                    "raise reward.timeout or reward.max_failure_rate, or for a busy judge lower reward.concurrency. "
+                    f"The last failure, at {failures[-1]}"
                 )

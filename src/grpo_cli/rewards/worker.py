@@ -29,13 +29,17 @@ class Server:
         self.imported = ImportedFiles()
         self.loop = asyncio.new_event_loop()  # one for life: an async client is bound to the loop that first used it
         self.in_flight: set[asyncio.Task[None]] = set()
+        self.limits: dict[int, tuple[Call, asyncio.Timeout]] = {}  # of the async calls, by their numbers
 
     def serve(self) -> None:
         self.loop.add_reader(self.connection, self.loop.stop)
         self._load(*self._receive())
-        while True:
-            self.loop.run_forever()  # async calls advance until the next message comes
-            self._start(*self._receive())
+        try:
+            while True:
+                self.loop.run_forever()  # async calls advance until the next message comes
+                self._start(*self._receive())
+        finally:
+            self.loop.set_exception_handler(lambda loop, context: None)  # nobody waits for the calls that are left
 
     def _load(self, number: int, rewards: list[BuiltIn | UsersReward]) -> None:
         try:
@@ -70,12 +74,22 @@ class Server:
         limit = asyncio.timeout(call.seconds)
         try:
             async with limit:
+                self.limits[number] = call, limit
                 verdicts = reward.verdicts(call, await result, logged)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             failure = timed_out(call.seconds) if limit.expired() else _failure(error, reward.advice(call, error))
             self._reply(number, failure=failure)
         else:
+            self._restart_limits_after(number, call.reward)
             self._reply(number, verdicts)
+        finally:
+            del self.limits[number]
+
+    def _restart_limits_after(self, answered: int, reward: int) -> None:
+        """Gives the later calls their whole time again: at a busy judge, they were only queueing behind this one."""
+        for number, (call, limit) in self.limits.items():
+            if number > answered and call.reward == reward and not limit.expired():
+                limit.reschedule(self.loop.time() + call.seconds)
 
     def _reply(self, number: int, verdicts: list[Verdict] | None = None, failure: Verdict | None = None) -> None:
         traits = [Traits(each.needs_answer) if isinstance(each, BuiltIn) else each.traits for each in self.rewards]

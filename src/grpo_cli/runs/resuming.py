@@ -50,7 +50,7 @@ def _changed_settings(stored: Settings, settings: Settings) -> Iterator[str]:
 
 
 def _shaping_training(settings: Settings) -> Settings:
-    """The settings that may not change. Those of a task that is only evaluated may, as may defaults that no task takes."""
+    """The settings that may not change: not those of a task that is only evaluated, nor defaults that no task takes."""
     own = tasks.own_settings(settings)
     idle = tuple(f"tasks.{name}." for name, task in own.items() if task["weight"] == 0)
     if own:

@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from functools import cache
@@ -17,6 +18,7 @@ from grpo_cli.messages import nearest
 from grpo_cli.seeds import derive_seed
 
 _OUR_PACKAGE = Path(__file__).parents[1]
+_CLOCK_TICK = 0.02  # seconds by which a file's time may lag the clock
 _loaded_modules: list[ModuleType] = []  # those that hold the user's functions
 
 
@@ -69,10 +71,14 @@ class ImportedFiles:
     """Follows which of the user's files this process has imported: their functions' files, and those around them."""
 
     def __init__(self) -> None:
-        self._seen = set(sys.modules)
+        self._seen, self._began = set(sys.modules), time.time() - _CLOCK_TICK
 
     def new_hashes(self) -> dict[str, str]:
-        """The hash of each such file that was imported since the last call. Installed packages do not count."""
+        """The hash of each such file that was imported since the last call.
+
+        Installed packages do not count. Nor do files written since this process began, such as a response that a
+        reward saves in order to run it.
+        """
         if len(sys.modules) == len(self._seen):
             return {}
         new, self._seen = sorted(set(sys.modules) - self._seen), set(sys.modules)
@@ -81,8 +87,11 @@ class ImportedFiles:
         return {
             str(file): file_hash(file)
             for file in (Path(name) for name in names if isinstance(name, str))
-            if any(map(file.is_relative_to, roots)) and not _is_installed(file) and file.is_file()
+            if any(map(file.is_relative_to, roots)) and not _is_installed(file) and self._was_there(file)
         }
+
+    def _was_there(self, file: Path) -> bool:
+        return file.is_file() and not self._began < file.stat().st_mtime <= time.time()
 
 
 def _is_installed(file: Path) -> bool:
@@ -125,12 +134,21 @@ def _import(location: str) -> ModuleType:
     name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     if "." not in file.stem and _file_of(name) == file:
         return importlib.import_module(name)
-    if root != file.parent:
-        raise ImportError(f"its package cannot be imported as {name.partition('.')[0]}. Give that folder another name.")
-    spec = importlib.util.spec_from_file_location(f"user_{derive_seed(location)}", file)
+    if root == file.parent:
+        return _import_under_a_free_name(file)
+    folder, *inside = file.relative_to(root).with_suffix("").parts
+    package = _import_under_a_free_name(root / folder / "__init__.py")
+    return importlib.import_module(".".join([package.__name__, *inside]).removesuffix(".__init__"))
+
+
+@cache
+def _import_under_a_free_name(file: Path) -> ModuleType:
+    """Imports a file or a package whose own name is taken, or has a dot. A package need not have its __init__.py."""
+    spec = importlib.util.spec_from_file_location(f"user_{derive_seed(str(file))}", file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    if file.is_file():
+        spec.loader.exec_module(module)
     return module
 
 

@@ -30,12 +30,18 @@ def _records(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[tup
 
 
 def _find_header(lines: list[str], names: Collection[str]) -> tuple[str, int]:
-    """The delimiter and the header's line: the first row with most known names, which a title above it lacks."""
-    known = {
-        (line, delimiter): (len({plain_name(cell) for cell in cells}.intersection(names)), len(cells) > 1)
-        for delimiter in _DELIMITERS
-        for line, cells in _records(lines, delimiter, strict=False)
-    }
+    """The delimiter and the header's line.
+
+    The header is the row with most known names, which a title above it lacks, and else the first of the usual width.
+    """
+    known = {}
+    for delimiter in _DELIMITERS:
+        records = list(_records(lines, delimiter, strict=False))
+        widths = Counter(len(cells) for _, cells in records)
+        for line, cells in records:
+            has_several_cells = sum(bool(cell.strip()) for cell in cells) > 1
+            rows_of_its_width = widths[len(cells)] if has_several_cells else 0
+            known[line, delimiter] = len({plain_name(cell) for cell in cells}.intersection(names)), rows_of_its_width
     if not known:
         return ",", 1
     most = max(known.values())
