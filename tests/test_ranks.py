@@ -81,7 +81,7 @@ def test_ranks_that_are_stuck_for_good_still_end_with_the_cause():
 
 def test_an_exit_handler_that_blocks_does_not_keep_a_process():
     script = (
-        "import atexit, time; from grpo_cli import exiting; exiting.EXIT_SECONDS = 0.1\n"
+        "import atexit, time; from grpo_cli.system import exiting; exiting.EXIT_SECONDS = 0.1\n"
         "assert not exiting.finishes_within(0.01, lambda: time.sleep(3600)) and exiting.finishes_within(60, int)\n"
         "atexit.register(time.sleep, 3600); exiting.leave(75)"
     )

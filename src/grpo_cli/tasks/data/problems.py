@@ -129,7 +129,7 @@ def _fill(
         if not content.replace("\0", "").isprintable() and _LOST_BACKSLASH.search(content):
             mangled.append(number)
         # Without an answer, other columns may be what sets two rows apart.
-        identity = hash(content if problem.answer is not None else repr(row))
+        identity = hash(content if problem.answer is not None else json.dumps(row, sort_keys=True, default=str))
         if not problem.prompt or problem.answer is None:
             incomplete.add(number)
         if not problem.prompt:
