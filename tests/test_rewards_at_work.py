@@ -122,6 +122,9 @@ def for_math(completions, task):
 def for_code(completions, task):
     return [1.0 if each == "code" else None for each in task]
 
+def goes_down(completions, trainer_state, **_):
+    return [None if trainer_state.global_step else 1.0] * len(completions)
+
 def never(completions):
     return [0.0] * len(completions)
 
@@ -404,3 +407,9 @@ def test_saved_samples_of_one_problem_are_graded_as_a_group(grpo):
     rows = [{"prompt": prompt, "completion": text} for prompt, text in ("pa", "qx", "pa", "qx", "pb", "qx")]
     grpo("eval", "--completions", write_jsonl("saved.jsonl", rows), "reward=own.py:vote", "run.dir=run").ok()
     assert [row["reward"] for row in read_jsonl("run/samples.jsonl")] == [1, 1, 1, 1, 0, 1] and calls() == ["3", "3"]
+
+
+def test_a_reward_that_falls_silent_or_misses_its_argument_draws_a_warning(train):
+    rewards = "reward.fn=[own.py:goes_down,own.py:starts_with_one]"
+    said = train(rewards, "reward.args.goes_down.trainer_stat=1", "train.steps=6").ok().err
+    assert "goes_down has given only None for 5 steps" in said and "Did you mean trainer_state?" in said

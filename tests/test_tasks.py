@@ -226,3 +226,11 @@ def test_a_further_test_set_can_be_added_to_a_finished_run(mix, grpo, tiny):
     ran = grpo("eval", "run", "eval.samples=3", f"tasks.again.data.eval={tiny.with_name('task.jsonl')}", "--json").ok()
     assert "14 evaluation prompts of the task again overlap" in ran.err
     assert {name: ran.json["tasks"][name] for name in before} == before
+
+
+def test_a_task_keeps_its_earlier_evaluations_when_another_is_added(train, grpo, tiny):
+    command = [*two_tasks(tiny), "eval.every=2", "run.dir=run"]
+    train(*command).ok()
+    train(*command, "train.steps=4", "tasks.more.weight=0", f"tasks.more.data.eval={tiny.parent}/twos.jsonl").ok()
+    tasks = grpo("report", "run", "--json").ok().json["tasks"]
+    assert tasks["ones"][0]["gain"] is not None and tasks["more"][0]["before"] is None

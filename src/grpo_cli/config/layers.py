@@ -75,7 +75,7 @@ def _suggestion(key: str) -> str:
     synonyms = [other for other, setting in known.items() if KnownAs(name) in setting.tags]
     related = [other for other in known if other.endswith(f".{name}") or other.startswith(f"{key}.")]
     suggestion = nearest(key, synonyms or related or [*known, *GROUPS])
-    return f"A task has a weight, data.* and reward.*. {suggestion}" if of_task else suggestion
+    return f"A task has a weight, data.* and reward.*, and shares the rest. {suggestion}" if of_task else suggestion
 
 
 def split_argument(argument: str) -> tuple[str, str]:

@@ -64,7 +64,8 @@ def _read_row(row: Any, number: int, file: Path, grader: Grader) -> SavedRespons
     task = None if None in grader.scorers else str(row.get("task"))
     if task not in grader.scorers:
         names = ", ".join(map(str, grader.scorers))
-        raise UsageError(f'{file}, row {number} needs a "task", to say whose rewards grade it: one of {names}.')
+        fault = f"has the unknown task {task}" if row.get("task") else 'needs a "task"'
+        raise UsageError(f"{file}, row {number} {fault}. Whose rewards grade it? The tasks are: {names}.")
     answer, scorer = final_gold(row.get("answer")), grader.scorers[task]
     if scorer.needs_answer and answer is None:
         raise UsageError(f"{file}, row {number} has no answer, which the reward needs.")

@@ -1,5 +1,6 @@
 """Tries a task's rewards on a made-up group, so that a broken one is refused before any weights load."""
 
+import logging
 from dataclasses import dataclass
 
 from grpo_cli.errors import UsageError
@@ -8,6 +9,8 @@ from grpo_cli.rewards.calls import Response
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rewards.scorer import RewardScorer
 from grpo_cli.tasks.chat import Chat
+
+log = logging.getLogger(__name__)
 
 _PROBLEMS_TO_TRY = 5  # one bad row is no reason to refuse
 
@@ -28,6 +31,8 @@ def try_rewards(problems: list[Problem], group_size: int, chat: Chat, scorer: Re
         response = Response(problem, text, ids, "stop", scorer.limits.max_new_tokens, chat.render(problem)[0])
         scores = grader.submit(scorer.score_responses([response] * group_size, retry=False)).result()
         if sound := [score for score in scores if score.error is None]:
+            if sound[0].reward is None:
+                log.warning("Every reward gave None for the trial response at %s, so it has no score.", problem.place)
             return Trial(text, sound[0])
     raise UsageError(
         f"The reward failed on the trial response {text!r}, in a group of {group_size}, at {problem.place}: "

@@ -41,6 +41,11 @@ def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, 
         return
     if all(row["reward"] is None and row["grading/unscored"] for row in recent):
         yield "unscored", f"No response has had a score for {WINDOW} steps. Make reward.fn return numbers, not None."
+    for name in history[-1]:
+        is_silent = name.startswith("rewards/") and all(row.get(name) is None for row in recent)
+        if is_silent and any(row.get(name) is not None for row in history):
+            effect = "so the others make the score and decide what is correct. If it is failing, make it return NaN."
+            yield name, f"The reward {name.split('/')[1]} has given only None for {WINDOW} steps, {effect}"
     constant = []
     tasks = dict.fromkeys(name.split("/")[1] for row in recent for name in row if name.startswith("tasks/"))
     for task in tasks or [None]:

@@ -51,10 +51,7 @@ class StoredRun:
             }
             for row in self.metrics
         ]
-        evaluations = {
-            step: own for step, whole in self.evaluations.items() if (own := whole.get("tasks", {}).get(task))
-        }
-        return replace(self, metrics=metrics, evaluations=evaluations, task=task)
+        return replace(self, metrics=metrics, evaluations=history.evaluations(self.folder, task), task=task)
 
     def scores(self, step: int | None) -> Scores:
         """The share correct for each problem."""

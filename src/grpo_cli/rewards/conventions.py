@@ -6,6 +6,7 @@ This runs in the worker.
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from difflib import get_close_matches
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -62,6 +63,8 @@ class LoadedFunction:
                 raise UsageError(f"reward.args cannot set {name}, which is how {target} is given the responses.")
             if name not in self.signature.named and not self.signature.takes_any:
                 raise UsageError(f"{target} has no parameter {name} (reward.args): {', '.join(self.signature.named)}.")
+            if name not in self.signature.named and (alike := get_close_matches(name, self.signature.named, 1, 0.8)):
+                print(f"warning: {target} gets {name} (reward.args) only in **kwargs. Did you mean {alike[0]}?")
 
     def _is_factory(self) -> bool:
         """A class, or a function that has no way to receive a response and whose arguments are all given."""

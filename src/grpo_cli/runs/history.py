@@ -6,22 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from grpo_cli.errors import UsageError
+from grpo_cli.records import TaskName
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import files
 
 Evaluations = dict[int, dict[str, Any]]  # summaries by step
 
 
-def evaluations(folder: RunFolder) -> Evaluations:
-    """The latest evaluation, and the earlier ones that can be compared with it."""
-    return next(iter(_evaluation_series(folder)), {})
+def evaluations(folder: RunFolder, task: TaskName = None) -> Evaluations:
+    """The latest evaluation, of the whole or of one task, and the earlier ones that can be compared with it."""
+    return next(iter(_evaluation_series(folder, task)), {})
 
 
-def _evaluation_series(folder: RunFolder) -> list[Evaluations]:
+def _evaluation_series(folder: RunFolder, task: TaskName = None) -> list[Evaluations]:
     """The evaluations, grouped by their problems and settings, since no others compare. The latest series is first."""
     series: dict[str, Evaluations] = {}
     for step in reversed(folder.steps_in("eval", ".json")):
         result = json.loads(folder.eval_file(step).read_text())
+        if task and (result := result.get("tasks", {}).get(task)) is None:
+            continue
         terms = repr([result[key] for key in ("fingerprint", "samples", "sampling")])
         series[terms] = {step: result} | series.get(terms, {})
     return list(series.values())
