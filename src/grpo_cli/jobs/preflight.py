@@ -138,7 +138,7 @@ def _load(name: TaskName, data: Data, needs_answer: bool, trains: bool, evaluate
         only_evaluated = " A task that is only evaluated needs data.eval and weight=0." if name else ""
         key = f"tasks.{name}.data" if name else "data"
         raise UsageError(
-            f"There is no data to train on. Set {key}.train=FILE, or choose a preset such as {key}=gsm8k.{only_evaluated}"
+            f"There is no data to train on. Set {key}.train=FILE, or a preset such as {key}=gsm8k.{only_evaluated}"
         )
     wanted = {"train": data.train if needs_train else None, "test": data.eval if evaluates else None}
     return {split: load_problems(source, split, data, needs_answer, name) for split, source in wanted.items() if source}
