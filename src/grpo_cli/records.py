@@ -19,9 +19,21 @@ Finish = Literal["stop", "length", "paused"]
 Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_out", "failed"]
 
 
+def text_of(turn: dict[str, Any]) -> str:
+    """A message's text. One that only calls a tool may have none."""
+    return str(turn.get("content") or "")
+
+
 def prompt_text(prompt: str | Messages) -> str:
     """A prompt as text for people to read."""
-    return prompt if isinstance(prompt, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+    return prompt if isinstance(prompt, str) else "\n".join(f"{turn['role']}: {text_of(turn)}" for turn in prompt)
+
+
+def opens_thinking(prompt: str | Messages, rendered: str) -> bool:
+    """Whether a response starts inside <think>, which the template or a prefilled turn has opened."""
+    is_prefilled = not isinstance(prompt, str) and bool(prompt) and prompt[-1].get("role") == "assistant"
+    prefill = text_of(prompt[-1]) if is_prefilled and not isinstance(prompt, str) else ""
+    return rendered[-100:].rstrip().endswith("<think>") or "<think>" in prefill.rpartition("</think>")[2]
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -45,6 +57,13 @@ class Problem:
     def place(self) -> str:
         """Where the row is, for messages."""
         return f"{self.file}, row {self.row}"
+
+    @property
+    def question(self) -> str:
+        """The prompt's text, or its last user turn."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        return next((text_of(turn) for turn in reversed(self.prompt) if turn.get("role") == "user"), "")
 
     @property
     def source(self) -> str | None:
@@ -85,6 +104,7 @@ class Score:
     logged: dict[str, Any] = field(default_factory=dict)  # what the rewards asked to record
     error: str | None = None  # why there is no reward
     retried: str | None = None  # why a reward was called again for this episode
+    stalled: str | None = None  # how the episode defeated a built-in reward, which then gave it 0
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def _read_row(row: Any, number: int, file: Path, grader: Grader) -> SavedRespons
         tuple(row["completion_ids"]) if isinstance(row.get("completion_ids"), list) else (),
         "length" if row.get("finish") == "length" else "stop",
         scorer.limits.max_new_tokens,
-        rendered_prompt=_without_template(prompt),
+        rendered_prompt=_without_template(prompt) + ("<think>" if row.get("thinking_opened") else ""),
     )
     return SavedResponse(row.get("group", 0 if prompt else number - 1), response)
 
@@ -118,4 +118,4 @@ def _scored(problems: list[list[SavedResponse]], grader: Grader) -> list[list[Gr
 def _as_group(row: SavedResponse, score: Score) -> Group:
     response = row.response
     episode = Episode((Turn(response.ids, (), 0, response.finish),), response.finish, response.text, score=score)
-    return Group(row.group, response.problem, (), (episode,))
+    return Group(row.group, response.problem, (), (episode,), response.rendered_prompt)

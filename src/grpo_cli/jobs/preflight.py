@@ -7,7 +7,7 @@ import hashlib
 import heapq
 import logging
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, Literal
 
 from grpo_cli.config.root import Config
@@ -173,14 +173,18 @@ def _screen(source: ProblemSet, prompt_limit: int, chat: Chat, scorer: RewardSco
     """Leaves out the problems that cannot be trained on, and says so."""
     graders = [reward for reward in scorer.built_ins if reward.needs_answer]
 
-    def earnable(answer: Any) -> bool:
-        return answer is not None and all(reward.can_be_earned(answer) for reward in graders)
+    earned: set[str] = set()
 
-    remembered = cache(earnable)
+    def is_unreadable(problem: Problem) -> bool:
+        if isinstance(problem.answer, str) and problem.answer in earned:
+            return False
+        if problem.answer is None or not all(reward.can_be_earned(problem) for reward in graders):
+            return True
+        earned.add(str(problem.answer))
+        return False
+
     if scorer.needs_answer:
-        source.drop(
-            "unreadable_answer", lambda p: not (remembered if isinstance(p.answer, str) else earnable)(p.answer)
-        )
+        source.drop("unreadable_answer", is_unreadable)
     source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
     source.report(_ADVICE)
     columns = source.columns

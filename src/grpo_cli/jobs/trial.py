@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Problem, Score
+from grpo_cli.records import Problem, Score, opens_thinking
 from grpo_cli.rewards.calls import Response
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rewards.scorer import RewardScorer
@@ -26,9 +26,12 @@ def try_rewards(problems: list[Problem], group_size: int, chat: Chat, scorer: Re
     for problem in problems[:_PROBLEMS_TO_TRY]:
         text = "An example response." if problem.answer is None else str(problem.answer)
         for reward in dict.fromkeys(scorer.built_ins):
-            text = reward.response_with(text)
+            text = reward.right_response(problem, text)
+        rendered = chat.render(problem)[0]
+        if opens_thinking(problem.prompt, rendered):
+            text = f"A thought.</think>{text}"
         ids = tuple(chat.tokenizer.encode(text, add_special_tokens=False))
-        response = Response(problem, text, ids, "stop", scorer.limits.max_new_tokens, chat.render(problem)[0])
+        response = Response(problem, text, ids, "stop", scorer.limits.max_new_tokens, rendered)
         scores = grader.submit(scorer.score_responses([response] * group_size, retry=False)).result()
         if sound := [score for score in scores if score.error is None]:
             if sound[0].reward is None:

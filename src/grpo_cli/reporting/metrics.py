@@ -67,6 +67,7 @@ def _group_metrics(sampled: Sequence[Group], kept: Sequence[Group]) -> Metrics:
         "groups/kept": len(kept),
         "groups/mixed": sum(group.outcome == "mixed" for group in sampled),
         "grading/retried": sum(episode.score.retried is not None for episode in finished),
+        "grading/stalled": sum(episode.score.stalled is not None for episode in finished),
     }
     for status in ("wrong", "no_answer", "unscored", "timed_out", "failed"):
         metrics[f"grading/{status}"] = sum(episode.score.status == status for episode in finished)

@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem
 from grpo_cli.rewards.calls import Response, Verdict
-from grpo_cli.rewards.math.equivalence import canonical, equivalent, is_readable, normalise, symbolic_judge
+from grpo_cli.rewards.choice import chosen_letter, gold_letter, options_in
+from grpo_cli.rewards.math import symbolic
+from grpo_cli.rewards.math.equivalence import canonical, equivalent, is_readable
 from grpo_cli.rewards.math.extraction import after_reasoning, final_answer
 from grpo_cli.settings import FREE_TEXT, Section, parts_by_name
 
@@ -26,16 +28,16 @@ class BuiltIn(Section):
     def load(self) -> None:
         """Does in a new worker whatever is slow or may fail, before any response's time limit runs."""
 
-    def response_with(self, answer: str) -> str:
-        """A response that gives this answer."""
-        return answer
+    def right_response(self, problem: Problem, draft: str) -> str:
+        """A response that gives the problem's answer, made from a draft that is at first just that answer."""
+        return draft
 
-    def can_be_earned(self, answer: Any) -> bool:
+    def can_be_earned(self, problem: Problem) -> bool:
         """Whether the answer, graded against itself, is right. Equal texts are quick, so this needs no worker."""
+        answer = problem.answer
         if answer is None or isinstance(answer, dict) or answer == []:
             return False
-        problem = Problem("", answer, {}, "", 0)
-        return self.grade(Response(problem, self.response_with(_golds(answer)[0]))).value == 1
+        return self.grade(Response(problem, self.right_response(problem, _golds(answer)[0]))).value == 1
 
 
 class Math(BuiltIn):
@@ -47,24 +49,25 @@ class Math(BuiltIn):
     """Whether `math` needs a marked answer."""
 
     def grade(self, response: Response) -> Verdict:
-        found = final_answer(response.text, finished=response.finish == "stop")
+        found = final_answer(response.whole_text, finished=response.finish == "stop")
         if found is None:
             return Verdict(0.0, answered=False, strict=False, lenient=False)
-        right = any(equivalent(found.text, gold) for gold in _golds(response.problem.answer))
+        problem = response.problem
+        right = any(equivalent(found.text, gold, problem.question) for gold in _golds(problem.answer))
         accepted = found.marked or self.format == "lenient"
         extracted = canonical(found.text) if accepted else None
         return Verdict(float(right and accepted), accepted, extracted, strict=right and found.marked, lenient=right)
 
     def load(self) -> None:
-        symbolic_judge()
+        symbolic.load()
 
-    def response_with(self, answer: str) -> str:
-        return f"\\boxed{{{answer}}}"
+    def right_response(self, problem: Problem, draft: str) -> str:
+        return f"\\boxed{{{draft}}}"
 
-    def can_be_earned(self, answer: Any) -> bool:
-        gold = next(iter(_golds(answer)), "")
+    def can_be_earned(self, problem: Problem) -> bool:
+        gold = next(iter(_golds(problem.answer)), "")
         is_whole_number = gold.isdigit() and len(gold) < 100  # most answers, which need no grading
-        return is_whole_number or (is_readable(gold) and super().can_be_earned(answer))
+        return is_whole_number or (is_readable(gold) and super().can_be_earned(problem))
 
 
 class Exact(BuiltIn):
@@ -74,21 +77,11 @@ class Exact(BuiltIn):
     needs_answer = True
 
     def grade(self, response: Response) -> Verdict:
-        golds = _golds(response.problem.answer)
-        whole, found = after_reasoning(response.text).strip(), final_answer(response.text, response.finish == "stop")
+        golds, text = _golds(response.problem.answer), response.whole_text
+        whole, found = after_reasoning(text).strip(), final_answer(text, response.finish == "stop")
         given = found.written if found and found.marked and whole not in golds else whole
         given = given if given in golds else given.removesuffix(".")
         return Verdict(float(given in golds), bool(given), given or None)
-
-
-_LETTER = re.compile(r"(?i:option |choice )?\(?([A-J]|[a-j](?=\)|$))(?:$|[).:]|(?<![AI]) )(.*)", re.DOTALL)
-
-
-def _letter(text: str) -> str | None:
-    """The option that the text starts with, unless it goes on to offer another."""
-    match = _LETTER.fullmatch(normalise(text[:400]))
-    hedges = match and re.search(r"^\W*[A-J]\W*$|(?i:\bor|\band|maybe|[,/]) ?\(?[A-J]\b|\s\(?[A-J][).]", match[2])
-    return match[1].upper() if match and not hedges else None
 
 
 class Choice(BuiltIn):
@@ -98,13 +91,15 @@ class Choice(BuiltIn):
     needs_answer = True
 
     def grade(self, response: Response) -> Verdict:
-        text = after_reasoning(response.text).strip()
-        found = final_answer(text, response.finish == "stop")
-        stated = re.findall(r"(?i:answer is):?\s*([^\n]{1,200})", text)
-        letter = _letter(found.written) if found else None
-        letter = letter or _letter(stated[0] if len(set(stated)) == 1 else text)
-        right = letter is not None and letter in map(_letter, _golds(response.problem.answer))
+        options = options_in(response.problem.question)
+        letter = chosen_letter(response.whole_text, response.finish == "stop", options)
+        right = letter is not None and letter in (
+            gold_letter(gold, options) for gold in _golds(response.problem.answer)
+        )
         return Verdict(float(right), letter is not None, letter)
+
+    def right_response(self, problem: Problem, draft: str) -> str:
+        return gold_letter(draft, options_in(problem.question)) or draft
 
 
 class Regex(BuiltIn):

@@ -4,7 +4,7 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from grpo_cli.records import Finish, Problem, TokenIds
+from grpo_cli.records import Finish, Problem, TokenIds, opens_thinking
 
 CompletionsForm = Literal["auto", "text", "chat", "with_prompt"]
 HEADER_BYTES = 8
@@ -21,6 +21,11 @@ class Response:
     length_limit: int = 1  # rollout.max_new_tokens
     rendered_prompt: str = ""
 
+    @property
+    def whole_text(self) -> str:
+        """The text with any <think> that the prompt has opened for it."""
+        return f"<think>{self.text}" if opens_thinking(self.problem.prompt, self.rendered_prompt) else self.text
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -35,6 +40,7 @@ class Verdict:
     failure: Literal["failed", "timed_out"] | None = None
     error: str | None = None
     retried: str | None = None  # the error of an earlier call
+    stalled: str | None = None  # the failure of a built-in reward, which counts against the response
 
 
 @dataclass(frozen=True)

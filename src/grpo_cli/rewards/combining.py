@@ -26,6 +26,7 @@ class Combination:
             retried=next(
                 (f"reward {label}:\n{each.retried}" for label, each in labelled.items() if each.retried), None
             ),
+            stalled=next((f"reward {label}: {each.stalled}" for label, each in labelled.items() if each.stalled), None),
         )
         for label, verdict in labelled.items():
             if verdict.failure:  # a partial sum would rank this response wrongly in its group

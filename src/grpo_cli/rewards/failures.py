@@ -20,7 +20,7 @@ class FailureWatch:
         self._recent: dict[TaskName, deque[str | None]] = {task: deque(maxlen=_RECENT) for task in max_rates}
 
     def observe(self, groups: Iterable[Group]) -> None:
-        failed, retried = [], []
+        failed, retried, stalled = [], [], []
         for group in groups:
             for score in (episode.score for episode in group.episodes if episode.finished):
                 failure = score.error and f"{group.problem.place}: {score.error}"
@@ -29,6 +29,13 @@ class FailureWatch:
                     failed.append(failure)
                 if score.retried:
                     retried.append(f"{group.problem.place}: {score.retried}")
+                if score.stalled:
+                    stalled.append(f"{group.problem.place}: {score.stalled}")
+        if stalled:
+            log.warning(
+                "%d responses stalled a built-in reward, and count as wrong (grading/stalled). The first, at %s",
+                *(len(stalled), stalled[0]),
+            )
         if retried:
             log.warning(
                 "A call of a reward failed, so %d responses were graded again (grading/retried), and %d in all have "

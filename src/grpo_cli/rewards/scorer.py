@@ -77,6 +77,13 @@ class RewardScorer:
         ]
 
     async def _verdicts(self, call: Call, retry: bool) -> list[Verdict]:
+        """A response that stalls a built-in reward gets 0 from it: left unscored, it would escape its penalty."""
+        verdicts = await self._attempts(call, retry)
+        if not retry or not isinstance(self.pool.rewards[call.reward], BuiltIn):
+            return verdicts
+        return [Verdict(0.0, retried=each.retried, stalled=each.error) if each.failure else each for each in verdicts]
+
+    async def _attempts(self, call: Call, retry: bool) -> list[Verdict]:
         if self.pool.traits[call.reward].takes_one_response:
             return await self._one_at_a_time(call)
         reply = await self._call(call)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from grpo_cli.records import Episode, Group
+from grpo_cli.records import Episode, Group, opens_thinking
 
 
 def sample_rows(groups: Iterable[Group], advantages: Mapping[tuple[int, int], float]) -> list[dict[str, Any]]:
@@ -43,6 +43,8 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
         "completion_ids": episode.ids,
         "logprobs": [logprob for turn in episode.turns for logprob in turn.logprobs or [None] * len(turn.ids)],
     }
+    if opens_thinking(problem.prompt, group.rendered_prompt):
+        row["thinking_opened"] = True
     return row | _exchange(episode) if episode.messages else row
 
 

@@ -1,4 +1,8 @@
-"""Finds the one final answer of a response, in a time that is linear in its length."""
+"""Finds the one final answer of a response, in a time that is linear in its length.
+
+The answer is the last one that is marked, and without a mark the formula that the response ends on. There is none if
+the response denies it, offers another beside it, or takes it back.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -7,23 +11,31 @@ from typing import Literal
 from grpo_cli.rewards.math import prose
 from grpo_cli.rewards.math.equivalence import canonical
 from grpo_cli.rewards.math.latex import boxes
+from grpo_cli.rewards.math.spelling import MAX_ANSWER_CHARACTERS, normalise, rational, rounds_to
 
 _LAST_MARKS = 20
 _TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL | re.I)
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(?=([^\n]{0,300}))")
+_HEADING = re.compile(r"\**(?:\d+[.)] +\**[A-Za-z]|[A-Za-z]{2})")
 _PHRASE = re.compile(
-    r"\banswer[* ]{0,4}(?:(?P<colon>:)|\b(?:is|would be|will be)\b:?|=)[*\s]{0,8}"
-    r"(?=(?P<line>\\\[[^\]]{0,300}\\\]|\$\$[^$]{1,300}\$\$|[^\n]{0,300}))",
+    r"\banswer[* ]{0,4}(?:(?P<colon>:)|\b(?:is|(?P<would>would be)|will be)\b:?|=|(?<=final answer)\**\n)[*\s]{0,8}",
     re.I,
 )
-_HEADING = re.compile(r"\**(?:\d+[.)] +\**[A-Za-z]|[A-Za-z]{2})")
 _HEDGE = re.compile(r"\b(?:or|either|maybe|perhaps|possibly|alternatively|might|could|may be)\b", re.I)
-_RETRACTION = re.compile(r"\b(?:wait|actually|mistake|slip|error|wrong|correction|correct answer)\b", re.I)
-_CONCLUSION = re.compile(r"\b(?:final|therefore|thus)\b", re.I)
-_JOINER = re.compile(r"(?:[\s,;$*./•-]|\\[()\[\],]|\\q?quad|\\text|[{}]|\band\b|\bor\b|\b[a-z] ?=|\d\d?[.)])*", re.I)
+_CORRECTION = re.compile(r"\b(?:no,|(?:wait|actually|oops|mistake|slip|error|wrong|correction|correct answer)\b)", re.I)
+_CONCLUSION = re.compile(r"\b(?:final|therefore|thus|hence)\b", re.I)
+# What stands between the parts of one answer: punctuation, "and", "or", bullets and labels such as "x_2 =".
+_JOINER = re.compile(
+    r"(?:[\s,;$*./•{}-]|\\[()\[\],]|\\q?quad|\\text|\band\b|\bor\b|\d\d?[.)]|\(\w\)"
+    r"|\\?[A-Za-z]++(?:_\{?\w+\}?)?(?:\(\w+\))? ?=)*+",
+    re.I,
+)
 _SECOND_THOUGHTS = re.compile(
-    r"^[\s$.,()\\]*(?:or|maybe|perhaps|possibly|alternatively)\b[^.\n]{0,24}\d"
-    r"|(?:could|might|may) also be \W*\d|\d\W* is also possible|\bwait\b.{0,24}\b(?:wrong|mistake|incorrect)",
+    r"^[\s$.,()\]\\]*(?:(?:or|maybe|perhaps|possibly|alternatively)\b[^.\n]{0,24}\d|no[,.!]|\?)"
+    r"|(?:could|might|may) also be \W*\d|\d\W* is also possible|\b(?:oops|scratch that|just kidding)\b"
+    r"|(?<!if )(?<!whether )\b(?:that|this|it)(?: answer)?(?:['’]s| is| was) (?:wrong|incorrect|not (?:right|correct)"
+    r"|an? (?:mistake|error|slip))|(?<!if )\bI (?:made an? (?:mistake|error)|was wrong|miscalculated)"
+    r"|\b(?:actually|wait|correction)[,:]? (?:no\b|it(?:['’]s| is| should be) \W*\d)",
     re.I,
 )
 
@@ -33,6 +45,7 @@ class Answer:
     text: str
     marked: bool  # in a box, in answer tags, after #### or after "Answer:"
     written: str = ""  # all that the mark holds, letter for letter
+    end: int = 0  # of the mark, in the text after the thinking
 
 
 @dataclass(frozen=True)
@@ -40,7 +53,7 @@ class _Mark:
     kind: Literal["tag", "box", "hashes", "phrase"]
     start: int
     end: int
-    answer: Answer | None  # None: a mark that was left empty or open
+    answer: Answer | None  # None: a mark that is empty, open, in doubt or at odds with an earlier one
 
 
 def after_reasoning(text: str) -> str:
@@ -49,16 +62,20 @@ def after_reasoning(text: str) -> str:
 
 
 def final_answer(text: str, finished: bool = True) -> Answer | None:
-    """The last marked answer, unless the response hedges; else the number that a finished response ends on."""
+    """The response's answer. One that was cut off has only an answer that it had marked and closed."""
     text = after_reasoning(text)
-    if marks := _marks(text):
-        still_writing = marks[-1].kind in ("hashes", "phrase") and marks[-1].end >= len(text.rstrip())
-        return None if still_writing and not finished else _settle(text, marks)  # "#### 12" may be going on to 125
+    marks = _marks(text)
+    if marks and all(mark.kind == "phrase" and mark.answer is None for mark in marks):
+        text, marks = text[marks[-1].end :], []  # as after "the answer is not 19"
+    if marks:
+        is_last_line = marks[-1].kind in ("hashes", "phrase") and not text[marks[-1].end :].strip()
+        return None if is_last_line and not finished else _settle(text, marks)  # "#### 12" may be going on to 125
     value = prose.closing_value(text) if finished else None
     return Answer(value, False) if value else None
 
 
 def _marks(text: str) -> list[_Mark]:
+    """The marks in order. Where there are answer tags, only they count."""
     if tags := list(_TAG.finditer(text))[-_LAST_MARKS:]:
         return [_Mark("tag", *tag.span(), _inside_tag(tag[1].strip())) for tag in tags]
     marks = [_Mark("box", start, end, _inside_box(content)) for start, end, content in list(boxes(text))[-_LAST_MARKS:]]
@@ -66,30 +83,49 @@ def _marks(text: str) -> list[_Mark]:
         line = match[1].strip()
         ends_on_words = not re.search(r"\d", line) and not text[match.end(1) :].strip() and not marks
         if line and "\\boxed" not in line and (ends_on_words or not _HEADING.match(line)):
-            value = prose.stated_value(prose.SENTENCE_END.split(line)[0])
+            value = line if line.isdigit() else _stated(line)
             marks.append(_Mark("hashes", match.start(), match.end(1), Answer(value, True, line) if value else None))
     for match in list(_PHRASE.finditer(text))[-_LAST_MARKS:]:
         if phrase := _phrase(text, match, marks):
-            outer = [mark for mark in marks if mark.kind == "phrase" and mark.end > phrase.start]
-            if outer and phrase.answer:  # "Answer: The answer is 5."
-                phrase = replace(phrase, answer=replace(phrase.answer, marked=True))
-            marks = [mark for mark in marks if mark not in outer] + [phrase]
+            marks.append(phrase)
     return sorted(marks, key=lambda mark: mark.start)
 
 
+def _stated(text: str) -> str:
+    value = prose.stated_value(text, 0)
+    return value.text if value else ""
+
+
 def _phrase(text: str, match: re.Match[str], marks: list[_Mark]) -> _Mark | None:
-    """A phrase such as "the answer is". After a firmer mark, it is mostly just talk about that one."""
-    line, marked = match["line"].strip(), bool(match["colon"])
-    firmer = [mark for mark in marks if mark.kind != "phrase"]
-    sentence = " ".join(line.split()) if line.startswith(("\\[", "$$")) else prose.SENTENCE_END.split(line)[0]
-    value = None if "\\boxed" in line else prose.stated_value(sentence)
-    names_no_value = value and prose.WORD.search(value) and not prose.NUMBER.match(value) and (firmer or not marked)
-    if not value or names_no_value or any(mark.start < match.start() < mark.end for mark in firmer):
+    """The mark that "Answer:" or "the answer is" makes, or None where it is only talk about an answer."""
+    line = text[match.end() : match.end() + 300].partition("\n")[0].strip()
+    sentence = re.split(r"[.!?\n]", text[max(match.start() - 100, 0) : match.start()])[-1]
+    value = prose.stated_value(text, match.end())
+    if value is None or "\\boxed" in text[match.end() : value.end] or _PHRASE.search(text, match.end(), value.end):
+        return None  # the box, or the inner phrase, is the mark
+    if any(mark.kind != "phrase" and mark.start < match.start() < mark.end for mark in marks):
         return None
-    previous = max((mark.end for mark in firmer if mark.end <= match.start()), default=None)
-    if previous is not None and not marked and not _RETRACTION.search(text[previous : match.end()][-400:]):
+    if match["colon"] and prose.CHECK.search(sentence):
         return None
-    return _Mark("phrase", match.start(), match.start("line") + len(sentence), Answer(value, marked, line))
+    marked = bool(match["colon"] or match[0].rstrip("* ").endswith("\n") or re.search(r"(?i)answer\W*:", sentence))
+    earlier = [mark for mark in marks if mark.end <= match.start() and mark.answer and mark.answer.marked]
+    is_words = not re.search(r"[\d\\=+^]|^\W*[A-Za-z]?\W*$", value.text)
+    if is_words and (earlier or not marked):
+        return None
+    is_asserted = value.text and not prose.is_in_doubt(text[: match.start()][-100:] + "answer")
+    mark = _Mark("phrase", match.start(), value.end, Answer(value.text, marked, line) if is_asserted else None)
+    if not earlier or (marked and is_asserted):
+        return mark
+    # After a marked answer, a mere phrase corrects it, contradicts it, or says nothing new.
+    previous = max(earlier, key=lambda mark: mark.end)
+    between = text[previous.end : match.end()][-400:]
+    if not mark.answer or not previous.answer or match["would"] or _restates(mark.answer.text, previous.answer.text):
+        return None
+    if _CORRECTION.search(between):
+        return mark
+    is_aside = prose.CHECK.search(between) or re.search(r"(?i)\b(?:if|when|for|in|with)\b", sentence)
+    are_numbers = all(rational(_identity(each.text)) is not None for each in (mark.answer, previous.answer))
+    return replace(mark, answer=None) if are_numbers and not is_aside else None
 
 
 def _inside_box(content: str | None) -> Answer | None:
@@ -102,31 +138,56 @@ def _inside_tag(content: str) -> Answer | None:
     if marks := _marks(content):
         inner = _settle(content, marks)
         return inner and replace(inner, marked=True)
-    value = prose.stated_value(content[-1000:].rstrip("."))
+    is_one_sentence = not re.search(r"[.!?]\s|\n", content)
+    value = _stated(content) if is_one_sentence else prose.closing_value(content)
     return Answer(value or content, True, content) if content else None
 
 
 def _settle(text: str, marks: list[_Mark]) -> Answer | None:
-    """A later answer may correct an earlier one. Side by side they are one list, and offered as options none."""
+    """A later answer corrects or restates an earlier one. Side by side they are one list, and as options none."""
     last = marks[-1]
-    before, after = text[max(last.start - 24, 0) : last.start], text[last.end : last.end + 120]
-    denied = (last.kind == "box" and prose.DENIED_BEFORE.search(before)) or prose.DENIED_AFTER.match(after)
-    if last.answer is None or denied or _SECOND_THOUGHTS.search(after):
+    before, after = text[max(last.start - 40, 0) : last.start], text[last.end : last.end + 300]
+    if last.answer is None or prose.is_denied(before if last.kind == "box" else "", after):
+        return None
+    if _SECOND_THOUGHTS.search(after):
         return None
     parts, later, marked = [last.answer.text], last, last.answer.marked
     for mark in reversed(marks[:-1]):
         between = text[mark.end : later.start]
-        if mark.answer and _identity(mark.answer.text) == _identity(parts[0]):
-            marked = marked or mark.answer.marked
-        elif mark.answer and mark.kind == later.kind and len(between) < 40 and _JOINER.fullmatch(between):
+        if mark.answer and _restates(parts[0], mark.answer.text) and len(parts) == 1:
+            parts, marked = [mark.answer.text if later.kind == "phrase" else parts[0]], marked or mark.answer.marked
+        elif mark.answer and mark.kind == later.kind and _are_side_by_side(between):
             parts.insert(0, mark.answer.text)
         elif mark.answer:
-            settled = _RETRACTION.search(between[-200:]) or _CONCLUSION.search(between[-200:]) or later.kind == "hashes"
-            if _HEDGE.search(between[-80:]) and not settled:
+            settled = _CORRECTION.search(between[-200:]) or _CONCLUSION.search(between[-200:]) or later.kind == "hashes"
+            if _HEDGE.search(between[-20 if settled else -80 :]):
                 return None
             break
         later = mark
-    return Answer(", ".join(parts), marked, last.answer.written if len(parts) == 1 else "")
+    parts = list({_identity(part): part for part in parts}.values())
+    return Answer(", ".join(parts), marked, last.answer.written if len(parts) == 1 else "", last.end)
+
+
+def _are_side_by_side(between: str) -> bool:
+    """Whether two marks are parts of one answer, by the text between them."""
+    if len(between) > 60:
+        return False
+    in_one_sentence = re.fullmatch(r"[\s$,\\)\]]*(?:and|or) [^.!?\n]*", between)
+    draws_a_conclusion = _CONCLUSION.search(between) or re.search(r"\b(?:so|answer|then|total)\b", between)
+    return bool(_JOINER.fullmatch(between) or (in_one_sentence and not draws_a_conclusion))
+
+
+def _restates(later: str, earlier: str) -> bool:
+    """Whether an answer is an earlier one again: in another spelling, as a percentage, or rounded."""
+    if _identity(later) == _identity(earlier):
+        return True
+    exact, again = rational(_identity(earlier)), rational(_identity(later))
+    if exact is None or again is None:
+        return False
+    if ("%" in later) != ("%" in earlier):
+        exact = exact * 100 if "%" in later else exact / 100
+    is_fraction = "/" in earlier or "frac" in earlier
+    return exact == again or (is_fraction and rounds_to(exact, normalise(later[:MAX_ANSWER_CHARACTERS])))
 
 
 def _identity(answer: str) -> str:

@@ -1,70 +1,195 @@
-"""The value that a sentence states, where no box or tag says what the answer is."""
+"""Finds the formulas in running text, each one whole, and tells whether a sentence asserts its formula."""
 
 import re
+from dataclasses import dataclass
 
-NUMBER = re.compile(
-    r"(?:(?<![\w)])[-−–])?(?:\\?\$|[€£₹¥])?"
-    r"(?:\\[dt]?frac\{\d+\}\{\d+\}|\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?(?:/\d+)?|(?<!\w)\.\d+)"
-    r"(?:\\?%)?"
+from grpo_cli.rewards.math.units import SHORT_MEASURE
+
+_TAIL_CHARACTERS = 2000
+_DISPLAY = r"\$\$[^$]{1,400}\$\$|\\\[.{1,400}?\\\]|\\\(.{1,400}?\\\)"
+# Dollar signs are prices where words stand between them, or a digit follows the second.
+_INLINE = r"\$(?:\\text\{[^{}]*\}|\\.|(?! [a-z]{3,}[ ,.]| (?:or|to|is|in|of) )[^$\n\\]){1,400}+\$(?!\d)"
+_TOKEN = re.compile(
+    rf"(?P<maths>{_DISPLAY}|{_INLINE}|\\begin\{{.{{1,400}}?\\end\{{\w+\}}|\\text\{{[^{{}}]*\}}|\\[A-Za-z]+|\\[^\s()\[\]]"
+    r"|\d+(?:[.,:]\d+)*|(?<![\w.])\.\d+|(?:sqrt|pi|sin|cos|tan|log|ln)\b|(?<=\d)(?!st|nd|rd|th)[a-z]{1,2}\b"
+    r"|(?![aAI] [A-Za-z]{2})[A-Za-z](?![A-Za-z]|['’.-][A-Za-z]{2}|['’][a-z]\b)|!(?=[^\s*!])|!(?= [=+*/-] )"
+    r"|(?<!\*)\*(?!\*)|[-+/=<>^_|(){}\[\]%$€£₹¥'−–×·÷±≤≥≈≠√π∞°∪∈¼-¾⅐-⅞⁰¹²³⁴-⁹⁻])"
+    r"|(?P<joiner>,|(?:or|and|to)\b)|[^\W\d_]+(?:['’][a-z]+)?|[^ \t]",
+    re.DOTALL,
 )
-WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}")
-SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
-DENIED_BEFORE = re.compile(
-    r"(?:(?:not|n't|\bnever|\\neq?|≠|!=)(?: be| equal| equal to)?|\b(?:(?:greater|less|more|fewer) than|negative))"
-    r"[ \t$*(\\]*$",
+_MEASURE = re.compile(
+    rf"(?<=\d)( ?(?:{SHORT_MEASURE}|[mgshlL])(?:/[a-z]+)?(?:\^\{{?[23]\}}?|[²³])?)(?= [a-z]{{2}}|[.,]|$)"
+)
+_HEADING = re.compile(r"^#+ +\**[A-Za-z].*|^ *(?:[-*•]|\d\d?[.)])(?= +\S)", re.MULTILINE)
+_SENTENCE_END = re.compile(r"(?<!\\)[.!?](?:\s|$)|\n|。")
+_REMARK = re.compile(
+    r"\((?=[^()]*(?<![\\A-Za-z{])[A-Za-z]{3})(?!or |maybe |not )[^()$\\]*(?:\$\d[^()]*)?\)"
+    r"|(?<=\d )\([^()a-z]*\)(?=\.|$)"
+)
+_OPENING_CLAUSE = re.compile(r"\b(?:for|if|when|with|since|in|after|given|as)\s*$", re.I)
+
+_MARKUP = r"[ \t$*(\\\[]*"
+_NEGATION = (
+    r"(?:\bnot|n['’]t|\bnever|\bcannot|\bno longer)(?: (?:be|been|equal|equal to|exactly|quite|just))?|\\neq?|≠"
+    r"|(?<![\d)}])!=|\b(?:anything|everything|all) but|\bexcept|\bthan|\binstead of|\bnegative"
+)
+_DENIED_BEFORE = re.compile(rf"(?:{_NEGATION}){_MARKUP}$", re.I)
+_DENIED_AFTER = re.compile(
+    r"[ $*)\]\\]*(?:,? which )?(?:(?:is|was|would be) (?:not (?:the|a valid) (?:\w+ )?(?:answer|solution)"
+    r"|not (?:right|correct|it)|wrong|incorrect|impossible|too \w+)"
+    r"|(?:isn['’]t|cannot be|can['’]t be) (?:the|right|correct))",
     re.I,
 )
-DENIED_AFTER = re.compile(r"[ $*)\\]*(?:is|was)(?: not (?:the answer|right|correct)| wrong| incorrect)", re.I)
-
-_MATHS = re.compile(r"(?<!\\)\$\$?([^$]+)\$\$?(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]")
-_HEADING = re.compile(r"^#+ +\**[A-Za-z].*", re.MULTILINE)
-_BOLD = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
-_PLAN = re.compile(r"\b(?:let me|let's|let us|i will|i'll|we will|we'll|next,? (?:i|we)|try|suppose|assume)\b", re.I)
-_GUESS = re.compile(r"\b(?:or|either|maybe|perhaps|possibly|alternatively|(?:might|could|may) (?:also )?be)\b", re.I)
-_ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively)\b.*\d|^\W*(?:and|to)?\s*\d", re.I)
-_SCALE = re.compile(r"\s*(?:(?:hundred|thousand|million|billion|trillion|dozen|pi|squared|cubed|sqrt)\b|[π√])", re.I)
-# What makes a number one of a list or a part of a formula.
-_BOUND_BEFORE = re.compile(
-    r"(?:\d[\s$*]*(?:,|\b(?:or|and|to)\b|, *or\b)?|\S *[-+/×÷^_<>≤≥]|[\w)] *(?<!\*)\*|[{√]|\d[:e]|\bsqrt\(|"
-    r"\\(?!approx|quad)[a-z]+\(?)[ $]*$"
+# Words beside a number that make it a bound, or an operand.
+_QUALIFIED_BEFORE = re.compile(
+    r"\b(?:at (?:most|least)|up to|over|under|above|below|beyond|between|near|close to|plus|minus|times|twice|double"
+    rf"|(?:half|root|square|cube|power|multiple|factor|divisor|reciprocal) of|(?:divided|multiplied|divisible) by)"
+    rf"{_MARKUP}$",
+    re.I,
 )
-_BOUND_AFTER = re.compile(r"(?![mgshl]\b)[a-z]\b| ?\\(?:pi|sqrt|times|cdot)|:\d|[!^]\d*[+*/]|\^")
-_UNIT_POWER = re.compile(r"(?<=[ \d])([ckm]?m|ft|in)\^\{?[23]\}?")
+_QUALIFIED_AFTER = re.compile(
+    r"[ *]*(?:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|plus|minus|divided by|multiplied by"
+    r"|times \W*\d|to the|and a half|at (?:most|least)|or (?:more|less|fewer|so|greater|higher|lower))\b",
+    re.I,
+)
+_IN_DOUBT = re.compile(
+    r"\b(?:(?:not|n['’]t) (?:think|believe|know|sure|true|say)|don['’]t (?:think|believe|know)|doubt|false that|no way"
+    r"|whether|suppose|assume|unlikely|wrong to|if the answer"
+    r"|let me|let['’]s|let us|i will|i['’]ll|we will|we['’]ll|try)\b"
+    r"[^,:;=]*$",
+    re.I,
+)
+_GUESS = re.compile(r"\b(?:or|either|maybe|perhaps|possibly|alternatively|(?:might|could|may) (?:also )?be)\b", re.I)
+CHECK = re.compile(r"\b(?:check(?:ing)?(?! for \$)|verif(?:y|ying|ication)|confirm(?:ing)?|double-check\w*)\b", re.I)
+_AFTER_A_CHECK = re.compile(r"\b(?:therefore|thus|hence|final|wrong|mistake|actually|instead)\b", re.I)
+_STARTS_A_CHECK = re.compile(
+    rf"(?:^|(?<=[.!?\n]))[\s*#(]*(?:(?:now|let me|let['’]s|let us|we can|to|as a|a|quick|sanity),? )*{CHECK.pattern}",
+    re.I,
+)
 
 
-def stated_value(phrase: str) -> str | None:
-    """What follows a marker such as "the answer is", without its markup and the words around it."""
-    text = phrase.replace("**", "").strip(" \t`_*")
-    maths, number = _MATHS.match(text), NUMBER.match(text)
-    if lead := (maths if maths and not (number and WORD.search(maths[0])) else number):
-        rest = text[lead.end() :]
-        is_remark = re.match(r",? +(?:\(?[A-Za-z]{2}|\(\d+ [A-Za-z]{2}|[—✅✓✔])", rest)
-        alternative = _ALTERNATIVE.search(re.sub(r"^ \(\d+ ", "", rest))
-        return lead[0] if is_remark and not alternative and not _SCALE.match(rest) else text
-    outside = _MATHS.sub("", text)
-    if not WORD.search(outside) or (len(WORD.findall(outside)) < 3 and re.search(r"[\\=^]", outside)):
-        return text or None
-    return closing_value(phrase + ".") if re.search(r"\d", text) or _MATHS.search(text) else text
+@dataclass(frozen=True)
+class Formula:
+    start: int
+    end: int
+    text: str
+
+
+def stated_value(text: str, start: int) -> Formula | None:
+    """What follows a mark such as "the answer is", up to the end of its sentence.
+
+    That is the formula which comes at once, or else the one that the sentence ends on, or else its words.
+    """
+    window = _blanked(text[start : start + 500])
+    found = _formulas(window)
+    end = _sentence_end(window, found)
+    found = [each for each in found if each.start < end]
+    if not found:
+        words = text[start : start + end].replace("**", "").strip(" \t`_*")
+        return Formula(start, start + end, words) if words else None
+    leads = not window[: found[0].start].strip(" \t\n*`_:\0")
+    chosen = found[0] if leads else _emphasised(window, found) or found[-1]
+    offers_another = any(_GUESS.search(window, chosen.end, other.start) for other in found if other.start > chosen.end)
+    if offers_another or not _is_asserted(window, chosen, 0):
+        return Formula(start, start + end, "")
+    return Formula(start + chosen.start, start + chosen.end, chosen.text if leads else _result(chosen.text))
 
 
 def closing_value(text: str) -> str | None:
-    """The value that a text ends on: the last number, or the one that its sentence sets in bold or as maths."""
-    tail = _UNIT_POWER.sub(r"\1", _HEADING.sub("", text[-2000:]))
-    numbers = list(NUMBER.finditer(tail))
-    if not numbers:
+    """The formula that a text ends on, or the one that its last sentence sets in bold. A closing check is left out."""
+    tail = _blanked(text[-_TAIL_CHARACTERS:])
+    found = _formulas(tail)
+    check = _STARTS_A_CHECK.search(tail, found[0].end) if found else None
+    if check and not _AFTER_A_CHECK.search(tail, check.end()):
+        found = [each for each in found if each.start < check.start()]
+    if not found:
         return None
-    last = numbers[-1]
-    start = last.start() - len(SENTENCE_END.split(tail[: last.start()])[-1][-300:])
-    if len(bold := list(_BOLD.finditer(tail, start))) == 1 and not _GUESS.search(tail, start):
-        last = list(NUMBER.finditer(tail, *bold[0].span(1)))[-1]
-    before, after = tail[start : last.start()], tail[last.end() :]
-    if _PLAN.search(before + after) and not SENTENCE_END.search(after.rstrip()):
-        return None
-    if _GUESS.search(before[-40:]) and re.search(r"\d", tail[max(last.start() - 60, 0) : last.start()]):
-        return None
-    if DENIED_BEFORE.search(before) or DENIED_AFTER.match(after):
-        return None
-    if _BOUND_BEFORE.search(before[-40:]) or _BOUND_AFTER.match(after) or _SCALE.match(after):
-        formulas = [match[0] for match in _MATHS.finditer(tail, start) if match.start() < last.start() < match.end()]
-        return formulas[0] if formulas and len(_MATHS.findall(tail, start)) == 1 else None
-    return last[0]
+    ends = (
+        end.end() for end in _SENTENCE_END.finditer(tail, 0, found[-1].start + 1) if not _inside(found, end.start())
+    )
+    start = max((end for end in ends if end <= found[-1].start), default=0)
+    chosen = _emphasised(tail, [each for each in found if each.start >= start]) or found[-1]
+    return _result(chosen.text) if _is_asserted(tail, chosen, start) else None
+
+
+def is_denied(before: str, after: str) -> bool:
+    """Whether the words directly around a value say that it is not the answer."""
+    return bool(_DENIED_BEFORE.search(before[-40:]) or _DENIED_AFTER.match(after))
+
+
+def is_in_doubt(before: str) -> bool:
+    """Whether the clause that this text ends in only supposes, plans or doubts."""
+    return bool(_IN_DOUBT.search(_SENTENCE_END.split(before[-100:])[-1]))
+
+
+def _is_asserted(text: str, formula: Formula, sentence_start: int) -> bool:
+    before, after = text[sentence_start : formula.start], text[formula.end :]
+    if is_denied(before, after) or _QUALIFIED_BEFORE.search(before[-40:]) or _QUALIFIED_AFTER.match(after):
+        return False
+    ending = _SENTENCE_END.search(after)
+    if (ending and ending[0].startswith("?")) or (is_in_doubt(before) and not (ending and "=" in formula.text)):
+        return False
+    is_second_guess = _GUESS.search(before[-40:]) and re.search(r"\d", text[max(formula.start - 60, 0) : formula.start])
+    return not is_second_guess
+
+
+def _result(formula: str) -> str:
+    """A calculation's result. In prose its left side may have words in it, so it cannot be checked."""
+    working, equals, result = formula.rpartition("=")
+    has_variable = re.search(r"(?<![\\A-Za-z])[A-Za-z](?![A-Za-z])", re.sub(r"(?<=[\d)]) ?x ?(?=[\d($])", "*", working))
+    is_bare = not re.search(r"\$.*\$$|\\[(\[]|[<>]$|, ", formula if re.search(r"\$$|\\[)\]]$", formula) else working)
+    return result.strip() if equals and is_bare and not has_variable else formula
+
+
+def _blanked(text: str) -> str:
+    """The text with NULs in place of headings, bullets, remarks in brackets and measures, which hold no answer."""
+    for pattern in (_HEADING, _REMARK, _MEASURE):
+        text = pattern.sub(lambda match: "\0" * len(match[0]), text)
+    return text
+
+
+def _formulas(text: str) -> list[Formula]:
+    """Each unbroken run of numbers, symbols, single letters and LaTeX. A list such as "3 or 4" is one formula."""
+    runs: list[list[re.Match[str]]] = [[]]
+    for token in _TOKEN.finditer(text):
+        opens_clause = token[0] == "," and runs[-1] and _OPENING_CLAUSE.search(text[: runs[-1][0].start()][-10:])
+        if token.lastgroup and not (opens_clause and _is_balanced(text[runs[-1][0].start() : token.start()])):
+            runs[-1].append(token)
+        elif runs[-1]:
+            runs.append([])
+    trimmed = (_trimmed(run, text) for run in runs if run)
+    return [each for each in trimmed if each and re.search(r"\d|\\(?!text)[a-z]{2}|[π∞¼-¾=+^]", each.text)]
+
+
+def _is_balanced(text: str) -> bool:
+    return sum(map(text.count, "([{")) == sum(map(text.count, ")]}"))
+
+
+def _trimmed(run: list[re.Match[str]], text: str) -> Formula | None:
+    """A run without the joining words, stray operators and unpaired brackets at its ends."""
+    while run:
+        balance = sum((token[0] in "([{") - (token[0] in ")]}") for token in run)
+        is_hyphen = run[0][0] in "-–" and text[run[0].start() - 1 : run[0].start()].isalpha()
+        if run[0].lastgroup == "joiner" or run[0][0] in ")]}'*_" or is_hyphen or (balance > 0 and run[0][0] in "(["):
+            run = run[1:]
+        elif run[-1].lastgroup == "joiner" or run[-1][0] in "([{-–/*_'" or (balance < 0 and run[-1][0] in ")]"):
+            run = run[:-1]
+        else:
+            return Formula(run[0].start(), run[-1].end(), text[run[0].start() : run[-1].end()])
+    return None
+
+
+def _inside(formulas: list[Formula], place: int) -> bool:
+    return any(each.start <= place < each.end for each in formulas)
+
+
+def _sentence_end(text: str, formulas: list[Formula]) -> int:
+    ends = (end.start() for end in _SENTENCE_END.finditer(text) if not _inside(formulas, end.start()))
+    return next(ends, len(text))
+
+
+def _emphasised(text: str, formulas: list[Formula]) -> Formula | None:
+    """The one formula of a sentence that is set in bold."""
+    bold = [match.span() for match in re.finditer(r"\*\*[^*]+\*\*", text)]
+    inside = [each for each in formulas if any(start < each.start < end for start, end in bold)]
+    return inside[0] if len(inside) == 1 and not _GUESS.search(text, formulas[0].start) else None
