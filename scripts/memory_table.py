@@ -1,6 +1,7 @@
 """Prints the table in docs/gpu.md of which model preset fits on which card. It is computed, and needs no download."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
@@ -35,7 +36,9 @@ def model_config(preset: str) -> Any:
 
 def plan(preset: str, card: str, *settings: str, demand: Demand = GSM8K) -> MemoryPlan:
     config = compose(["algo=dapo", f"model={preset}", *settings])
-    return plan_for("train", config, ModelFacts(preset, model_config(preset), None, []), demand, named_card(card))
+    return plan_for(
+        "train", config, ModelFacts(preset, model_config(preset), None, [], Path()), demand, named_card(card)
+    )
 
 
 def verdict(preset: str, card: str) -> str:

@@ -16,9 +16,8 @@ from grpo_cli.config.compose import compose
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem
 from grpo_cli.tasks.chat import Chat
-from grpo_cli.tasks.data import problems
-from grpo_cli.tasks.data.cells import parse_cells
-from grpo_cli.tasks.data.problems import fingerprint, load_problems
+from grpo_cli.tasks.data.cells import RowReader
+from grpo_cli.tasks.data.problems import Needs, fingerprint, load_problems
 from grpo_cli.tasks.data.splits import hold_out, subset
 from support.tiny import BOS, tokenizer, write_jsonl
 
@@ -29,7 +28,7 @@ CHAT = [{"role": "user", "content": "Q"}]
 
 
 def load(source, needs_answer=True, **changes):
-    return load_problems(str(source), "train", replace(DATA, **changes), needs_answer)
+    return load_problems(str(source), "train", replace(DATA, **changes), Needs(needs_answer))
 
 
 def pairs(source, **changes):
@@ -283,7 +282,7 @@ def render(prompt, words=None, **changes):
         Chat(words or tokenizer(), replace(DATA, **changes)),
         Problem(prompt, "1", {}, "f", 1),
     )
-    return prompter.render(problem)[0], prompter.ids(problem)
+    return prompter.text(problem), prompter.ids(problem)
 
 
 def test_prompts_have_exactly_one_bos():
@@ -325,9 +324,10 @@ def test_a_table_that_repeats_itself_is_parsed_about_once(monkeypatch):
     ]
     datasets.Dataset.from_list(rows).save_to_disk("saved")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    parse = RowReader.problem
     for source in "saved", "rows.parquet":
         parsed = []
-        monkeypatch.setattr(problems, "parse_cells", lambda *given, seen=parsed: seen.append(1) or parse_cells(*given))
+        monkeypatch.setattr(RowReader, "problem", lambda *given, seen=parsed: seen.append(1) or parse(*given))
         loaded = load(source)
         assert (len(loaded.problems), loaded.left_out["duplicate"]) == (500, 19_500) and len(parsed) < 2000
 

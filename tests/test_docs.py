@@ -57,7 +57,14 @@ def test_links_and_keys_exist(page):
             r"[` '](?:((?:algo|model|data|reward|sampler|rollout|train|eval|logger)\.[a-z_.]+))[`=]", text
         ):
             assert key in SETTINGS or key.startswith(
-                ("reward.args.", "algo.objective.", "algo.advantage.", "data.fingerprint")
+                (
+                    "reward.args.",
+                    "data.chat_template_kwargs.",
+                    "data.unread",
+                    "algo.objective.",
+                    "algo.advantage.",
+                    "data.fingerprint",
+                )
             ), key
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from support.first_readings import COMMANDS, write_inputs
 from support.plain import ALGORITHMS
 from support.tiny import read_jsonl
 
@@ -41,6 +42,7 @@ def assert_as_released(whole):
         assert [row["advantage"] for row in rows] == pytest.approx([row[2] for row in expected], abs=1e-4)
     for ours, theirs in zip(read_jsonl("run/metrics.jsonl"), read_jsonl(whole / "metrics.jsonl"), strict=True):
         theirs = {name: value for name, value in theirs.items() if "time" not in name.replace("timed", "")}
+        theirs.pop("critic/explained_variance", None)  # it was measured against the critic's own targets
         for name, value in theirs.items():
             assert ours[name] == (None if value is None else pytest.approx(value, rel=1e-3, abs=1e-5)), name
     ours, theirs = load_file(f"run/checkpoints/step-4/{ADAPTER}"), load_file(whole / ADAPTER)
@@ -75,3 +77,32 @@ def test_its_runs_can_be_evaluated_reported_and_exported(grpo, stored):
         evaluated, then = grpo("eval", run, "--json").ok().json, json.loads((run / "eval/step-2.json").read_text())
         assert {name: evaluated[name] for name in then} == then
         assert grpo("export", run, "--to", run.name, "--json").ok().json["logit_change"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "difference"),
+    [
+        ("columns", "now reads"),
+        ("turns", "now reads"),
+        ("answers", "the answer of row 2"),
+        ("thinking", "model=qwen3-0.6b now sets data.chat_template_kwargs.enable_thinking=False"),
+        ("template", "keeps its reading of the data and its tokenizer"),
+        ("beside", "An earlier release began this run"),
+        ("critic", "recipe=quickstart now sets algo.critic.pretrain_steps=3"),
+    ],
+)
+def test_a_run_keeps_the_reading_that_it_began_with_and_the_log_says_so(name, difference, train, grpo, models):
+    write_inputs(models["qwen2"])
+    with tarfile.open(STORED / "readings.tar.xz") as archive:
+        archive.extractall("stored", filter="data")
+    for file in Path("stored", name).rglob("*"):
+        if file.suffix in (".json", ".jsonl", ".yaml"):
+            file.write_text(file.read_text().replace("/ROOT", str(models.root)).replace("/INPUTS", str(Path.cwd())))
+    command = *COMMANDS[name], f"run.dir=stored/{name}"
+    assert difference in train(*command).ok().err
+    found = [[row["prompt_ids"], row["completion_ids"]] for row in read_jsonl(f"stored/{name}/samples/step-2.jsonl")]
+    assert found == json.loads(Path(f"stored/{name}.json").read_text())
+    assert "Resuming from step 2" in train(*command, "train.steps=3").ok().err
+    grpo("eval", f"stored/{name}").ok()
+    if name == "critic":
+        assert "head_lr: null" in Path("stored/critic/config.yaml").read_text()

@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo_cli.algorithms import advantages
+from grpo_cli.algorithms.advantages import standardise
+from grpo_cli.algorithms.gae import Gae, token_rewards
 from grpo_cli.algorithms.gae import generalised_advantages as gae
 from grpo_cli.algorithms.kl import Kl
 from grpo_cli.algorithms.objectives import Tokens
@@ -109,7 +112,9 @@ class Tabular:
 
     def weights(self, role):
         names = ("values",) if role == "critic" else ("lp", "entropy")
-        return {(key, name): table[name] for key, table in self.tables.items() for name in names}
+        return {f"{key}/{name}": table[name] for key, table in self.tables.items() for name in names}
+
+    forward = SimpleNamespace(states=lambda sequences: torch.ones(1, 1))  # which set only the value head's rate
 
     @contextlib.contextmanager
     def acting_as(self, role):
@@ -235,3 +240,9 @@ def test_budgets_are_exact_while_responses_last(lengths, budget, updates):
     for update in filled:
         assert sum(kept for _, kept in update) == budget or len(used) == len(lengths)
         assert all(kept == lengths[index] for index, kept in update[:-1])
+
+
+def test_textbook_ppo_pushes_most_of_a_long_correct_response_down_as_the_manual_says():
+    values = torch.zeros(300, dtype=torch.float64)
+    right, wrong = (Gae().advantages(token_rewards(reward, values), values, finished=True) for reward in (1.0, 0.0))
+    assert round(100 * float((standardise(torch.cat([right, wrong]))[:300] < 0).float().mean())) == 78

@@ -81,7 +81,8 @@ def test_a_tower_of_powers_is_killed_and_the_next_answer_graded():
     found = scores(
         ["\\boxed{9^{9^{9^{9}}}}", "\\boxed{\\sqrt{16}}", "No idea."], "reward.timeout=2", "reward.workers=1"
     )
-    assert [score.status for score in found] == ["timed_out", "correct", "no_answer"]
+    assert [score.status for score in found] == ["wrong", "correct", "no_answer"]
+    assert found[0].reward == 0 and "reward.timeout" in found[0].stalled
 
 
 def test_a_cut_off_response_can_be_denied_its_reward():

@@ -1,10 +1,14 @@
 """Every algorithm learns, and only because of its advantages."""
 
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 import pytest
+import torch
 
+from grpo_cli.config.compose import compose
+from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.trainer import Trainer
 from support.plain import ALGORITHMS, WITH_CRITIC
 from support.tiny import read_jsonl
@@ -58,3 +62,32 @@ def test_the_critic_comes_to_explain_a_reward_that_it_can_see(train):
     train("algo=vc_ppo", "algo.critic.pretrain_steps=35", "train.steps=35", "rollout.prompts=8", "run.dir=run").ok()
     explained = [row["critic/explained_variance"] for row in read_jsonl("run/metrics.jsonl")]
     assert explained[0] < 0.05 and fmean(explained[-5:]) > 0.4
+
+
+def test_the_value_head_learns_the_mean_reward_at_the_default_rate(train):
+    """With the critic's own rate for its head, as stored runs keep it, 48 updates leave the values near 0."""
+    Path("own.py").write_text("def r(completions, **_):\n    return [0.6] * len(completions)\n")
+    options = "algo=ppo", "train.lr=1e-5", "train.steps=12", "train.warmup_steps=5", "reward.fn=own.py:r"
+    for name, own in ("auto", []), ("shared", ["algo.critic.head_lr=null"]):
+        train(*options, *own, f"run.dir={name}").ok()
+    error = {name: (2 * read_jsonl(f"{name}/metrics.jsonl")[-1]["critic/loss"]) ** 0.5 for name in ("auto", "shared")}
+    assert error["auto"] < 0.1 and error["shared"] > 0.4
+
+
+def test_a_critic_of_pure_noise_explains_nothing(train, monkeypatch):
+    """Against lambda-returns, which are made of the values, it would seem to explain most of a long response's."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(self, sequences):
+        return [3 * torch.randn(1, generator=generator).expand(len(each)).clone() for each in sequences]
+
+    monkeypatch.setattr(MicroBatcher, "values", noise)
+    train("algo=ppo", "algo.gae.lam=0.3", "rollout.max_new_tokens=40", "run.dir=run").ok()
+    assert all(row["critic/explained_variance"] < 0 for row in read_jsonl("run/metrics.jsonl"))
+
+
+@pytest.mark.parametrize("algo", WITH_CRITIC)
+def test_the_quickstart_leaves_most_steps_to_the_policy(algo):
+    config = compose(["recipe=quickstart", f"algo={algo}"])
+    assert (config.algo.pretrain_steps, config.train.steps) == (0 if algo == "ppo" else 3, 12)
+    assert compose(["recipe=quickstart", f"algo={algo}", "algo.critic.pretrain_steps=7"]).algo.pretrain_steps == 7

@@ -71,6 +71,18 @@ def test_a_signal_to_two_ranks_ends_in_75_and_one_rank_resumes(number, tiny, tra
     assert f"Resuming from step {done}" in train("run.dir=run", f"train.steps={done + 1}").ok().err
 
 
+@pytest.mark.parametrize("rank", ["0", "1"])
+def test_a_rank_that_is_killed_leaves_a_failed_run_that_no_script_would_requeue(rank, tiny):
+    with started(
+        [*TORCHRUN, "-m", "grpo_cli", "train", "--config", tiny, "train.steps=9999", "run.dir=run"], "log"
+    ) as launcher:
+        wait_until(lambda: steps_done("run") >= 2, launcher)
+        next(child for child in family(launcher)[0].children() if child.environ()["RANK"] == rank).kill()
+        launcher.communicate(timeout=60)
+    stored = json.loads(Path("run/run.json").read_text())
+    assert (stored["status"], stored["error"][:11]) == ("failed", f"Rank {rank} died")
+
+
 def test_ranks_that_are_stuck_for_good_still_end_with_the_cause():
     with started([*TORCHRUN, TESTS / "support/stuck_rank.py"], "log") as launcher:
         wait_until(Path("run/.failure").exists, launcher)

@@ -59,17 +59,20 @@ def test_a_kill_after_any_write_of_a_save_leaves_a_whole_checkpoint(train, tiny)
     options = "train.save_every=1", "train.keep_checkpoints=1"
     train(*options, "run.dir=whole").ok()
     train(*options, "run.dir=start", "train.steps=1").ok()
-    saved_steps = []
-    for nth in itertools.count(4):  # until a run outlives its last write
+    saved_steps, statuses = [], []
+    for nth in itertools.count(6):  # until a run outlives its last write
         shutil.copytree("start", run := f"killed-{nth}")
         if (code := run_forked(["train", "--config", tiny, *options, f"run.dir={run}"], SYNC, nth)) == 0:
             break
-        assert code == -signal.SIGKILL and status(run) == "running"
+        assert code == -signal.SIGKILL
+        statuses.append(status(run))
         saved_steps.append(RunFolder(Path(run)).last_step())
-        assert f"Resuming from step {saved_steps[-1]}" in train(*options, f"run.dir={run}").ok().err
+        resumed = f"Resuming from step {saved_steps[-1]}" in train(*options, f"run.dir={run}").ok().err
+        assert resumed == (statuses[-1] == "running")
         assert_identical("whole", run, 2)
     # Kills fell on each of the checkpoint's files before it had its name, and after.
-    assert saved_steps.count(1) >= 7 and saved_steps[-2:] == [2, 2]
+    assert saved_steps.count(1) >= 7 and saved_steps[-3:] == [2, 2, 2]
+    assert statuses == ["running"] * (len(statuses) - 1) + ["finished"]  # the last write is run.json's copy
 
 
 def test_signals_save_the_last_whole_step(train, tiny):
@@ -80,7 +83,7 @@ def test_signals_save_the_last_whole_step(train, tiny):
     stops = [
         (DECODE, 18, signal.SIGTERM),
         (APPLY, 6, signal.SIGUSR1),
-        (SYNC, 5, signal.SIGINT),
+        (SYNC, 8, signal.SIGINT),
         (EVALUATE, 1, signal.SIGTERM),
     ]
     for hook, nth, number in stops:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -9,7 +10,8 @@ from statistics import fmean
 from grpo_cli.reporting.metrics import GAP
 from support import processes
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
-from support.tiny import read_jsonl
+from support.runs import assert_ends_at_stop_strings
+from support.tiny import peft_adapter, read_jsonl
 
 ENGINE = "sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.1"
 
@@ -29,11 +31,34 @@ def test_training_learns_through_vllm(tiny):
     assert all(row[GAP] < 1e-4 for row in metrics)
 
 
+def test_stop_strings_an_adapter_with_several_ranks_beside_its_base_and_a_killed_runs_leftovers(tiny, models):
+    shutil.copytree(
+        models["qwen2"], peft_adapter(models["qwen2"], "both", rank_pattern={"down_proj": 16}), dirs_exist_ok=True
+    )
+    options = "model.name=both", 'rollout.stop=[12,"3 "]', "rollout.max_new_tokens=12", "run.dir=run"
+    command = [*GRPO, "train", "--config", tiny, *ENGINE, *options]
+    with started([*command, "train.steps=999", "train.save_every=1"], "log") as trainer:
+        wait_until(lambda: steps_done("run") >= 3, trainer)
+        [lock] = [
+            Path(file.path)
+            for file in family(trainer)[0].open_files()
+            if "grpo-adapters-" in file.path and ".owner" in file.path
+        ]
+    assert lock.exists()
+    processes.run([*command, f"train.steps={steps_done('run') + 1}"])
+    assert not lock.parent.exists()
+    assert_ends_at_stop_strings(
+        [row for file in Path("run/samples").iterdir() for row in read_jsonl(file)], ["12", "3 "]
+    )
+    assert all(row[GAP] < 1e-4 for row in read_jsonl("run/metrics.jsonl"))
+
+
 def test_two_ranks_each_with_an_engine_carry_t_ppo_windows(tiny):
     options = "algo=t_ppo", "algo.critic.pretrain_steps=1", "train.steps=4", "run.dir=run", "--nproc", "2", "--json"
     assert json.loads(processes.run([*GRPO, "train", "--config", tiny, *ENGINE, *options]).stdout)["steps"] == 4
     assert all(row["completions/carried"] > 0 and row[GAP] < 1e-4 for row in read_jsonl("run/metrics.jsonl"))
-    assert any(len(row["completion_ids"]) > 4 for row in read_jsonl("run/samples/step-3.jsonl"))
+    longest = max(read_jsonl("run/samples/step-3.jsonl"), key=lambda row: len(row["completion_ids"]))
+    assert longest["adapter_versions"] == [0, 0, 1, 1, 2, 2] and longest["adapter_version"] == 2
 
 
 BLOCKED_SHUTDOWN = """

@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import sys
+import threading
 from pathlib import Path
 from statistics import fmean
 
@@ -17,8 +18,9 @@ from grpo_cli.reporting.metrics import GAP
 from support import processes
 from support.pausing import assert_pauses_and_continues
 from support.processes import GRPO, started, steps_done, wait_until
-from support.runs import assert_same_step, copies
-from support.tiny import CPU, build_model, load, read_jsonl, two_tasks
+from support.proxy import proxy_to
+from support.runs import assert_ends_at_stop_strings, assert_same_step, copies
+from support.tiny import CPU, build_model, load, peft_adapter, read_jsonl, two_tasks
 
 KEY = "a-test-key"
 
@@ -31,7 +33,12 @@ class Server(contextlib.ExitStack):
         self.url, self.log = f"http://127.0.0.1:{port}", log
         self.options = "sampler=vllm_server", f"sampler.server.urls={self.url}"
         self.command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host=127.0.0.1", f"--port={port}"]
-        self.command += ["--enable-lora", "--max-lora-rank=8", "--logprobs-mode=processed_logprobs", f"--api-key={KEY}"]
+        self.command += [
+            "--enable-lora",
+            "--max-lora-rank=16",
+            "--logprobs-mode=processed_logprobs",
+            f"--api-key={KEY}",
+        ]
         self.command += ["--dtype=float32", "--enforce-eager", "--max-model-len=256", "--max-num-seqs=32"]
         self.command += [f"--kv-cache-memory-bytes={1 << 27}", "--gpu-memory-utilization=0.1"]
 
@@ -99,7 +106,7 @@ def test_overlapped_sampling_is_one_step_stale_and_learns(server, train):
 
 def test_a_response_is_paused_and_continued_under_a_new_adapter(server, tiny, tmp_path):
     config, policy = load(tiny, *server.options)
-    engine = ServerEngine(config.sampler.server, read_model_facts(config.model.name), 4, policy, CPU, tmp_path)
+    engine = ServerEngine(config.sampler.server, read_model_facts(config.model), 4, policy, CPU, tmp_path)
     engine.stop_ids = []
     assert_pauses_and_continues(engine, policy, config.model.name, length=60)
     engine.close()
@@ -130,3 +137,70 @@ def test_retries_are_bounded_and_go_to_the_next_server(server, train, dead_url):
     options = "sampler=vllm_server", "sampler.server.retries=1", "train.steps=1"
     train(*options, f"sampler.server.urls={dead_url}").refused("failed 2 times", "vllm serve", code=1)
     train(*options, f"sampler.server.urls=[{dead_url},{server.url}]").ok()
+
+
+def test_stop_strings_and_an_adapter_with_several_ranks(server, train, models, dead_url):
+    adapter = peft_adapter(models["qwen2"], "own", rank_pattern={"down_proj": 16}, alpha_pattern={"q_proj": 2})
+    options = f"model.adapter={adapter}", 'rollout.stop=[12,"3 "]', "rollout.max_new_tokens=12", "rollout.group_size=16"
+    asked = []
+    with proxy_to(server.url, lambda request, reply: asked.append(reply) or (200, json.dumps(reply))) as url:
+        train("sampler=vllm_server", f"sampler.server.urls={url}", *options, "run.dir=run").ok()
+    rows = read_jsonl("run/samples/step-1.jsonl") + read_jsonl("run/samples/step-2.jsonl")
+    assert_ends_at_stop_strings(rows, ["12", "3 "])
+    assert all(row[GAP] < 1e-4 for row in read_jsonl("run/metrics.jsonl"))
+    sampled = sum(len(choice["token_ids"]) for reply in asked[1:] for choice in reply["choices"])
+    assert sampled == sum(len(row["completion_ids"]) for row in rows)  # the server itself stopped
+    nowhere = "sampler=vllm_server", f"sampler.server.urls={dead_url}", "sampler.server.retries=0"
+    train(*nowhere, *options).refused("--max-lora-rank 16", code=1)
+
+
+def with_first_choice(**changes):
+    return lambda reply: (200, json.dumps(reply | {"choices": [reply["choices"][0] | changes, *reply["choices"][1:]]}))
+
+
+SPOILT = [
+    lambda reply: (200, json.dumps(reply | {"choices": reply["choices"][1:]})),
+    lambda reply: (200, json.dumps(reply | {"choices": reply["choices"][:1] * len(reply["choices"])})),
+    lambda reply: (200, json.dumps(reply).replace('"token_ids"', '"other"')),
+    lambda reply: (200, "<html>Welcome</html>"),
+    lambda reply: (408, "Request timeout"),
+    with_first_choice(token_ids=None),
+    with_first_choice(token_ids=[999], logprobs={"token_logprobs": [-1.0]}),
+    with_first_choice(token_ids=[1], logprobs={"token_logprobs": [float("nan")]}),
+    with_first_choice(token_ids=[1], logprobs={"token_logprobs": [None]}),
+    with_first_choice(token_ids=[1, 2], logprobs={"token_logprobs": [-1.0]}),
+    with_first_choice(token_ids=[1] * 99, logprobs={"token_logprobs": [-1.0] * 99}),
+]
+
+
+def test_a_spoilt_reply_is_never_trained_on_and_is_asked_for_again(server, train):
+    train(*server.options, "rollout.prompts=6", "run.dir=sound").ok()
+    left, seen = list(SPOILT), set()
+
+    def spoil(request, reply):
+        is_new, _ = request["seed"] not in seen, seen.add(request["seed"])
+        return left.pop()(reply) if left and is_new else (200, json.dumps(reply))
+
+    with proxy_to(server.url, spoil) as url:
+        ran = train("sampler=vllm_server", f"sampler.server.urls={url}", "rollout.prompts=6", "run.dir=run").ok()
+    assert not left and "Retrying" in ran.err
+    for step in 1, 2:
+        sound, retried = (read_jsonl(f"{run}/samples/step-{step}.jsonl") for run in ("sound", "run"))
+        assert [row["completion_ids"] for row in sound] == [row["completion_ids"] for row in retried]
+
+
+def test_a_server_that_hangs_is_set_aside_and_tried_again_later(server, train):
+    recovered, hung, served = threading.Event(), [], []
+
+    def hang_for_three_steps(request, reply):
+        if steps_done("run") >= 3:
+            recovered.set()
+        (served if recovered.is_set() else hung).append(request["n"])
+        wait_until(lambda: steps_done("run") >= 3)
+        return 200, json.dumps(reply)
+
+    with proxy_to(server.url, hang_for_three_steps) as url:
+        options = f"sampler.server.urls=[{server.url},{url}]", "sampler.server.timeout=6", "train.steps=6"
+        ran = train("sampler=vllm_server", *options, "run.dir=run").ok()
+    assert ran.err.count("It is set aside") == 1 and f"{url} answers again" in ran.err
+    assert hung.count(8) == 2 and 8 in served  # only the first step's groups waited for it

@@ -1,1 +1,4 @@
-name: Qwen/Qwen3-0.6B
+# @package _global_
+model: {name: Qwen/Qwen3-0.6B}
+# Its thinking is longer than the default length limit.
+data: {chat_template_kwargs: {enable_thinking: false}}

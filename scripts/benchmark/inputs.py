@@ -10,7 +10,7 @@ from pathlib import Path
 from grpo_cli.config.compose import compose
 from grpo_cli.jobs.rewards import grader_for
 from grpo_cli.rewards.calls import Response
-from grpo_cli.tasks.data.problems import load_problems
+from grpo_cli.tasks.data.problems import Needs, load_problems
 
 ROWS = 1_000_000
 
@@ -18,7 +18,7 @@ ROWS = 1_000_000
 def grade_references(sources: list[str]) -> None:
     """Each reference solution against its own answer, through a worker, in groups of one."""
     config = compose(["reward.workers=1"])
-    problems = [p for source in sources for p in load_problems(source, "train", config.data, True).problems]
+    problems = [p for source in sources for p in load_problems(source, "train", config.data, Needs()).problems]
     responses = [Response(problem, problem.columns["answer"]) for problem in problems]
     with grader_for(config) as grader:
         start = time.perf_counter()
@@ -36,7 +36,7 @@ def load_a_million_rows() -> None:
                 question = f"A shop has {n} apples and sells {n % 97} of them. How many apples are left in the shop?"
                 print(json.dumps({"question": question, "answer": str(n - n % 97)}), file=file)
         start = time.perf_counter()
-        loaded = len(load_problems(str(path), "train", compose().data, True).problems)
+        loaded = len(load_problems(str(path), "train", compose().data, Needs()).problems)
         seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
         print(f"{loaded:,} rows, {path.stat().st_size / 2**20:.0f} MiB: {seconds:.1f} s, {peak:.0f} MiB of memory")
 

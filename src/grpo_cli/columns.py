@@ -17,7 +17,7 @@ def plain_name(name: str) -> str:
 def structured(value: Any, opening: str) -> Any:
     """Parses a structure that a conversion to CSV left as text: JSON, or Python's own form, as pandas writes it."""
     if isinstance(value, str) and value.startswith(opening):
-        parsers = (json.loads, ast.literal_eval) if value.startswith(("[{'", "{'")) else (json.loads,)
+        parsers = (json.loads, ast.literal_eval) if value.startswith(("[{'", "{'", "['")) else (json.loads,)
         for parse in parsers:
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value)

@@ -1,10 +1,12 @@
 """Helpers that put users' text and libraries' errors into messages."""
 
 import difflib
+import logging
 import re
 from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+already_said: set[str] = set()
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -26,3 +28,10 @@ def shorten(text: str, limit: int = 80) -> str:
 def first_line(error: BaseException) -> str:
     """The first line of an error's message, or its type's name if it has none."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def warn_once(log: logging.Logger, message: str, level: int = logging.WARNING) -> None:
+    """Logs a message about something that one command may come across several times."""
+    if message not in already_said:
+        already_said.add(message)
+        log.log(level, "%s", message)

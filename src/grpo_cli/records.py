@@ -17,6 +17,7 @@ TaskName = str | None  # None is the one task of a run without `tasks`
 # Why sampling ended: at a stop token, at the length limit, or for now, to be continued in a later turn.
 Finish = Literal["stop", "length", "paused"]
 Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_out", "failed"]
+SOURCE_NAMES = ("data_source", "datasource", "source")
 
 
 def text_of(turn: dict[str, Any]) -> str:
@@ -52,6 +53,9 @@ class Problem:
     file: str
     row: int
     task: TaskName = None
+    system: str | None = None  # the row's own system prompt
+    template_arguments: dict[str, Any] | None = None  # the row's own keywords for the chat template, with its tools
+    inserted: tuple[str, ...] = ()  # the cells that data.prompt_template put into the prompt
 
     @property
     def place(self) -> str:
@@ -68,8 +72,7 @@ class Problem:
     @property
     def source(self) -> str | None:
         """The data set that the row says it came from."""
-        names = ("data_source", "datasource", "source")
-        return next((str(self.columns[name]) for name in names if self.columns.get(name)), None)
+        return next((str(self.columns[name]) for name in SOURCE_NAMES if self.columns.get(name)), None)
 
 
 @dataclass(frozen=True, slots=True)

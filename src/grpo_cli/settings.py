@@ -9,6 +9,7 @@ A tag on a whole section holds for each of its keys. This module is light, since
 """
 
 import enum
+import re
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 
@@ -97,3 +98,12 @@ def parts_by_name(kind: type[Part]) -> dict[str, type[Part]]:
 def build_part(part: type[Part], section: Section) -> Part:
     """Makes a part from the values that a section holds for its fields."""
     return part(**{field.name: getattr(section, field.name) for field in fields(cast(Any, part))})
+
+
+# What follows "\n" in a LaTeX command.
+_LATEX_AFTER_N = "e|eq|eg|u|i|ot|otin|abla|mid|leq|geq|ewline|oindent|onumber|exists|earrow|subseteq|parallel|cong|sim"
+
+
+def with_line_breaks(text: str) -> str:
+    """Free text with a line break for each \\n, which is how one is typed in a shell. LaTeX's \\neq stays."""
+    return re.sub(rf"(?<!\\)\\n(?!(?:{_LATEX_AFTER_N})(?![A-Za-z:]))", "\n", text)

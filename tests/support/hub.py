@@ -17,7 +17,7 @@ def _entry(root, path):
     return entry | {"size": path.stat().st_size}
 
 
-def _reply(repositories, url, form):
+def _reply(repositories, commit, url, form):
     """The body, or else the hub's error code."""
     match = re.fullmatch(
         r"(/api)?(?:/models|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)(?:/[^/]+(?:/(.*))?)?)?", unquote(url.path)
@@ -33,21 +33,26 @@ def _reply(repositories, url, form):
     if action == "paths-info":
         return [_entry(root, root / name) for name in form.get("paths", []) if (root / name).exists()]
     siblings = [{"rfilename": str(file.relative_to(root))} for file in root.rglob("*") if file.is_file()]
-    return {"id": match[2], "sha": COMMIT, "siblings": siblings, "private": False}
+    return {"id": match[2], "sha": commit, "siblings": siblings, "private": False}
 
 
 @contextlib.contextmanager
-def serve_hub(repositories, cache):
-    """Gives the environment of a client. The server is its proxy too, so no request can go anywhere else."""
+def serve_hub(repositories, cache, later=None):
+    """Gives the environment of a client. The server is its proxy too, so no request can go anywhere else.
+
+    `later` has the repositories at further commits, the last of which is `main`.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
             form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-            reply = _reply(repositories, urlparse(self.path), form)
+            commits = {COMMIT: repositories} | (later or {})
+            commit = next((commit for commit in commits if commit in self.path), list(commits)[-1])
+            reply = _reply(commits[commit], commit, urlparse(self.path), form)
             content = {"error": reply} if isinstance(reply, str) else reply
             body = reply if isinstance(reply, bytes) else json.dumps(content).encode()
             self.send_response(404 if isinstance(reply, str) else 200)
-            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
             for name, value in (headers | ({"X-Error-Code": reply} if isinstance(reply, str) else {})).items():
                 self.send_header(name, value)
             self.end_headers()

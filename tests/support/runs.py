@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from support.plain import assert_equal_gradients
-from support.tiny import read_jsonl
+from support.tiny import NO_TEXT, read_jsonl, tokenizer
 
 
 def assert_identical(first, second, step):
@@ -55,3 +55,17 @@ def assert_same_step(first, second, step, roles=("policy",)):
 def copies(run, *names):
     for name in names:
         shutil.copytree(run, name)
+
+
+def assert_ends_at_stop_strings(rows, strings):
+    """Each response holds no stop string before its last token, and is `stop` if that completes one."""
+    decode, spanning = tokenizer().decode, 0
+    for row in rows:
+        ids = [token for token in row["completion_ids"] if token != NO_TEXT]
+        assert not any(string in decode(ids[:-1]) for string in strings)
+        assert len(row["logprobs"]) == len(row["completion_ids"])
+        if any(string in decode(ids) for string in strings):
+            assert row["finish"] == "stop" and row["completion"].endswith(tuple(strings))
+            assert row["completion_ids"][-1] != NO_TEXT
+            spanning += 1
+    assert spanning > 2

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import yaml
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
@@ -131,10 +132,51 @@ def two_tasks(tiny):
 def load(tiny, *overrides):
     """A config and its policy, with every adapter and the value head away from zero."""
     config = compose([str(override) for override in overrides], [tiny])
-    policy = build_policy(config, read_model_facts(config.model.name), CPU)
+    policy = build_policy(config, read_model_facts(config.model), CPU)
     generator = torch.Generator().manual_seed(1)
     for role in ("policy", "reference", "critic"):
         for name, weight in policy.weights(role).items():
             if "lora_A" not in name:
                 weight.data.copy_(0.1 * torch.randn(weight.shape, generator=generator))
     return config, policy
+
+
+def edit_json(file, **changes):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | changes))
+
+
+def words(template=None, special=(), eos=None):
+    """The tiny tokenizer, with another template, further special tokens or another stop token."""
+    made = tokenizer()
+    made.chat_template = template or made.chat_template
+    made.add_special_tokens({"additional_special_tokens": list(special)})
+    if eos:
+        made.eos_token = made.pad_token = eos
+    return made
+
+
+def variant(base, name, own_words=None, likes=(), **config):
+    """A copy of a model with another tokenizer or config, which leans toward some more tokens."""
+    folder, model, own_words = Path(name).absolute(), AutoModelForCausalLM.from_pretrained(base), own_words or words()
+    model.lm_head.weight.data[own_words.convert_tokens_to_ids(list(likes)), 0] = 1.3
+    model.save_pretrained(folder)
+    own_words.save_pretrained(folder)
+    edit_json(folder / "config.json", **config)
+    if "eos_token_id" in config:
+        edit_json(folder / "generation_config.json", eos_token_id=config["eos_token_id"])
+    return folder
+
+
+def peft_adapter(base, name, vocabulary=None, **options):
+    """An adapter that PEFT itself has made and saved, away from zero."""
+    model = AutoModelForCausalLM.from_pretrained(base)
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    torch.manual_seed(1)
+    plain = {"task_type": "CAUSAL_LM", "r": 4, "lora_alpha": 4, "target_modules": ["q_proj", "o_proj", "down_proj"]}
+    wrapped = get_peft_model(model, LoraConfig(**plain | options))
+    for key, weight in wrapped.named_parameters():
+        if "lora_B" in key:
+            weight.data.normal_(0, 0.3)
+    wrapped.save_pretrained(name)
+    return Path(name).absolute()

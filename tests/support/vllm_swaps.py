@@ -16,7 +16,7 @@ from support.plain import PlainModel
 from support.tiny import CPU, NO_TEXT, STOPS, load
 
 config, policy = load(Path(sys.argv[1]), "sampler=vllm", "sampler.vllm.sleep=true", "sampler.vllm.max_num_seqs=32")
-info = read_model_facts(config.model.name)
+info = read_model_facts(config.model)
 sampler = VllmEngine(config.sampler.vllm, info, plan_for("train", config, info, Demand(10, 10), None), policy, CPU)
 block = sampler.engine.vllm_config.cache_config.block_size
 prompt = [n % 250 for n in range(2 * block + 20)] + [NO_TEXT]
@@ -46,7 +46,7 @@ assert not sampler.engine.has_unfinished_requests()
 
 for version in range(100):
     sampler.load(version)
-assert len(sampler.engine.list_loras()) == len(list(Path(sampler.scratch.name).iterdir())) == 1
+assert len(sampler.engine.list_loras()) == len(list(sampler.scratch.files.iterdir())) == 1
 assert min(sampler.engine.list_loras()) > sampler.engine.vllm_config.lora_config.max_loras + 103
 assert all(torch.equal(p, base_weights[name]) for name, p in policy.base.named_parameters() if name in base_weights)
 sampler.engine.step = lambda: 1 / 0

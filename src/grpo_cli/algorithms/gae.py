@@ -63,6 +63,10 @@ class Gae(Section):
         """The policy's advantage at each token."""
         return generalised_advantages(rewards, values, self.gamma, self.policy_lambda(len(values)), finished)
 
+    def returns(self, rewards: Tensor) -> Tensor:
+        """The discounted sum of a finished episode's rewards from each token on, which owes nothing to the critic."""
+        return generalised_advantages(rewards, rewards.new_zeros(len(rewards)), self.gamma, lam=1.0)
+
     def value_targets(self, rewards: Tensor, values: Tensor, pretraining: bool) -> Tensor:
         """What the critic should have predicted for a finished episode: the lambda-return.
 
@@ -83,7 +87,10 @@ def value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float 
     return error / 2
 
 
-def explained_variance(values: Tensor, targets: Tensor) -> float | None:
-    """The share of the targets' variance that the values account for: 1 is perfect, and 0 is as good as a constant."""
-    variance = centre(targets).square().mean()
-    return float(1 - (targets - values).var(correction=0) / variance) if variance > EPSILON**2 else None
+def explained_variance(values: Tensor, returns: Tensor) -> float | None:
+    """The share of the returns' variance that the values account for: 1 is perfect, and 0 is as good as a constant.
+
+    Lambda-returns would not do: they are made of the values, so even noise would seem to explain them.
+    """
+    variance = centre(returns).square().mean()
+    return float(1 - (returns - values).var(correction=0) / variance) if variance > EPSILON**2 else None

@@ -9,6 +9,7 @@ import typer
 
 from grpo_cli.config.presets import GROUPS, presets
 from grpo_cli.system.exiting import leave
+from grpo_cli.system.streams import forgive_stderr
 
 _PRESETS = "Presets, chosen as GROUP=NAME:\n\n" + "\n\n".join(f"{g}= {', '.join(presets(g))}" for g in GROUPS)
 app = typer.Typer(
@@ -108,12 +109,13 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, not an adapter.")] = False,
     dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of a merged model's weights.")] = "float32",
     checkpoint: Checkpoint = None,
+    base: Annotated[str | None, typer.Option(metavar="DIR|ID", help="The run's base model, if it has moved.")] = None,
     as_json: Json = False,
 ) -> int:
     """Write a checkpoint as a PEFT adapter or a merged model."""
     from grpo_cli.cli import dispatch, outcome
 
-    return outcome.respond("export", lambda: dispatch.export(run, checkpoint, to, merge, dtype), as_json)
+    return outcome.respond("export", lambda: dispatch.export(run, checkpoint, to, merge, dtype, base), as_json)
 
 
 @app.command()
@@ -178,4 +180,5 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    forgive_stderr()
     leave(run(sys.argv[1:]))

@@ -1,6 +1,7 @@
 """From a command line to the one job that it means: here, on several ranks, or as a sweep."""
 
 import gc
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -11,15 +12,21 @@ from pathlib import Path
 from grpo_cli.cli import launch, outcome
 from grpo_cli.cli.outcome import Result
 from grpo_cli.config import sweep
+from grpo_cli.config.activity import is_ignored
 from grpo_cli.config.checks import check_evaluation, check_training
 from grpo_cli.config.compose import compose, resolved_settings
 from grpo_cli.config.corrections import earlier_defaults, may_keep_values
-from grpo_cli.config.layers import Layer, from_file
+from grpo_cli.config.layers import Layer
 from grpo_cli.config.root import Config
 from grpo_cli.config.trees import Settings
 from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line
+from grpo_cli.runs.copies import copy_of
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.runs.history import find_checkpoint
+from grpo_cli.runs.moving import stored_layer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -72,10 +79,11 @@ class Invocation:
             raise UsageError("--checkpoint picks one of a run's checkpoints. Name the run folder first.")
         base = None
         if run:
-            base = from_file(run.config_file) if self.completions else _run_layer(run, self.checkpoint)
-        config = compose(self._overrides, self.files, self.config_dirs, base)
+            base = stored_layer(run) if self.completions else _run_layer(run, self.checkpoint)
+        files = list(map(_file_or_runs_layer, self.files))
+        config = compose(self._overrides, files, self.config_dirs, base)
         if self.command == "train" and (resumed := _resumed_settings(config)):
-            config = compose(self._overrides, self.files, self.config_dirs, resumed=resumed)
+            config = compose(self._overrides, files, self.config_dirs, resumed=resumed)
         check_evaluation(config)
         if self.command == "train":
             check_training(config)
@@ -160,38 +168,58 @@ def _importing_torch() -> Iterator[None]:
         gc.enable()
 
 
+def _file_or_runs_layer(file: Path) -> Path | Layer:
+    """A run's config.yaml may have a copy that stands in for it, and paths that have moved with the run."""
+    path = Path(os.path.abspath(file.expanduser()))
+    return stored_layer(RunFolder(path.parent)) if path.name == "config.yaml" and copy_of(path).exists() else file
+
+
 def _resumed_settings(config: Config) -> Settings | None:
     """The settings of the run that this one continues, if they hold a value that its command may no longer give."""
     folder = RunFolder(choose_run_dir(config.run.dir, "train"))
-    if not (folder.last_step() and folder.config_file.is_file()):
+    if not folder.last_step():
         return None
     return folder.settings() if may_keep_values(folder.settings(), resolved_settings(config)) else None
 
 
 def _run_layer(run: RunFolder, checkpoint: str | None) -> Layer:
     """A stored run's settings, with one of its checkpoints as the adapter."""
-    layer = from_file(run.config_file)
-    layer.values = earlier_defaults() | layer.values
+    layer = stored_layer(run)
+    earlier = {key: value for key, value in earlier_defaults().items() if not is_ignored(key, layer.values)}
+    layer.values = earlier | layer.values
     layer.values["model.adapter"] = str(find_checkpoint(run, checkpoint or "last"))
     # How the run sampled and logged belongs to the machine that it ran on.
     layer.values = {key: value for key, value in layer.values.items() if not key.startswith(("sampler.", "logger."))}
     return layer
 
 
-def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype: str) -> Result:
-    run = RunFolder.of_training(path)
-    config = compose(base=_run_layer(run, checkpoint))
+def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype: str, base: str | None) -> Result:
+    run, stored = RunFolder.of_training(path), {}
+    try:
+        stored = run.settings()
+    except UsageError as error:
+        log.warning("%s\nThe export has the weights alone, without the run's way of prompting.", first_line(error))
+        layer = Layer(str(run.path), values={"model.adapter": str(find_checkpoint(run, checkpoint or "last"))})
+    else:
+        layer = _run_layer(run, checkpoint)
+    if base:
+        layer.values |= {"model.name": base, "model.revision": None}
+    config = compose(base=layer)
     from grpo_cli.jobs.export import export
 
-    return export(run, config, target, merge, dtype)
+    return export(run, stored, config, target, merge, dtype)
 
 
 def report(paths: list[Path], target: Path | None) -> Result:
     from grpo_cli.reporting.report import write_report
 
     def runs_in(path: Path) -> list[Path]:
-        inside = [file.parent for file in sorted(path.glob("*/run.json"))]  # a sweep's
-        return [run for run in inside if RunFolder(run).info().get("command") == "train"] or [path]
+        inside = sorted(
+            {file.parent for name in ("run.json", "checkpoints") for file in path.glob(f"*/{name}")}
+        )  # a sweep's
+        return [
+            run for run in inside if RunFolder(run).last_step() or RunFolder(run).info().get("command") == "train"
+        ] or [path]
 
     found = dict.fromkeys(run.resolve() for path in paths if not path.is_file() for run in runs_in(path))
     if not found:

@@ -78,11 +78,17 @@ def _report(command: str, result: Result, as_json: bool, is_effect: bool = False
     if "error" in result:
         level = logging.WARNING if result["status"] == "interrupted" else logging.ERROR
         log.log(level, "%s", result.pop("traceback", result["error"]))
-    if is_main and as_json:
-        print(json.dumps(result, default=str))
-    elif is_main and (text := views.render(command, result)):
-        encoding = sys.stdout.encoding or "utf-8"
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    text = ""
+    if is_main:
+        text = json.dumps(result, default=str) if as_json else printable(views.render(command, result))
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        if text:
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:  # the terminal has gone, or the pipe's reader
+        log.error("The result could not be written to stdout: %s.", error.strerror)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would fail again as it exits
+        return result.get("exit_code", 1)
     return result.get("exit_code", 0)
 
 

@@ -1,6 +1,7 @@
 """Each command's result as plain text. Nothing here is read as terminal markup."""
 
 import itertools
+import json
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 from grpo_cli.messages import shorten
 from grpo_cli.records import prompt_text
 from grpo_cli.reporting.comparison import as_table
+from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import files
 
@@ -78,8 +80,8 @@ def _train(result: dict[str, Any]) -> Lines:
     if evaluations:
         yield from _scores(evaluations)
     if len(evaluations) == 2:
-        before, after = (files.read_rows(folder.eval_file(step, ".jsonl")) for step in (0, result["steps"]))
-        pairs = list(zip(before, after, strict=True))[:: result["eval_after"]["samples"]]
+        before, after = (history.verdicts_at(folder, step) for step in (0, result["steps"]))
+        pairs = list(zip(before, after, strict=False))[:: result["eval_after"]["samples"]]
         for old, new in pairs[:: max(len(pairs) // _SHOWN_GROUPS, 1)][:_SHOWN_GROUPS]:
             yield f"\n{_one_line(prompt_text(new['prompt']))}"
             for name, row in ("before", old), ("after ", new):
@@ -186,6 +188,7 @@ def _task_rows(task: dict[str, Any]) -> list[list[str]]:
         ["Split", f"{data['train']} to train on, {data['eval']} to evaluate, {data['overlap']} in both"],
         ["Left out", left_out or "nothing"],
         ["Columns", f"prompt: {data['prompt_column']}; answer: {data['answer_column'] or 'none'}"],
+        ["Not read", _one_line(", ".join(data["unread"]), 400) or "nothing"],
         ["Prompt tokens", f"{lengths['min']} to {lengths['max']}, median {lengths['median']:g} (of {lengths['of']})"],
         ["Reward", f"{trial['reward']} for the response {_one_line(trial['response'])}; parts: {trial['parts']}"],
     ]
@@ -208,10 +211,12 @@ def _export(result: dict[str, Any]) -> Lines:
         f"Training moved them by up to {result['logit_change']:.2g}."
     )
     for task, prompting in result.get("tasks", {None: result}).items():
-        for name in ("system_prompt", "instruction"):
+        for name in ("system_prompt", "instruction", "prompt_template", "chat_template_kwargs"):
             if prompting[name]:
                 on_task = f" on the task {task}" if task else ""
                 yield f"It was trained{on_task} with this {name.replace('_', ' ')}: {prompting[name]}"
+    if result["stop"]:
+        yield f"Its responses were ended at these strings. Send them to vLLM as `stop`: {json.dumps(result['stop'])}"
     yield f"Serve it with:\n  {result['serve']}"
 
 

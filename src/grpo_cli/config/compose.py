@@ -1,5 +1,7 @@
 """Stacks defaults, presets, the recipe, files and the command line into one checked Config."""
 
+import copy
+import glob
 import json
 import logging
 import os
@@ -17,7 +19,7 @@ from grpo_cli.config.keys import PLUGIN_KEYS, TASK_KEY, defaults, has_tag, names
 from grpo_cli.config.layers import Layer, from_arguments, from_file
 from grpo_cli.config.preset_choice import choose_presets, preset_values, recipe_layers, write_out_task_presets
 from grpo_cli.config.root import Config
-from grpo_cli.config.trees import Settings, flatten, nest
+from grpo_cli.config.trees import TEMPLATE_ARGUMENT, Settings, flatten, nest
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.rewards.labels import labels_of
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def compose(
     arguments: Sequence[str] = (),
-    files: Sequence[Path] = (),
+    files: Sequence[Path | Layer] = (),
     config_dirs: Sequence[Path] = (),
     base: Layer | None = None,
     resumed: Settings | None = None,
@@ -41,7 +43,8 @@ def compose(
     for folder in config_dirs:
         if not folder.is_dir():
             raise UsageError(f"--config-dir {folder} is not a folder. It should hold GROUP/NAME.yaml presets.")
-    given = [*(from_file(path.expanduser()) for path in files), from_arguments(arguments)]
+    given = [copy.deepcopy(file) if isinstance(file, Layer) else from_file(file.expanduser()) for file in files]
+    given.append(from_arguments(arguments))
     layers = [*([base] if base else []), *recipe_layers(given, config_dirs), *given]
     chosen = choose_presets(layers, config_dirs)
     write_out_task_presets(layers, config_dirs)
@@ -50,6 +53,9 @@ def compose(
 
     settings = defaults()
     _apply(settings, preset_values(chosen, config_dirs) | {"algo.name": chosen["algo"]})
+    for key, bound in (pair for layer in layers for pair in layer.at_most.items()):
+        if isinstance(settings.get(key), int | float):
+            settings[key] = min(settings[key], bound)
     without_effect: Settings = {}
     for layer in layers:
         _apply(settings, layer.values)
@@ -58,9 +64,14 @@ def compose(
         used = [*(f"{group}={name}" for group, name in chosen.items()), *(layer.origin for layer in layers)]
         settings |= values_to_keep(used, settings, {key for layer in given for key in layer.values}, resumed)
     settings = _with_absolute_paths(_interpolated(settings))
+    if resumed is None or resumed.get("model.adapter"):
+        _take_adapter_beside_weights(settings)
     _follow_adapter(settings, layers)
     _drop_top_level_sources(settings, of_a_run=base is not None)
-    config = validate(tasks.expanded(settings))
+    unset = [
+        key for key, value in tasks.expanded(settings).items() if value is None and TEMPLATE_ARGUMENT.fullmatch(key)
+    ]
+    config = validate({key: value for key, value in tasks.expanded(settings).items() if key not in unset})
     for key, origin in without_effect.items():
         if reason := why_ignored(key, settings):
             raise UsageError(f"{origin} sets {key}, which algo={config.algo.name} ignores. {reason}")
@@ -124,12 +135,20 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         location, colon, name = str(value).rpartition(":")
         return absolute(location) + colon + name if location.endswith(".py") else value
 
+    def path_or_hub_id(value: Any) -> Any:
+        text = str(value)
+        exists = any(os.path.exists(absolute(path)) for path in (text, text.rpartition("@")[0]) if path)
+        return (
+            absolute(text)
+            if exists or glob.glob(text, recursive=True) or text.startswith(("~", "./", "../"))
+            else value
+        )
+
     def localised(key: str, value: Any) -> Any:
         if names_functions(key):
             return [target(item) for item in value] if isinstance(value, list) else target(value)
         if value and has_tag(key, PATH_OR_HUB_ID):
-            is_path = os.path.exists(absolute(str(value))) or str(value).startswith(("~", "./", "../"))
-            return absolute(str(value)) if is_path else value
+            return [path_or_hub_id(str(each)) for each in value] if isinstance(value, list) else path_or_hub_id(value)
         return absolute(str(value)) if value and has_tag(key, PATH) else value
 
     return {key: localised(key, value) for key, value in settings.items()}
@@ -145,6 +164,15 @@ def _drop_top_level_sources(settings: Settings, of_a_run: bool) -> None:
                 raise UsageError(f"{key}={value} would not be read beside tasks. {reason}")
             log.warning("%s=%s is not read beside tasks. %s", key, value, reason)
             settings[key] = None
+
+
+def _take_adapter_beside_weights(settings: Settings) -> None:
+    """A folder that holds a model and an adapter means the two together, as it does to transformers."""
+    folder = Path(str(settings["model.name"]))
+    if not settings["model.adapter"] and all(
+        (folder / name).is_file() for name in ("config.json", "adapter_config.json")
+    ):
+        settings["model.adapter"] = settings["model.name"]
 
 
 def _follow_adapter(settings: Settings, layers: list[Layer]) -> None:
@@ -171,4 +199,6 @@ def _follow_adapter(settings: Settings, layers: list[Layer]) -> None:
     named = any("model" in layer.presets or "model.name" in layer.values for layer in layers)
     if not named and stored.get("base_model_name_or_path"):
         own["model.name"] = stored["base_model_name_or_path"]
+        if not settings["model.revision"] and not os.path.isdir(own["model.name"]):
+            own["model.revision"] = stored.get("revision")
     settings |= own

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 
+from grpo_cli.config.activity import is_ignored
 from grpo_cli.config.keys import SETTINGS
 from grpo_cli.config.trees import Settings
 from grpo_cli.settings import Earlier
@@ -14,6 +15,8 @@ EARLIER_VALUES: dict[str, Settings] = {
     "data=math": {"rollout.max_new_tokens": 512},
     "data=dapo-math": {"rollout.max_new_tokens": 512},
     "recipe=gsm8k": {"train.lr": 3e-5, "train.steps": 200, "algo.kl.beta": 0.0},
+    "recipe=quickstart": {"algo.critic.pretrain_steps": 50},
+    "model=qwen3-0.6b": {"data.chat_template_kwargs.enable_thinking": None},
 }
 
 
@@ -25,7 +28,8 @@ def earlier_defaults() -> Settings:
 def may_keep_values(stored: Settings, settings: Settings) -> bool:
     """Whether a stored run has any earlier value that these settings lack."""
     stored = earlier_defaults() | stored
-    earlier = (pair for values in (*EARLIER_VALUES.values(), earlier_defaults()) for pair in values.items())
+    earlier = [pair for values in (*EARLIER_VALUES.values(), earlier_defaults()) for pair in values.items()]
+    earlier.append(("model.adapter", None))  # one beside the weights was once passed over
     return any(stored.get(key) == value != settings.get(key) for key, value in earlier)
 
 
@@ -35,7 +39,8 @@ def values_to_keep(presets: Collection[str], settings: Settings, given: Collecti
     earlier += [("grpo", key, value) for key, value in earlier_defaults().items()]
     kept: Settings = {}
     for origin, key, value in earlier:
-        if key not in given and stored.get(key, SETTINGS[key].value_in_older_runs) == value != settings[key]:
-            log.info("%s now sets %s=%s. This run began with %s, and keeps it.", origin, key, settings[key], value)
+        began_with = stored.get(key, SETTINGS[key].value_in_older_runs if key in SETTINGS else None)
+        if key not in given and began_with == value != settings.get(key) and not is_ignored(key, settings):
+            log.info("%s now sets %s=%s. This run began with %s, and keeps it.", origin, key, settings.get(key), value)
             kept[key] = value
     return kept

@@ -12,7 +12,7 @@ import yaml
 
 from grpo_cli.config.keys import PLUGIN_KEYS, SETTINGS, TASK_KEY, TASK_SETTINGS, has_tag, setting_of
 from grpo_cli.config.presets import GROUPS
-from grpo_cli.config.trees import REWARD_ARGUMENT, Settings, flatten
+from grpo_cli.config.trees import ARGUMENT, Settings, flatten
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
 from grpo_cli.settings import FREE_TEXT, KnownAs
@@ -37,9 +37,12 @@ class Layer:
     origin: str
     presets: dict[str, str] = field(default_factory=dict)
     values: Settings = field(default_factory=dict)
+    at_most: Settings = field(default_factory=dict)  # bounds on what the presets set, whichever are chosen
 
     def put(self, key: str, value: Any) -> None:
         check_key(key, self.origin)
+        if names_a_preset(key) and key.endswith("data") and isinstance(value, list):
+            key = f"{key}.train"
         if names_a_preset(key) and not isinstance(value, str):
             raise UsageError(f"{self.origin}: {key} takes a preset's name or a mapping of keys, not {value!r}.")
         target = self.presets if names_a_preset(key) else self.values
@@ -52,7 +55,7 @@ def check_key(key: str, origin: str) -> None:
     of_task = TASK_KEY.fullmatch(key)
     if of_task and not re.fullmatch(r"[\w-]+", of_task["task"]):
         raise UsageError(f"{origin}: {of_task['task']!r} cannot name a task. Use letters, digits, - and _.")
-    is_users_own = REWARD_ARGUMENT.fullmatch(key) or key.startswith(tuple(f"{part}." for part in PLUGIN_KEYS))
+    is_users_own = ARGUMENT.fullmatch(key) or key.startswith(tuple(f"{part}." for part in PLUGIN_KEYS))
     if setting_of(key) or names_a_preset(key) or is_users_own:
         return
     if key.split("/")[0].split(".")[0] == "hydra":
@@ -65,6 +68,8 @@ def check_key(key: str, origin: str) -> None:
 def _suggestion(key: str) -> str:
     if "reward.args" in key:
         return "Write reward.args.LABEL.NAME=VALUE, where LABEL is the name of the reward's function."
+    if "chat_template_kwargs" in key or key.endswith("enable_thinking"):
+        return "Write data.chat_template_kwargs.NAME=VALUE, as in data.chat_template_kwargs.enable_thinking=false."
     if of_task := TASK_KEY.fullmatch(key):
         known = {f"tasks.{of_task['task']}.{own}": setting for own, setting in TASK_SETTINGS.items()}
     elif key.partition(".")[0] == "tasks":
@@ -97,20 +102,26 @@ def _unquote(text: str) -> str:
     return text[1:-1] if quoted else text
 
 
+def _typed_list(text: str) -> list[str] | None:
+    """The members of a list that is typed in brackets; None for any other text."""
+    is_list = text.startswith("[") and text.endswith("]")
+    return [_unquote(part) for part in split_commas(text[1:-1])] if is_list else None
+
+
 def _parse_value(key: str, text: str) -> Any:
     """Text stays as typed, for the schema to convert. Hydra's grammar would refuse or alter paths and prompts."""
     if text == "null":
         return None
     setting = setting_of(key)
-    takes_list = setting is not None and setting.takes(list)
-    if takes_list and text.startswith("[") and text.endswith("]"):
-        return [_unquote(part) for part in split_commas(text[1:-1])]
-    if REWARD_ARGUMENT.fullmatch(key):
-        return _parse_reward_argument(key, text)
+    takes_list = setting.takes(list) if setting else names_a_preset(key) and key.endswith("data")
+    if takes_list and (listed := _typed_list(text)) is not None:
+        return listed
+    if ARGUMENT.fullmatch(key):
+        return _parse_argument(key, text)
     if "," in text and text == _unquote(text) and not has_tag(key, FREE_TEXT):
-        if takes_list:
-            raise UsageError(f"Write a list in brackets, as '{key}=[{text}]', or add -m to sweep.")
         takes_text = setting is not None and setting.takes(str)
+        if setting and takes_list and not takes_text:
+            raise UsageError(f"Write a list in brackets, as '{key}=[{text}]', or add -m to sweep.")
         if not takes_text and not text.startswith("[") and not os.path.exists(text):
             raise _several_values(key, text)
     if setting or names_a_preset(key):
@@ -118,7 +129,7 @@ def _parse_value(key: str, text: str) -> Any:
     return _load_yaml(text, key)  # a plug-in's own setting has no schema to convert it
 
 
-def _parse_reward_argument(key: str, text: str) -> Any:
+def _parse_argument(key: str, text: str) -> Any:
     """A number, a truth value, a list or a mapping where it is written as one, and else text as it was typed."""
     if re.fullmatch(rf"{_NUMBER}(,{_NUMBER})+", text):
         raise _several_values(key, text)
@@ -181,6 +192,10 @@ def from_file(path: Path) -> Layer:
     if not isinstance(tree, dict):
         raise UsageError(f"{path} must be a mapping of settings, such as 'algo: dapo'.")
     layer = Layer(str(path))
+    layer.at_most = flatten(bounds) if isinstance(bounds := tree.pop("at_most", {}), dict) else {"at_most": bounds}
+    for key, bound in layer.at_most.items():
+        if key not in SETTINGS or not isinstance(bound, int | float):
+            raise UsageError(f"{path}: at_most maps settings to numbers, and {key}: {bound} is no such pair.")
     defaults = tree.pop("defaults", None) or []
     for entry in defaults if isinstance(defaults, list) else [defaults]:
         if entry == "_self_":

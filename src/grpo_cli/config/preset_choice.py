@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from grpo_cli.config.keys import TASK_SETTINGS
 from grpo_cli.config.layers import TASK_GROUP, Layer, check_key, from_file
 from grpo_cli.config.presets import CONF, DEFAULT_PRESETS, presets
-from grpo_cli.config.trees import Settings, flatten
+from grpo_cli.config.trees import ARGUMENT, Settings, flatten
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
 
@@ -69,7 +69,7 @@ def write_out_task_presets(layers: list[Layer], config_dirs: Sequence[Path]) -> 
                 continue
             _discard(key, name, layers[:level])
             for own, value in preset_values({group: name}, config_dirs).items():
-                if own in TASK_SETTINGS or own.startswith("reward.args."):
+                if own in TASK_SETTINGS or ARGUMENT.fullmatch(own):
                     layer.values.setdefault(key.removesuffix(group) + own, value)
                 else:
                     log.warning(
@@ -80,7 +80,7 @@ def write_out_task_presets(layers: list[Layer], config_dirs: Sequence[Path]) -> 
 def _put_shorthand(layer: Layer, key: str, group: str, known: dict[str, Path]) -> None:
     """Reads a choice that is no preset as a hub id, a path or file.py:name."""
     name = layer.presets.pop(key)
-    looks_like_a_source = set(name) & set("/:@") or os.path.exists(name) or Path(name).suffix[1:].isalpha()
+    looks_like_a_source = set(name) & set("/:@*") or os.path.exists(name) or Path(name).suffix[1:].isalpha()
     if group not in _SHORT_FOR or not looks_like_a_source:
         raise _no_preset(key, name, known)
     layer.put(f"{key}.{_SHORT_FOR[group]}", name)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from grpo_cli.config.schema import Algo, Data, Eval, Logger, Model, Reward, Rollout, Run, Sampler, TaskSettings, Train
 from grpo_cli.records import TaskName
-from grpo_cli.settings import HOUSEKEEPING, MAY_CHANGE, Section
+from grpo_cli.settings import HOUSEKEEPING, MAY_CHANGE, Section, with_line_breaks
 
 
 class Config(Section):
@@ -44,6 +44,10 @@ class Config(Section):
     def has_reference_adapter(self) -> bool:
         """Whether the KL's reference needs an adapter of its own. Otherwise it is the base with the adapter off."""
         return bool(self.algo.kl.beta and (self.model.adapter or self.algo.kl.refresh_every))
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return tuple(map(with_line_breaks, self.rollout.stop or ()))
 
     @property
     def eval_temperature(self) -> float:

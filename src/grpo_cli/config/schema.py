@@ -36,6 +36,7 @@ from grpo_cli.settings import (
     OWN_TO_A_TASK,
     PATH,
     PATH_OR_HUB_ID,
+    Earlier,
     KnownAs,
     ReadBy,
     ReplacedBy,
@@ -102,6 +103,8 @@ class Budget(Section):
 class Critic(Section):
     lr: PositiveFloat | None = None
     """The critic's learning rate; null for `train.lr`."""
+    head_lr: Annotated[PositiveFloat | Literal["auto"] | None, Earlier(None)] = "auto"
+    """The value head's rate; null for the critic's. `auto` suits it to the model, unless `algo.critic.lr` is set."""
     clip: PositiveFloat | None = 0.2
     """How far a value may move from its old one; null for an unclipped loss."""
     max_grad_norm: PositiveFloat = 1.0
@@ -165,6 +168,8 @@ class Lora(Section):
 class Model(Section):
     name: Annotated[str, PATH_OR_HUB_ID]
     """A hub id or a folder."""
+    revision: Annotated[str | None, MAY_CHANGE] = None
+    """A branch, tag or commit on the hub; null for the latest, and in a stored run for the one that it began with."""
     adapter: Annotated[str | None, PATH_OR_HUB_ID] = None
     """A PEFT adapter to start from or evaluate. It brings its rank and, unless one is named, its base."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -177,22 +182,28 @@ class Model(Section):
 class Data(Section):
     """Keys that only say where and how to read may change on a resume, since the problems are compared."""
 
-    train: Annotated[str | None, PATH_OR_HUB_ID, MAY_CHANGE, OWN_TO_A_TASK] = None
-    """A file, a saved `datasets` folder, or a hub set as `ID[:CONFIG][@SPLIT]`."""
-    eval: Annotated[str | None, PATH_OR_HUB_ID, MAY_CHANGE, OWN_TO_A_TASK] = None
+    train: Annotated[str | Names | None, PATH_OR_HUB_ID, MAY_CHANGE, OWN_TO_A_TASK] = None
+    """A file, a glob, a folder or a hub set as `ID[:CONFIG][@SPLIT]`; or a list of them."""
+    eval: Annotated[str | Names | None, PATH_OR_HUB_ID, MAY_CHANGE, OWN_TO_A_TASK] = None
     """The same, for evaluation; null holds out part of `data.train`."""
+    prompt_template: Annotated[str | None, FREE_TEXT] = None
+    """Builds the prompt from columns, as in `{context}\\n\\n{question}`."""
     prompt_column: Annotated[str | None, MAY_CHANGE] = None
     """The prompt's column or dotted path; null finds it by its name."""
     answer_column: Annotated[str | None, MAY_CHANGE] = None
     """The answer's column or dotted path; null finds it by its name."""
     raw_answer: bool = False
     """Give rewards the answer's cell as it is, with its type, not the final answer in it as text."""
+    decimal_comma: Annotated[bool | None, MAY_CHANGE] = None
+    """Whether answers write an eighth as 0,125. Null reads them so where a CSV file with semicolons proves it."""
     system_prompt: Annotated[str | None, FREE_TEXT] = None
     """A system turn for prompts that have none."""
     instruction: Annotated[str | None, FREE_TEXT] = None
     """Text added after each question."""
     chat_template: bool = True
-    """Put plain-text prompts in the model's chat template; false continues them as they are."""
+    """Put prompts in the model's chat template; false continues their text as it is."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """As `data.chat_template_kwargs.NAME`: a keyword for the chat template, such as `enable_thinking`."""
     last_assistant: Literal["prefill", "answer", "drop"] | None = None
     """What a prompt's final assistant turn is; null refuses to guess."""
     encoding: Annotated[str | None, MAY_CHANGE] = None
@@ -289,6 +300,8 @@ class Rollout(Section):
     """The length limit of a response."""
     temperature: Annotated[float, Ge(0.01)] = 1.0
     """For sampling, and for the trainer's log-probs."""
+    stop: Annotated[Annotated[list[Annotated[str, MinLen(1)]], _AS_LIST] | None, FREE_TEXT] = None
+    """Strings that end a response, in evaluations too. It keeps the token that completes one."""
 
 
 class Train(Section):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from grpo_cli.config.keys import TASK_KEY, TASK_SETTINGS
-from grpo_cli.config.trees import Settings
+from grpo_cli.config.trees import TEMPLATE_ARGUMENT, Settings
 from grpo_cli.rewards.builtin import BUILT_IN
 from grpo_cli.rewards.labels import labels_of, position_of
 from grpo_cli.settings import OWN_TO_A_TASK
@@ -34,6 +34,9 @@ def compacted(settings: Settings) -> Settings:
         for key, value in own.items():
             if key == "weight" or key not in inherited or inherited[key] != value:
                 compact[f"tasks.{task}.{key}"] = value
+        compact |= {
+            f"tasks.{task}.{key}": None for key in inherited.keys() - own.keys() if TEMPLATE_ARGUMENT.fullmatch(key)
+        }
     return compact
 
 
@@ -53,7 +56,7 @@ def _inherited(settings: Settings, own: Settings) -> Settings:
         inherited["reward.weights"] = None
     if has_own_rewards and not _fits(inherited["reward.correct"], functions):
         inherited["reward.correct"] = "first"
-    arguments = tuple(f"reward.args.{label}." for label in labels_of(functions))
+    arguments = ("data.chat_template_kwargs.", *(f"reward.args.{label}." for label in labels_of(functions)))
     return inherited | {key: value for key, value in settings.items() if key.startswith(arguments)}
 
 

@@ -11,14 +11,16 @@ from grpo_cli.messages import first_line
 
 Settings = dict[str, Any]  # by dotted key
 REWARD_ARGUMENT = re.compile(r"(?:tasks\.[^.]+\.)?reward\.args\.[^.]+\.[^.]+")
+TEMPLATE_ARGUMENT = re.compile(r"(?:tasks\.[^.]+\.)?data\.chat_template_kwargs\.[^.]+")
+ARGUMENT = re.compile(f"{REWARD_ARGUMENT.pattern}|{TEMPLATE_ARGUMENT.pattern}")  # a key that the user makes up
 
 
 def flatten(tree: dict[Any, Any], prefix: str = "") -> Settings:
-    """Nested settings by dotted key. A reward's argument stays whole, even if it is a mapping."""
+    """Nested settings by dotted key. A reward's or a template's argument stays whole, even if it is a mapping."""
     flat: Settings = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        is_section = isinstance(value, dict) and not REWARD_ARGUMENT.fullmatch(key)
+        is_section = isinstance(value, dict) and not ARGUMENT.fullmatch(key)
         flat |= flatten(value, f"{key}.") if is_section else {key: value}
     return flat
 

@@ -51,7 +51,7 @@ class Bench:
 
     @cached_property
     def facts(self) -> ModelFacts:
-        return read_model_facts(self.config().model.name)
+        return read_model_facts(self.config().model)
 
     @cached_property
     def policy(self) -> Policy:

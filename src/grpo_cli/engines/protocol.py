@@ -1,7 +1,8 @@
 """What every engine does: token ids in, token ids out."""
 
 import asyncio
-from collections.abc import Iterable
+import bisect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +20,28 @@ class Decoding:
 
 
 @dataclass(frozen=True)
+class StopStrings:
+    """Strings that end a response. One may span several tokens, and start or end inside one."""
+
+    strings: tuple[str, ...]
+    decode: Callable[[Sequence[int]], str]
+
+    def end_with(self, ids: Sequence[int]) -> bool:
+        """Whether the latest tokens hold one. A token is at least a byte, so only a few need decoding."""
+        return self._are_in(ids[-max(len(string.encode()) for string in self.strings) - 1 :])
+
+    def tokens_to_keep(self, ids: Sequence[int]) -> int | None:
+        """The number of tokens up to the one that completes the first of them, or None if there is none."""
+        if not self._are_in(ids):
+            return None
+        return bisect.bisect_left(range(len(ids)), True, key=lambda count: self._are_in(ids[:count]))
+
+    def _are_in(self, ids: Sequence[int]) -> bool:
+        text = self.decode(ids)
+        return any(string in text for string in self.strings)
+
+
+@dataclass(frozen=True)
 class Request:
     """Asks for n continuations of one prompt. To continue a paused response, add its tokens to the prompt."""
 
@@ -28,6 +51,7 @@ class Request:
     max_tokens: int
     decoding: Decoding
     pausable: bool = False  # vLLM must then report every token as it comes, which costs time
+    stop: StopStrings | None = None
 
 
 @dataclass(frozen=True)

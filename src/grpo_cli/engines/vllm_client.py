@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import httpx
 
 from grpo_cli.config.schema import Server
 from grpo_cli.engines.stepped import Sample
+from grpo_cli.engines.vllm_terms import server_address
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import shorten
 
@@ -26,10 +28,8 @@ class AdapterRefused(TransientError):
 
 
 class ServerClient:
-    def __init__(self, url: str, settings: Server) -> None:
-        self.url, self.key_variable = url.rstrip("/").removesuffix("/v1"), settings.api_key_env
-        if not self.url.startswith(("http://", "https://")):
-            raise UsageError(f"sampler.server.urls={url} is no address. Write it as http://HOST:PORT.")
+    def __init__(self, url: str, settings: Server, vocabulary: int) -> None:
+        self.url, self.key_variable, self.vocabulary = server_address(url), settings.api_key_env, vocabulary
         key = os.environ.get(settings.api_key_env)
         options: dict[str, Any] = {
             "base_url": f"{self.url}/v1",
@@ -41,21 +41,20 @@ class ServerClient:
             **options, timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, 10))
         )
         self._blocking_http = httpx.Client(**options, timeout=2)
-        self._in_flight = asyncio.Semaphore(settings.concurrency)
+        self.in_flight = asyncio.Semaphore(settings.concurrency)
 
     async def complete(self, body: dict[str, Any], adapter: Path, samples: list[Sample]) -> None:
         """Fills the samples with their tokens as they arrive. A server that lacks the adapter is told to load it."""
         body = body | {"model": adapter.name, "return_token_ids": True}
-        async with self._in_flight:
-            if await self._try_completion(body, samples):
-                return
-            loading = await self._http.post(
-                "load_lora_adapter", json={"lora_name": adapter.name, "lora_path": str(adapter)}
-            )
-            # It is refused as a duplicate if another request was first, so only the next reply tells.
-            if not await self._try_completion(body, samples):
-                kind = TransientError if loading.status_code in (429, 502, 503, 504) else AdapterRefused
-                raise kind(f"could not load the adapter: {shorten(loading.text, 400)}")
+        if await self._try_completion(body, samples):
+            return
+        loading = await self._http.post(
+            "load_lora_adapter", json={"lora_name": adapter.name, "lora_path": str(adapter)}
+        )
+        # It is refused as a duplicate if another request was first, so only the next reply tells.
+        if not await self._try_completion(body, samples):
+            kind = TransientError if loading.status_code in (408, 429, 502, 503, 504) else AdapterRefused
+            raise kind(f"could not load the adapter: {shorten(loading.text, 400)}")
 
     def unload(self, adapter: Path) -> None:
         with contextlib.suppress(httpx.RequestError):  # a server that is down holds nothing
@@ -70,15 +69,15 @@ class ServerClient:
             if reply.is_success and body["stream"]:
                 async for line in reply.aiter_lines():
                     if line.startswith("data: {"):
-                        _add_choices(json.loads(line.removeprefix("data: ")), samples)
+                        self._add_choices(line.removeprefix("data: "), samples, body["max_tokens"])
             else:
                 await reply.aread()
                 if reply.status_code == 404:
                     return False
                 self._check_status(reply)
-                _add_choices(reply.json(), samples)
-        if not all(sample.finished for sample in samples):
-            raise TransientError("it aborted a response")
+                self._add_choices(reply.text, samples, body["max_tokens"])
+        if lacking := sum(not (sample.finished and sample.ids) for sample in samples):
+            raise TransientError(f"its reply lacks {lacking} of {len(samples)} whole responses")
         return True
 
     def _check_status(self, reply: httpx.Response) -> None:
@@ -89,13 +88,23 @@ class ServerClient:
         if not reply.is_success:
             raise UsageError(f"The vLLM server {self.url} refused a request: {shorten(reply.text, 400)}")
 
-
-def _add_choices(reply: dict[str, Any], samples: list[Sample]) -> None:
-    """Appends the tokens of a whole reply, or of one event of a stream."""
-    for choice in reply.get("choices", ()):
-        sample = samples[choice["index"]]
-        if choice["token_ids"]:
-            sample.ids += choice["token_ids"]
-            sample.logprobs += choice["logprobs"]["token_logprobs"]
-        if choice["finish_reason"] in ("stop", "length"):
-            sample.finish = choice["finish_reason"]
+    def _add_choices(self, reply: str, samples: list[Sample], max_tokens: int) -> None:
+        """Appends the tokens of a whole reply, or of one event of a stream. Nothing unsound may be trained on."""
+        try:
+            for choice in json.loads(reply).get("choices", ()):
+                sample, ids = dict(enumerate(samples))[choice["index"]], choice["token_ids"] or []
+                logprobs = choice["logprobs"]["token_logprobs"] if ids else []
+                if not all(type(token) is int and 0 <= token < self.vocabulary for token in ids):
+                    raise TransientError("its reply has token ids that the model lacks")
+                if len(logprobs) != len(ids) or not all(-math.inf < logprob <= 1e-3 for logprob in logprobs):
+                    raise TransientError("its reply lacks a finite log-prob for each token")
+                if len(sample.ids) + len(ids) > max_tokens or (sample.finished and ids):
+                    raise TransientError("its reply has more tokens than were asked for")
+                sample.ids += ids
+                sample.logprobs += logprobs
+                if choice["finish_reason"] in ("stop", "length"):
+                    sample.finish = choice["finish_reason"]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise TransientError(
+                f"its reply is no completion with token ids and log-probs: {shorten(reply, 200)}"
+            ) from None

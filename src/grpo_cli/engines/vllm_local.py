@@ -18,11 +18,14 @@ from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
 from grpo_cli.engines.vllm_terms import sampling_fields, served_rank
 from grpo_cli.errors import RunError
 from grpo_cli.messages import first_line
-from grpo_cli.model.adapters import write_adapter
+from grpo_cli.model.adapters import write_for_vllm
+from grpo_cli.model.base_files import bare_base
 from grpo_cli.model.facts import ModelFacts
+from grpo_cli.model.memory import to_host
 from grpo_cli.model.policy import Policy
 from grpo_cli.system import exiting
 from grpo_cli.system.ranks import Ranks
+from grpo_cli.system.scratch import ScratchFolder, abandoned
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +38,16 @@ _ENVIRONMENT = {
 }
 _FIRST_ADAPTER_ID = 1000  # vLLM warms up with empty adapters, numbered from 1
 _SHUTDOWN_SECONDS = 30
+_SCRATCH_PREFIX = "grpo-adapters-"
 
 
-def _scratch_root(adapter_bytes: int) -> str | None:
-    """Where to write adapters: in memory-backed storage, unless it is as small as a container's by default."""
-    roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 16 * adapter_bytes
-    return "/dev/shm" if roomy else None
+def _scratch_folder(adapter_bytes: int) -> ScratchFolder:
+    """A folder for adapters: in memory-backed storage, unless it is as small as a container's by default."""
+    shared_memory, disk = Path("/dev/shm"), Path(tempfile.gettempdir())
+    for leftover in (*abandoned(shared_memory, _SCRATCH_PREFIX), *abandoned(disk, _SCRATCH_PREFIX)):
+        shutil.rmtree(leftover, ignore_errors=True)
+    roomy = os.access(shared_memory, os.W_OK) and shutil.disk_usage(shared_memory).free > 16 * adapter_bytes
+    return ScratchFolder(shared_memory if roomy else disk, _SCRATCH_PREFIX)
 
 
 @contextlib.contextmanager
@@ -76,9 +83,12 @@ class VllmEngine(SteppedEngine):
             free, total = torch.cuda.mem_get_info()
             # vLLM refuses to start unless this share is free, even though it is told its cache's size.
             share = min(plan.sampler, 0.9 * free) / total
+        self._base_files = contextlib.ExitStack()
         try:
             self.llm = vllm.LLM(
-                facts.name,
+                self._base_files.enter_context(bare_base(facts)),
+                revision=facts.revision,
+                tokenizer_revision=facts.revision,
                 dtype=str(engine_dtype(policy.dtype, plan.card)).removeprefix("torch."),
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # the default ignores the temperature
@@ -103,7 +113,7 @@ class VllmEngine(SteppedEngine):
         self.engine, self.policy, self.stop_ids = self.llm.llm_engine, policy, facts.stop_ids
         self.max_rows, self.sleeps, self.asleep = plan.rows, plan.sleeps, False
         adapter_bytes = 4 * plan.footprint.adapter_parameters
-        self.scratch = tempfile.TemporaryDirectory(prefix="grpo-", dir=_scratch_root(adapter_bytes))
+        self.scratch = _scratch_folder(adapter_bytes)
         self.numbers = itertools.count(_FIRST_ADAPTER_ID)
         self.adapter: Any = None
         self._jobs_by_id: dict[str, Job] = {}
@@ -114,8 +124,8 @@ class VllmEngine(SteppedEngine):
         self._wake()
         # A new id, name and path each time: with any of them reused, vLLM silently serves stale weights or keys.
         number, previous = next(self.numbers), self.adapter
-        folder = Path(self.scratch.name, str(number))
-        write_adapter(folder, self.policy)
+        folder = self.scratch.files / str(number)
+        write_for_vllm(folder, self.policy.model, to_host(self.policy.weights("policy")))
         if previous:
             self.engine.remove_lora(previous.lora_int_id)
             shutil.rmtree(previous.lora_path)
@@ -128,7 +138,8 @@ class VllmEngine(SteppedEngine):
         self._wake()
         # An abort returns no tokens, so a request that may be paused must report them as they come.
         kind = RequestOutputKind.DELTA if job.request.pausable else RequestOutputKind.FINAL_ONLY
-        params = SamplingParams(**sampling_fields(job.request, self.stop_ids), detokenize=False, output_kind=kind)
+        fields = sampling_fields(job.request, self.stop_ids)
+        params = SamplingParams(**fields, detokenize="stop" in fields, output_kind=kind)
         prompt, name = {"type": "token", "prompt_token_ids": list(job.request.prompt_ids)}, str(next(self.numbers))
         with _as_run_error():
             self.engine.add_request(name, prompt, params, lora_request=self.adapter)
@@ -164,7 +175,8 @@ class VllmEngine(SteppedEngine):
     def close(self, failed: bool = False) -> None:
         """Shuts vLLM down, unless a rank has failed: that destroys the process group, and so waits for every rank."""
         self.loop.close()
-        self.scratch.cleanup()
+        self.scratch.remove()
+        self._base_files.close()
         if failed:
             exiting.skip_exit_handlers()  # one of them is that shutdown
         elif not exiting.finishes_within(_SHUTDOWN_SECONDS, self._shut_down):

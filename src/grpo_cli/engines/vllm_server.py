@@ -1,11 +1,12 @@
 """The `vllm_server` engine: stock `vllm serve` processes, which load the adapter from a folder that they share."""
 
 import asyncio
+import contextlib
 import itertools
-import logging
 import shutil
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -15,17 +16,17 @@ from grpo_cli.config.schema import Server
 from grpo_cli.engines.protocol import Request, Usage
 from grpo_cli.engines.stepped import Sample
 from grpo_cli.engines.vllm_client import AdapterRefused, ServerClient, TransientError
+from grpo_cli.engines.vllm_rota import Rota
 from grpo_cli.engines.vllm_terms import sampling_fields, served_rank
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.model.adapters import write_adapter
+from grpo_cli.model.adapters import write_for_vllm
 from grpo_cli.model.facts import ModelFacts
+from grpo_cli.model.memory import to_host
 from grpo_cli.model.policy import Policy
 from grpo_cli.records import Turn
 from grpo_cli.system.concurrency import EventLoop
 from grpo_cli.system.ranks import Ranks
-
-log = logging.getLogger(__name__)
 
 _TRANSIENT = (httpx.RequestError, TransientError)
 
@@ -46,17 +47,18 @@ class ServerEngine:
     ) -> None:
         self.settings, self.policy, self.ranks, self.stop_ids = settings, policy, ranks, facts.stop_ids
         self.loop = EventLoop()
-        self.servers = [ServerClient(url, settings) for url in settings.urls]
+        self.servers = [ServerClient(url, settings, len(policy.head.weight)) for url in settings.urls]
+        self.rota = Rota(self.servers, ranks.rank)
         # Unique, since runs may share a server, and a reused name would hit a stale prefix cache.
         self.prefix = ranks.on_main(lambda: f"grpo-{uuid.uuid4().hex[:12]}")
         self.folder = Path(settings.adapter_dir or run_dir / "adapters", self.prefix)
         self.adapter: Path | None = None  # its folder, whose name is its name on the servers
         self.version, self.has_worked = 0, False
-        self._loads, self._turns = itertools.count(1), itertools.count(ranks.rank)
+        self._loads = itertools.count(1)
         self.pausable: dict[asyncio.Task[None], _Progress] = {}
-        self._failing: set[str] = set()  # the servers that have been warned about, and have not answered since
+        revision = f" --revision {facts.revision}" if facts.revision else ""
         self.how_to_serve = (
-            f"Start it with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {facts.name} --enable-lora "
+            f"Start it with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {facts.name}{revision} --enable-lora "
             f"--max-lora-rank {served_rank(lora_rank)} --logprobs-mode processed_logprobs "
             f"--generation-config vllm\nIt must see {self.folder.parent} (sampler.server.adapter_dir). "
             "With --data-parallel-size, add --api-server-count 1."
@@ -67,14 +69,16 @@ class ServerEngine:
         previous, adapter = self.adapter, self.folder / f"{self.prefix}-{next(self._loads)}"
 
         def replace_adapter() -> None:
-            write_adapter(adapter, self.policy)
+            write_for_vllm(adapter, self.policy.model, to_host(self.policy.weights("policy")))
             self._forget(previous)
 
         self.ranks.on_main(replace_adapter)
         self.adapter, self.version = adapter, version
+        self.rota.begin_step()
 
     async def generate(self, request: Request) -> list[Turn]:
         progress = _Progress([Sample() for _ in range(request.n)], self.version)
+        self.rota.try_those_aside(partial(self._try_again, request))
         asking = asyncio.create_task(self._ask_with_retries(request, progress))
         if request.pausable:
             self.pausable[asking] = progress
@@ -89,22 +93,28 @@ class ServerEngine:
             asking.cancel()  # which closes its connection, and so makes the server abort it
 
     async def _ask_with_retries(self, request: Request, progress: _Progress) -> None:
-        """A retry goes to the next server, and starts the request again."""
-        turn, tries = next(self._turns), self.settings.retries + 1
+        """A retry starts the request again: at once on a server that works, and else after a pause."""
+        tries, pause = self.settings.retries + 1, tenacity.wait_exponential(max=30)
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(_TRANSIENT),
             stop=tenacity.stop_after_attempt(tries),
-            wait=tenacity.wait_exponential(max=30),
+            wait=lambda state: 0 if self.rota.working else pause(state),
             reraise=True,
         )
         try:
             async for attempt in retrying:
-                server = self.servers[(turn + attempt.retry_state.attempt_number - 1) % len(self.servers)]
-                with attempt:
+                server = await self.rota.take()
+                with attempt, contextlib.ExitStack() as place:
+                    place.callback(server.in_flight.release)
                     await self._ask(server, request, progress)
         except _TRANSIENT as error:
             message = f"The vLLM server {server.url} failed {tries} times: {first_line(error)}\n{self.how_to_serve}"
             raise RunError(message) from None
+
+    async def _try_again(self, request: Request, server: ServerClient) -> None:
+        """Asks a server that was set aside for one token."""
+        with contextlib.suppress(*_TRANSIENT, UsageError):
+            await self._ask(server, replace(request, n=1, max_tokens=1), _Progress([], self.version))
 
     async def _ask(self, server: ServerClient, request: Request, progress: _Progress) -> None:
         assert self.adapter
@@ -116,16 +126,14 @@ class ServerEngine:
             # Once a server has worked, a missing adapter means a restart, or a shared file system that lags.
             if isinstance(error, AdapterRefused) and not self.has_worked:
                 raise UsageError(f"The vLLM server {server.url} {error}\n{self.how_to_serve}") from None
-            if server.url not in self._failing and self.settings.retries:
-                log.warning("The vLLM server %s does not answer (%s). Retrying.", server.url, first_line(error))
-            self._failing.add(server.url)
+            self.rota.note_failure(server, error)
             raise
-        self._failing.discard(server.url)
+        self.rota.note_success(server)
         self.has_worked = True
 
     def _forget(self, adapter: Path | None) -> None:
         if adapter:
-            for server in self.servers:
+            for server in self.rota.working:
                 server.unload(adapter)
             shutil.rmtree(adapter, ignore_errors=True)
 

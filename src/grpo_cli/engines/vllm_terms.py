@@ -1,8 +1,10 @@
 """What vLLM expects, whether it runs in this process or as a server."""
 
+import re
 from typing import Any
 
 from grpo_cli.engines.protocol import Request
+from grpo_cli.errors import UsageError
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -15,7 +17,12 @@ def served_rank(rank: int) -> int:
 def sampling_fields(request: Request, stop_ids: list[int]) -> dict[str, Any]:
     """vLLM's sampling parameters. All are set, so that none comes from the model's generation_config.json."""
     decoding = request.decoding
-    return {
+    # Stop strings are sought in the text that our own decoding gives.
+    as_we_decode = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+    stop = (
+        {"stop": list(request.stop.strings), "include_stop_str_in_output": True} | as_we_decode if request.stop else {}
+    )
+    return stop | {
         "n": request.n,
         "seed": request.seed,
         "max_tokens": request.max_tokens,
@@ -29,3 +36,10 @@ def sampling_fields(request: Request, stop_ids: list[int]) -> dict[str, Any]:
         "stop_token_ids": stop_ids,
         "logprobs": 0,
     }
+
+
+def server_address(url: str) -> str:
+    """A server's address, without the /v1 that OpenAI's clients want."""
+    if not re.fullmatch(r"https?://(?:[^\s/@]+@)?(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?(?:/\S*)?", url):
+        raise UsageError(f"sampler.server.urls={url} is no address. Write it as http://HOST:PORT.")
+    return url.rstrip("/").removesuffix("/v1")

@@ -31,4 +31,6 @@ class Evaluator:
         self.scheduler.load(version)
         groups = self.scheduler.groups(assignments, self.sampling)
         sampling = asdict(self.sampling.decoding) | {"max_new_tokens": self.sampling.max_new_tokens}
+        if self.sampling.stop:
+            sampling["stop"] = list(self.sampling.stop)
         return summarise(groups, self.judged_tasks, {"sampling": sampling}), groups

@@ -29,7 +29,7 @@ from grpo_cli.settings import build_part
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.selection import Selector
 from grpo_cli.training.actor import Actor
-from grpo_cli.training.critic import Critic
+from grpo_cli.training.critic import Critic, value_head_rate
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.optimiser import Optimiser
 from grpo_cli.training.trainer import Trainer
@@ -60,13 +60,18 @@ def build_engine(
         case "vllm_server":
             from grpo_cli.engines.vllm_server import ServerEngine  # the only one that needs an HTTP client
 
-            return ServerEngine(config.sampler.server, facts, config.model.lora.rank, policy, ranks, run)
+            return ServerEngine(config.sampler.server, facts, plan.footprint.lora_rank, policy, ranks, run)
         case _:
             return EmbeddedEngine(policy, facts.stop_ids, plan.rows)
 
 
 def training_sampling(config: Config) -> Sampling:
-    return Sampling(Decoding(config.rollout.temperature), config.rollout.max_new_tokens, config.algo.overlong)
+    return Sampling(
+        Decoding(config.rollout.temperature),
+        config.rollout.max_new_tokens,
+        config.algo.overlong,
+        stop=config.stop_strings,
+    )
 
 
 def build_prompts(config: Config, selector: Selector) -> Prompts:
@@ -109,19 +114,20 @@ def _users_function(plugin: Plugin) -> UsersFunction:
 def build_trainer(config: Config, model: MicroBatcher) -> Trainer:
     algo, train = config.algo, config.train
 
-    def optimiser(role: Role, rate: float, max_norm: float) -> Optimiser:
-        return Optimiser(model.policy, role, model.ranks, train, rate, max_norm)
-
     loss = PolicyLoss(build_objective(algo), algo.kl, algo.mismatch, algo.entropy)
-    actor = Actor(model, loss, optimiser("policy", train.lr, train.max_grad_norm), algo.pretrain_steps)
+    optimiser = Optimiser(model.policy, "policy", model.ranks, train, train.lr, train.max_grad_norm)
+    actor = Actor(model, loss, optimiser, algo.pretrain_steps)
     baseline: GroupAdvantage | Critic | None = build_group_advantage(algo)
     if baseline is None:
-        critics = optimiser("critic", algo.critic.lr or train.lr, algo.critic.max_grad_norm)
-        baseline = Critic(model, algo.gae, critics, algo.critic.clip, algo.pretrain_steps)
+        rate, head_rate = algo.critic.lr or train.lr, algo.critic.head_lr
+        if isinstance(head_rate, str):
+            head_rate = None if algo.critic.lr else max(rate, value_head_rate(model))
+        optimiser = Optimiser(model.policy, "critic", model.ranks, train, rate, algo.critic.max_grad_norm, head_rate)
+        baseline = Critic(model, algo.gae, optimiser, algo.critic.clip, algo.pretrain_steps)
     return Trainer(algo, actor, baseline, config.updates, config.rollout.max_new_tokens, config.seed)
 
 
 def build_evaluator(config: Config, scheduler: Scheduler) -> Evaluator:
     decoding = Decoding(config.eval_temperature, config.eval.top_p, config.eval.top_k)
-    sampling = Sampling(decoding, config.eval_max_new_tokens)
+    sampling = Sampling(decoding, config.eval_max_new_tokens, stop=config.stop_strings)
     return Evaluator(scheduler, sampling, config.eval.samples, config.seed, judged_tasks(config))

@@ -47,11 +47,12 @@ def _task_plan(prepared: PreparedTask, command: str, config: Config) -> dict[str
             "fingerprint": prepared.fingerprint,
             "train": len(task.train),
             "eval": len(task.eval),
-            "prompt_column": ".".join(source.columns.prompt),
+            "prompt_column": source.columns.prompt_name,
             "answer_column": ".".join(source.columns.answer or ()) or None,
+            "unread": prepared.unread,
             "left_out": dict(source.left_out),
             "overlap": prepared.overlap,
-            "example": {"prompt": task.chat.render(source.problems[0])[0], "answer": source.problems[0].answer},
+            "example": {"prompt": task.chat.text(source.problems[0]), "answer": source.problems[0].answer},
             "prompt_tokens": {"min": min(lengths), "median": median(lengths), "max": max(lengths), "of": len(lengths)},
         },
         "reward": {
@@ -64,8 +65,11 @@ def _task_plan(prepared: PreparedTask, command: str, config: Config) -> dict[str
 
 
 def _totals(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-    counts = {name: sum(data[name] for data in tasks) for name in ("problems", "train", "eval", "overlap")}
+    counts: dict[str, Any] = {
+        name: sum(data[name] for data in tasks) for name in ("problems", "train", "eval", "overlap")
+    }
     left_out = sum((Counter(data["left_out"]) for data in tasks), Counter[str]())
+    counts["unread"] = list(dict.fromkeys(name for data in tasks for name in data["unread"]))
     return tasks[0] | counts | {"source": ", ".join(data["source"] for data in tasks), "left_out": dict(left_out)}
 
 

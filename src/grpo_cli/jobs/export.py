@@ -3,87 +3,72 @@
 import logging
 import shlex
 import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from grpo_cli.config.keys import has_tag
 from grpo_cli.config.root import Config
 from grpo_cli.config.schema import Data
-from grpo_cli.config.trees import REWARD_ARGUMENT, nest
+from grpo_cli.config.trees import Settings
 from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.model.facts import read_model_facts
-from grpo_cli.runs import history
+from grpo_cli.jobs.base_model import check_same_base, facts_for
+from grpo_cli.jobs.first_release import reads_as_first_release
+from grpo_cli.jobs.model_card import model_card
+from grpo_cli.model.adapter_checks import adapter_shapes
+from grpo_cli.model.adapters import largest_rank, write_for_vllm
+from grpo_cli.model.base_files import load_base
+from grpo_cli.model.facts import ModelFacts
+from grpo_cli.runs.checksums import ADAPTER
 from grpo_cli.runs.folder import RunFolder
-from grpo_cli.settings import FREE_TEXT
+from grpo_cli.settings import with_line_breaks
+from grpo_cli.system import files
+from grpo_cli.system.scratch import ScratchFolder, abandoned
 
 log = logging.getLogger(__name__)
 
 _PROBE = "What is 12 + 7? The answer is 19."
 # Of the largest logit. bfloat16 keeps about three digits of each weight.
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
+_PARTIAL, _MOVED = ".partial-", "moved.json"
 
 
-def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str) -> dict[str, Any]:
-    """Writes the checkpoint that `config.model.adapter` names to a new folder."""
+def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge: bool, dtype: str) -> dict[str, Any]:
+    """Writes the checkpoint that `config.model.adapter` names to a new folder. `stored` is the run's own settings."""
     target = target.expanduser().absolute()
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise UsageError(f"{target} is not empty. Choose another folder for --to.")
     if dtype != "float32" and not merge:
         raise UsageError("--dtype is for a merged model. Add --merge.")
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-    except OSError as cause:
-        raise UsageError(f"{target} cannot be made: {cause.strerror}. Choose another folder for --to.") from None
-    checkpoint, facts = Path(str(config.model.adapter)), read_model_facts(config.model.name)
-    ids = torch.tensor([facts.tokenizer.encode(_PROBE)])
-    # In float32: adding a small update to a bfloat16 weight rounds much of it away.
-    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
-    base_logits = _logits(model, ids)
-    model = PeftModel.from_pretrained(model, str(checkpoint))
-    trained_logits = _logits(model, ids)
-
-    # Inside the target, which may be a mount or a link. Its files appear only once they are proven.
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as scratch:
-        partial = Path(scratch)
-        if merge:
-            model.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(partial)
-        else:
-            for file in checkpoint.glob("adapter_*"):
-                shutil.copy(file, partial)
-        del model
-        facts.tokenizer.save_pretrained(partial)
-        # Without the base's sampling defaults: the policy was trained under none of them.
-        stops = GenerationConfig(eos_token_id=facts.stop_ids, pad_token_id=facts.tokenizer.pad_token_id)
-        stops.save_pretrained(partial)
-        (partial / "README.md").write_text(_model_card(run, config, checkpoint, merge), encoding="utf-8")
-
-        loader = AutoModelForCausalLM if merge else AutoPeftModelForCausalLM
-        error = float(
-            (_logits(loader.from_pretrained(str(partial), dtype=torch.float32), ids) - trained_logits).abs().max()
-        )
-        same_tokens = AutoTokenizer.from_pretrained(partial).encode(_PROBE) == ids[0].tolist()
-        if not same_tokens or not error <= _TOLERANCE[dtype] * float(trained_logits.abs().max()):
-            raise RunError(
-                f"Loaded again, the export differs from the policy (logits by {error:.2g}). Nothing was written."
-            )
-        for file in list(partial.iterdir()):
-            file.rename(target / file.name)
-    change = float((trained_logits - base_logits).abs().max())
+    _clear_killed_exports(target)
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UsageError(f"{target} is not empty. Choose another folder for --to.")
+    checkpoint, info = Path(str(config.model.adapter)), run.info_if_readable()
+    if Path(config.model.name).is_absolute() and not Path(config.model.name).exists():
+        raise UsageError(f"The run's base is not at {config.model.name}. Say where it is with --base.")
+    facts = facts_for(config.model, info, reads_as_first_release(info))
+    check_same_base(info, facts, is_named=False)
+    adapter_shapes(config.model, facts)
+    has_own_prompting = _set_template_defaults(facts.tokenizer, config) or facts.has_adapters_tokenizer
+    with _proven_before_it_appears(target) as partial:
+        _write_text_side(partial, facts, config)
+        error, change = _write_weights(partial, facts, checkpoint, merge, dtype)
+        step = int(checkpoint.name.removeprefix("step-"))
+        card = model_card(run, stored | {"model.name": config.model.name}, step, merge)
+        (partial / "README.md").write_text(card, encoding="utf-8")
     if dtype != "float32" and error > change / 2:
         log.warning("Rounding to %s moves the logits about as much as training did. Export the adapter instead.", dtype)
-
     serve = ["vllm", "serve", str(target)]
     if not merge:
-        rank = str(served_rank(config.model.lora.rank))
-        serve = ["vllm", "serve", config.model.name, "--enable-lora", "--max-lora-rank", rank]
+        serve = ["vllm", "serve", config.model.name, *(["--revision", facts.revision] if facts.revision else [])]
+        serve += ["--enable-lora", "--max-lora-rank", str(served_rank(largest_rank(config.model)))]
         serve += ["--generation-config", "vllm", "--lora-modules", f"policy={target}"]
+        serve += ["--tokenizer", str(target)] if has_own_prompting else []
+    by_task = {"tasks": {name: _prompting(task.data) for name, task in config.trained_tasks.items()}}
     return {
         "status": "finished",
         "path": str(target),
@@ -92,54 +77,104 @@ def export(run: RunFolder, config: Config, target: Path, merge: bool, dtype: str
         "logit_error": error,
         "logit_change": change,
         **_prompting(config.data),
-        **(
-            {"tasks": {name: _prompting(task.data) for name, task in config.trained_tasks.items()}}
-            if config.tasks
-            else {}
-        ),
+        **(by_task if config.tasks else {}),
+        "stop": list(config.stop_strings),
         "serve": shlex.join(serve),
     }
 
 
-def _prompting(data: Data) -> dict[str, str | None]:
-    """What must be added to a question for the model to see it as it did in training."""
-    return {"system_prompt": data.system_prompt, "instruction": data.instruction}
+@contextmanager
+def _proven_before_it_appears(target: Path) -> Iterator[Path]:
+    """A folder whose files move into the target if the block succeeds. It is inside it, since that may be a mount."""
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        scratch = ScratchFolder(target, _PARTIAL)
+    except OSError as cause:
+        raise UsageError(f"{target} cannot be made: {cause.strerror}. Choose another folder for --to.") from None
+    try:
+        yield scratch.files
+        written = sorted(scratch.files.iterdir())
+        files.write_json(scratch.path / _MOVED, {"files": [file.name for file in written]})
+        for file in written:
+            file.rename(target / file.name)
+    finally:
+        scratch.remove()
+
+
+def _clear_killed_exports(target: Path) -> None:
+    """Removes what an export that was killed has left, with the files that it had begun to move."""
+    for leftover in abandoned(target, _PARTIAL):
+        listing = files.parsed((leftover / _MOVED).read_bytes(), ["files"]) if (leftover / _MOVED).exists() else None
+        for name in listing["files"] if listing else ():
+            if not (leftover / "files" / name).exists():
+                (target / Path(name).name).unlink(missing_ok=True)
+        shutil.rmtree(leftover)
+
+
+def _write_weights(folder: Path, facts: ModelFacts, checkpoint: Path, merge: bool, dtype: str) -> tuple[float, float]:
+    """Returns how far the logits of what was written are from the policy's, and how far training has moved them."""
+    ids = torch.tensor([facts.tokenizer.encode(_PROBE)])
+    # In float32: adding a small update to a bfloat16 weight rounds much of it away.
+    model = load_base(facts, dtype=torch.float32)
+    base_logits = _logits(model, ids)
+    model = PeftModel.from_pretrained(model, str(checkpoint))
+    trained_logits = _logits(model, ids)
+    if merge:
+        merged = model.merge_and_unload().to(getattr(torch, dtype))
+        merged.generation_config = GenerationConfig.from_pretrained(folder)
+        merged.save_pretrained(folder)
+        del model, merged
+        again = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    else:
+        described = model.peft_config["default"]
+        described.base_model_name_or_path, described.revision = facts.name, facts.revision
+        write_for_vllm(folder, model, load_file(checkpoint / ADAPTER))
+        del model
+        again = PeftModel.from_pretrained(load_base(facts, dtype=torch.float32), str(folder))
+    error = float((_logits(again, ids) - trained_logits).abs().max())
+    same_tokens = AutoTokenizer.from_pretrained(folder).encode(_PROBE) == ids[0].tolist()
+    if not same_tokens or not error <= _TOLERANCE[dtype] * float(trained_logits.abs().max()):
+        raise RunError(
+            f"Loaded again, the export differs from the policy (logits by {error:.2g}). Nothing was written."
+        )
+    return error, float((trained_logits - base_logits).abs().max())
+
+
+def _write_text_side(folder: Path, facts: ModelFacts, config: Config) -> None:
+    """The tokenizer, and what ends a response. The base's sampling defaults stay out: the policy trained under none."""
+    facts.tokenizer.save_pretrained(folder)
+    stops = {"eos_token_id": facts.stop_ids, "stop_strings": list(config.stop_strings) or None}
+    GenerationConfig(**stops, pad_token_id=facts.tokenizer.pad_token_id).save_pretrained(folder)
+
+
+def _set_template_defaults(tokenizer: Any, config: Config) -> bool:
+    """Makes the keywords that all trained tasks gave the chat template its defaults. False if there are none."""
+    first, *others = [task.data.chat_template_kwargs for task in config.trained_tasks.values()]
+    shared = {name: value for name, value in first.items() if all(own.get(name) == value for own in others)}
+    defaults = "".join(
+        f"{{%- set {name} = {value!r} if {name} is not defined or {name} is none else {name} %}}"
+        for name, value in shared.items()
+        if name.isidentifier()
+    )
+    if not defaults or not tokenizer.chat_template:
+        return False
+    if isinstance(tokenizer.chat_template, dict):
+        tokenizer.chat_template = {name: f"{defaults}\n{text}" for name, text in tokenizer.chat_template.items()}
+    else:
+        tokenizer.chat_template = f"{defaults}\n{tokenizer.chat_template}"  # the template engine drops that line break
+    return True
+
+
+def _prompting(data: Data) -> dict[str, Any]:
+    """What must be done with a question for the model to see it as it did in training."""
+    return {
+        "system_prompt": data.system_prompt,
+        "instruction": data.instruction,
+        "prompt_template": data.prompt_template and with_line_breaks(data.prompt_template),
+        "chat_template_kwargs": data.chat_template_kwargs,
+    }
 
 
 @torch.no_grad()
 def _logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return model.eval()(input_ids=ids).logits
-
-
-def _model_card(run: RunFolder, config: Config, checkpoint: Path, merge: bool) -> str:
-    step, algo = int(checkpoint.name.removeprefix("step-")), config.algo.name
-    header = {"library_name": "transformers" if merge else "peft", "tags": ["reinforcement-learning", algo]}
-    if not Path(config.model.name).is_absolute():  # the hub refuses a card whose base is a path
-        header["base_model"] = config.model.name
-    scores = "".join(
-        f"| {at} | {result['accuracy']:.1%} | {result['problems']} |\n"
-        for at, result in history.evaluations(run).items()
-        if at in (0, step) and result["accuracy"] is not None
-    )
-    # A card gets published, so it leaves out this machine's folders and servers, and what may be a judge's key.
-    shown = {
-        key: _without_folders(key, value)
-        for key, value in run.settings().items()
-        if not key.startswith(("sampler.", "logger.")) and not REWARD_ARGUMENT.fullmatch(key)
-    }
-    table = f"| Step | Accuracy | Problems |\n|---|---|---|\n{scores}\n" if scores else ""
-    return (
-        f"---\n{yaml.safe_dump(header)}---\n\n# {run.path.name}\n\n"
-        f"{'A model merged from' if merge else 'A LoRA adapter for'} `{shown['model.name']}`, trained for {step} steps "
-        f"with `grpo train algo={algo}`. Prompt it with the `data.system_prompt` and `data.instruction` below. "
-        f"The base model's licence applies.\n\n{table}"
-        f"## Settings\n\n````yaml\n{yaml.safe_dump(nest(shown), sort_keys=False, allow_unicode=True)}````\n"
-    )
-
-
-def _without_folders(key: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_without_folders(key, item) for item in value]
-    return (
-        Path(value).name if isinstance(value, str) and value.startswith("/") and not has_tag(key, FREE_TEXT) else value
-    )

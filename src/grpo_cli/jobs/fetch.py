@@ -8,27 +8,29 @@ from huggingface_hub import constants, list_repo_files, snapshot_download
 from grpo_cli.config.root import Config
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
+from grpo_cli.tasks.data.listing import parts_of, source_name
 from grpo_cli.tasks.data.sources import read_rows
 
 
 def fetch(config: Config) -> dict[str, Any]:
     fetched = []
-    for name in (config.model.name, config.model.adapter):
+    for name, revision in (config.model.name, config.model.revision), (config.model.adapter, None):
         if name and not Path(name).exists():
             try:
                 # Only the top folder: repositories often carry the same weights again in other formats.
-                wanted = [file for file in list_repo_files(name) if "/" not in file]
+                wanted = [file for file in list_repo_files(name, revision=revision) if "/" not in file]
                 if any(file.endswith(".safetensors") for file in wanted):
                     wanted = [
                         file for file in wanted if not file.endswith((".bin", ".h5", ".msgpack", ".gguf", ".pth"))
                     ]
-                snapshot_download(name, allow_patterns=wanted)
+                snapshot_download(name, revision=revision, allow_patterns=wanted)
             except Exception as error:
                 raise UsageError(f"{name} could not be downloaded: {first_line(error)}") from None
             fetched.append(name)
     for data in (task.data for task in config.mix.values()):
         for source, split in (data.train, "train"), (data.eval, "test"):
             if source:
-                next(read_rows(source, split, data.encoding), None)
-                fetched.append(source)
+                for part in parts_of(source, split):
+                    next(read_rows(part, split, data.encoding), None)
+                fetched.append(source_name(source))
     return {"status": "finished", "fetched": fetched, "cache": constants.HF_HOME}

@@ -8,10 +8,10 @@ from typing import Literal
 from grpo_cli.config.root import Config
 from grpo_cli.engines.cards import Card
 from grpo_cli.engines.memory_plan import MemoryPlan, Workload, plan_memory
+from grpo_cli.model.adapters import largest_rank
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.footprint import GIB, Footprint, Shape
-from grpo_cli.model.forward.families import why_not_packed
-from grpo_cli.model.loading import base_dtype
+from grpo_cli.model.loading import base_dtype, why_plain
 from grpo_cli.rollout.rounds import MAX_ROUND
 
 log = logging.getLogger(__name__)
@@ -40,11 +40,11 @@ def plan_for(
     footprint = Footprint(
         Shape.of(facts.config),
         base_dtype(config.model, has_bfloat16=bool(card and card.has_bfloat16)),
-        config.model.lora.rank,
+        largest_rank(config.model),
         trained_adapters=(2 if algo.has_critic else 1) if trains else 0,
         frozen_adapters=1 if config.has_reference_adapter or not trains else 0,
         checkpointing=config.train.activation_checkpointing,
-        packed=config.model.fast_path and not why_not_packed(facts),
+        packed=not why_plain(config.model, facts),
         shards=ranks if trains and config.train.fsdp else 1,
     )
     settings = replace(config.sampler, engine=engine_for(config, card))

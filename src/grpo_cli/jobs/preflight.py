@@ -13,25 +13,24 @@ from typing import Any, Literal
 from grpo_cli.config.root import Config
 from grpo_cli.config.schema import Data, TaskSettings
 from grpo_cli.errors import UsageError
+from grpo_cli.jobs import first_release
+from grpo_cli.jobs.base_model import facts_for
+from grpo_cli.jobs.screening import screen
 from grpo_cli.jobs.task_errors import naming_task
 from grpo_cli.jobs.trial import Trial, try_rewards
-from grpo_cli.model.facts import ModelFacts, read_model_facts
+from grpo_cli.model.adapter_checks import Shapes, adapter_shapes
+from grpo_cli.model.facts import ModelFacts
 from grpo_cli.records import Problem, TaskName, prompt_text
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.rewards.scorer import RewardScorer
 from grpo_cli.tasks.chat import Chat
-from grpo_cli.tasks.data.problems import ProblemSet, fingerprint, load_problems, prompt_key
+from grpo_cli.tasks.data.problems import Needs, ProblemSet, fingerprint, load_problems, prompt_key
 from grpo_cli.tasks.data.splits import hold_out, subset
 from grpo_cli.tasks.task import Task
+from grpo_cli.tasks.unread import unread_parts
 
 log = logging.getLogger(__name__)
 
 Command = Literal["train", "rollout", "eval"]
-_ADVICE = {
-    "duplicate": "data.duplicates=keep keeps them.",
-    "overlong_prompt": "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is full.",
-    "unreadable_answer": "The answer is empty, or the reward cannot match it. Check data.answer_column and reward.",
-}
 _SAMPLED_PROMPTS, _LARGEST_PROMPTS = 1000, 50
 
 
@@ -44,6 +43,7 @@ class PreparedTask:
     fingerprint: str  # of that source
     held_out: bool  # whether training leaves out the split that evaluation uses where there is no data.eval
     trial: Trial
+    unread: list[str]  # what its rows hold that neither the prompt nor a reward reads
     overlap: int = 0  # evaluation prompts that some task trains on
 
     @cached_property
@@ -63,6 +63,7 @@ class PreparedTask:
 @dataclass(frozen=True)
 class Prepared:
     facts: ModelFacts
+    adapter_shapes: Shapes
     by_name: dict[TaskName, PreparedTask]
 
     @property
@@ -96,7 +97,9 @@ class Prepared:
 
 
 def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any] | None = None) -> Prepared:
-    """Loads and checks the tasks that a command needs. `run` is the run.json of a run that it takes up."""
+    """Loads and checks the model's facts and the tasks that a command needs. `run` is the run.json that it takes up."""
+    run = run or {}
+    is_old = first_release.reads_as_first_release(run)
     evaluates = command == "eval" or (command == "train" and config.eval.every > 0)
     if command != "eval" and not config.trained_tasks:
         raise UsageError("Every task has weight 0, so there is nothing to train on. Give one a weight above 0.")
@@ -105,14 +108,18 @@ def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any
     for name, settings in needed.items():
         with naming_task(name):
             trains = command != "eval" and settings.weight > 0
-            loaded[name] = _load(name, settings.data, grader.scorers[name].needs_answer, trains, evaluates)
+            needs = Needs(grader.scorers[name].needs_answer, "choice" in settings.reward.fn, is_old)
+            loaded[name] = _load(name, settings.data, needs, trains, evaluates)
 
-    facts, by_name = read_model_facts(config.model.name), {}
+    facts, by_name = facts_for(config.model, run, is_old), {}
+    shapes = adapter_shapes(config.model, facts)
     for name, settings in needed.items():
         with naming_task(name):
-            chat, scorer = Chat(facts.tokenizer, settings.data), grader.scorers[name]
+            chat, scorer = Chat(facts.tokenizer, settings.data, facts.stop_ids, is_old), grader.scorers[name]
+            read, unread = {column for traits in scorer.pool.traits for column in traits.reads}, list[str]()
             for source in loaded[name].values():
-                _screen(source, _prompt_limit(config, settings.data, facts), chat, scorer)
+                screen(source, _prompt_limit(config, settings.data, facts), chat, scorer, grader, is_old)
+                unread += [part for part in unread_parts(source, chat, read) if part not in unread]
             trains = command != "eval" and settings.weight > 0
             held_out = _holds_out(name, settings, config, run)
             train, test = _split(loaded[name], settings.data, held_out, evaluates)
@@ -126,12 +133,12 @@ def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any
             group_size = config.rollout.group_size if trains else config.eval.samples
             trial = try_rewards(sources[0].problems, group_size, chat, scorer, grader)
             task = Task(name, settings.weight, chat, scorer, train if trains else [], test)
-            by_name[name] = PreparedTask(task, sources, fingerprint(sources[0].problems), held_out, trial)
-    prepared = Prepared(facts, by_name)
+            by_name[name] = PreparedTask(task, sources, fingerprint(sources[0].problems), held_out, trial, unread)
+    prepared = Prepared(facts, shapes, by_name)
     return prepared.with_overlap(prepared.train)
 
 
-def _load(name: TaskName, data: Data, needs_answer: bool, trains: bool, evaluates: bool) -> dict[str, ProblemSet]:
+def _load(name: TaskName, data: Data, needs: Needs, trains: bool, evaluates: bool) -> dict[str, ProblemSet]:
     """The sources that the command reads, by their split."""
     needs_train = trains or (evaluates and data.eval is None)
     if needs_train and data.train is None:
@@ -141,12 +148,18 @@ def _load(name: TaskName, data: Data, needs_answer: bool, trains: bool, evaluate
             f"There is no data to train on. Set {key}.train=FILE, or a preset such as {key}=gsm8k.{only_evaluated}"
         )
     wanted = {"train": data.train if needs_train else None, "test": data.eval if evaluates else None}
-    return {split: load_problems(source, split, data, needs_answer, name) for split, source in wanted.items() if source}
+    loaded = {}
+    for split, source in wanted.items():
+        if source:
+            loaded[split] = load_problems(source, split, data, needs, name)
+            if needs.as_first_release:
+                first_release.explain_reading(loaded[split], source, split, data, needs)
+    return loaded
 
 
-def _holds_out(name: TaskName, settings: TaskSettings, config: Config, run: dict[str, Any] | None) -> bool:
+def _holds_out(name: TaskName, settings: TaskSettings, config: Config, run: dict[str, Any]) -> bool:
     """Whether part of data.train is kept from training. A run keeps its training set, even if evaluation changes."""
-    stored = (run or {}) if name is None else (run or {}).get("tasks", {}).get(name, {})
+    stored = run if name is None else run.get("tasks", {}).get(name, {})
     return stored.get("held_out", config.eval.every > 0 and settings.data.eval is None)
 
 
@@ -167,28 +180,3 @@ def _prompt_limit(config: Config, data: Data, facts: ModelFacts) -> int:
     if room < 1:
         raise UsageError(f"The model's context is {facts.context} tokens. Lower rollout.max_new_tokens.")
     return min(data.max_prompt_tokens, room)
-
-
-def _screen(source: ProblemSet, prompt_limit: int, chat: Chat, scorer: RewardScorer) -> None:
-    """Leaves out the problems that cannot be trained on, and says so."""
-    graders = [reward for reward in scorer.built_ins if reward.needs_answer]
-
-    earned: set[str] = set()
-
-    def is_unreadable(problem: Problem) -> bool:
-        if isinstance(problem.answer, str) and problem.answer in earned:
-            return False
-        if problem.answer is None or not all(reward.can_be_earned(problem) for reward in graders):
-            return True
-        earned.add(str(problem.answer))
-        return False
-
-    if scorer.needs_answer:
-        source.drop("unreadable_answer", is_unreadable)
-    source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
-    source.report(_ADVICE)
-    columns = source.columns
-    answers = f"answers from {'.'.join(columns.answer)}" if columns.answer else "no answer column"
-    log.info(
-        "%s: %d problems; prompts from %s, %s.", source.source, len(source.problems), ".".join(columns.prompt), answers
-    )

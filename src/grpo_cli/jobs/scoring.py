@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from grpo_cli.config.compose import compose
@@ -10,7 +11,9 @@ from grpo_cli.config.schema import Algo, Data
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.summary import summarise
 from grpo_cli.jobs import assembly, dry_run
-from grpo_cli.jobs.preflight import Prepared, prepare
+from grpo_cli.jobs.base_model import check_same_base
+from grpo_cli.jobs.first_release import READING
+from grpo_cli.jobs.preflight import Command, Prepared, prepare
 from grpo_cli.jobs.rewards import grader_for, judged_tasks
 from grpo_cli.jobs.session import DryRun, Session, open_session
 from grpo_cli.records import Group, by_task, mean
@@ -18,6 +21,7 @@ from grpo_cli.rollout.outcomes import doubt_about_correctness, outcome_shares
 from grpo_cli.rollout.rounds import Plain
 from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.runs.folder import RunFolder
+from grpo_cli.runs.moving import stored_layer
 from grpo_cli.runs.samples import sample_rows
 from grpo_cli.tasks.selection import Shuffled
 from grpo_cli.training.stages import group_advantages
@@ -30,7 +34,7 @@ Found = tuple[dict[str, Any], list[dict[str, Any]]]  # the summary, and the samp
 def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = None) -> dict[str, Any]:
     """Samples whole responses to the prompts that a training run would draw first."""
     with open_session("rollout", config, dry) as session:
-        prepared = prepare(config, session.grader, "rollout", run.info() if run else None)
+        prepared = _prepare(session, "rollout", run)
 
         def sample(scheduler: Scheduler) -> Found:
             rule = Plain(assembly.build_prompts(config, Shuffled(prepared.tasks.values(), config.seed, {})))
@@ -61,7 +65,7 @@ def _prospects(groups: Sequence[Group], algo: Algo) -> dict[str, Any]:
 def eval_model(config: Config, dry: DryRun | None = None, run: RunFolder | None = None) -> dict[str, Any]:
     """Evaluates a model, an adapter or a run's checkpoint on every task."""
     with open_session("eval", config, dry) as session:
-        prepared = prepare(config, session.grader, "eval")
+        prepared = _prepare(session, "eval", run)
         if run:
             prepared = _checked_against_training(run, config, prepared)
 
@@ -72,9 +76,31 @@ def eval_model(config: Config, dry: DryRun | None = None, run: RunFolder | None 
         return _run(session, prepared, evaluate, dry)
 
 
+def _prepare(session: Session, command: Command, run: RunFolder | None) -> Prepared:
+    """With a run, its base is checked, and its data is read as it was. Data that it never saw is read as today."""
+    config = session.config
+    if not run:
+        return prepare(config, session.grader, command)
+    info, own = run.info_if_readable(), _run_config(run, config.model.adapter)
+    sources = [{name: (task.data.train, task.data.eval) for name, task in each.mix.items()} for each in (config, own)]
+    prepared = prepare(
+        config, session.grader, command, info if sources[0] == sources[1] else info | {"reading": READING}
+    )
+    is_named = (config.model.name, config.model.revision) != (own.model.name, own.model.revision)
+    session.ranks.on_main(lambda: check_same_base(info, prepared.facts, is_named))
+    return prepared
+
+
+def _run_config(run: RunFolder, adapter: str | None) -> Config:
+    """The run's own settings, with this adapter. The one that it began from may be gone."""
+    layer = stored_layer(run)
+    layer.values["model.adapter"] = adapter
+    return compose(base=layer)
+
+
 def _checked_against_training(run: RunFolder, config: Config, prepared: Prepared) -> Prepared:
     """Where a test is not the run's own, counts how much of it the run was trained on."""
-    trained_with, info, is_own_test = compose(files=[run.config_file]), run.info(), True
+    trained_with, info, is_own_test = _run_config(run, config.model.adapter), run.info_if_readable(), True
     for name, task in config.mix.items():
         stored = info if name is None else info.get("tasks", {}).get(name, {})
         data, before = task.data, trained_with.mix[name].data if name in trained_with.mix else Data()
@@ -90,7 +116,9 @@ def _checked_against_training(run: RunFolder, config: Config, prepared: Prepared
         return prepared
     try:
         with grader_for(trained_with) as grader:
-            return prepared.with_overlap(prepare(trained_with, grader, "rollout", info).train)
+            return prepared.with_overlap(
+                prepare(replace(trained_with, model=config.model), grader, "rollout", info).train
+            )
     except UsageError:
         log.warning("The run's training data cannot be read here, so its overlap with this test is unknown.")
         return prepared
@@ -101,9 +129,9 @@ def _run(
 ) -> dict[str, Any]:
     config, folder, is_main = session.config, session.folder, session.ranks.is_main
     plan = session.plan_memory(prepared, dry)
+    session.lock_folder(dry)
     if dry:
         return dry_run.plan(session.command, config, prepared, plan)
-    session.lock_folder()
     with session.running(data_fingerprint=prepared.fingerprint):
         summary, samples = work(session.load_model(prepared, plan)[1])
         if is_main:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -14,16 +15,20 @@ from grpo_cli.config.root import Config
 from grpo_cli.engines.cards import Card, card_of, named_card
 from grpo_cli.engines.checks import check_adapter_reaches, check_installed
 from grpo_cli.engines.memory_plan import MemoryPlan
-from grpo_cli.errors import RunError
+from grpo_cli.engines.vllm_terms import server_address
+from grpo_cli.errors import RunError, UsageError
 from grpo_cli.jobs import assembly
 from grpo_cli.jobs.failures import ending_together
 from grpo_cli.jobs.memory import Demand, describe, engine_for, plan_for
 from grpo_cli.jobs.preflight import Prepared
 from grpo_cli.jobs.rewards import failure_watch, grader_for
+from grpo_cli.model.base_files import fault_in_weights
+from grpo_cli.model.loading import why_plain
 from grpo_cli.reporting.console import sampling_bar
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
+from grpo_cli.system import files
 from grpo_cli.system.ranks import Ranks, join_ranks
 from grpo_cli.training.micro_batches import MicroBatcher
 
@@ -47,7 +52,11 @@ class Session:
     folder: RunFolder
     cleanup: ExitStack
 
-    def lock_folder(self) -> None:
+    def lock_folder(self, dry: DryRun | None = None) -> None:
+        """Takes the folder for this command. A dry run only finds out whether it could."""
+        if dry:
+            self.ranks.on_main(lambda: self.folder.check_writable_by(self.command))
+            return
         self.ranks.on_main(lambda: self.cleanup.enter_context(self.folder.locked()))
         self.ranks.on_main(lambda: self.folder.check_free_for(self.command))
 
@@ -77,6 +86,7 @@ class Session:
             cards = self.ranks.gather(card_of(self.ranks.device))
             card = min(filter(None, cards), key=lambda card: card.free, default=None)
             check_installed(engine_for(config, card), on_gpu=card is not None)
+        self._check_model_and_servers(prepared, count, dry)
         if self.command != "eval" and count > config.rollout.prompts:
             log.warning("Only %d of %d ranks will sample. Raise rollout.prompts.", config.rollout.prompts, count)
         tasks = prepared.by_name.values()
@@ -87,6 +97,22 @@ class Session:
             eval_problems=sum(len(each.task.eval) for each in tasks),
         )
         return plan_for(self.command, config, prepared.facts, demand, card, count)
+
+    def _check_model_and_servers(self, prepared: Prepared, ranks: int, dry: DryRun | None) -> None:
+        """Refuses now what starting the ranks, loading the model or starting the engine would."""
+        config, gpus = self.config, torch.cuda.device_count()
+        if dry and not dry.card and 0 < gpus < dry.ranks:
+            raise UsageError(f"There are more ranks than GPUs: use at most {gpus} on this node.")
+        is_sharded = self.command == "train" and config.train.fsdp and ranks > 1
+        if is_sharded and (reason := why_plain(config.model, prepared.facts)):
+            raise UsageError(f"train.fsdp needs the fast path, but {reason}. Set train.fsdp=false.")
+        if config.sampler.engine == "vllm_server":
+            for url in config.sampler.server.urls:
+                server_address(url)
+            if shared := config.sampler.server.adapter_dir:
+                files.check_writable(Path(shared), "sampler.server.adapter_dir")
+        if dry and (fault := fault_in_weights(prepared.facts)):
+            log.warning("%s A dry run needs no weights, but the run itself would be refused.", fault)
 
     def load_model(self, prepared: Prepared, plan: MemoryPlan) -> tuple[MicroBatcher, Scheduler]:
         """Loads the policy, starts its engine, and proves that the engine samples from it."""

@@ -9,19 +9,23 @@ from grpo_cli.config.root import Config
 from grpo_cli.config.schema import Plugin
 from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.errors import UsageError
-from grpo_cli.jobs import assembly, dry_run
+from grpo_cli.jobs import assembly, dry_run, first_release
+from grpo_cli.jobs.base_model import base_record
 from grpo_cli.jobs.preflight import Prepared, prepare
 from grpo_cli.jobs.session import DryRun, Session, open_session
+from grpo_cli.model.facts import ModelFacts
 from grpo_cli.reporting.health import Circumstances, Health
 from grpo_cli.reporting.wandb_log import WandbLog
 from grpo_cli.rewards.builtin import BUILT_IN
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rollout.feed import BatchFeed
 from grpo_cli.runs import history
+from grpo_cli.runs.checksums import ADAPTER, check_checkpoint
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.resuming import check_same_run
-from grpo_cli.system import files
-from grpo_cli.system.plugins import file_hash, source_file
+from grpo_cli.runs.rolling_back import roll_back
+from grpo_cli.system.files import file_hash
+from grpo_cli.system.plugins import source_file
 from grpo_cli.tasks.selection import Shuffled
 from grpo_cli.training import checkpoints
 from grpo_cli.training.loop import Loop
@@ -36,36 +40,41 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
         folder, ranks = session.folder, session.ranks
         stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
         prepared = prepare(config, session.grader, "train", stored)
-        _check_parts(config, session.grader, is_new=not stored)
-        facts = _data_facts(config, prepared) | _code_facts(config, session.grader)
-
-        if not dry:
-            session.lock_folder()
+        _check_parts(config, prepared, session.grader, is_new=not stored)
+        facts = _data_facts(config, prepared, stored) | _code_facts(config, session.grader)
+        session.lock_folder(dry)
+        if stored or not dry:
+            facts["base_model"] = ranks.on_main(lambda: base_record(prepared.facts))
         step = ranks.on_main(lambda: _resume_point(folder, config, facts))
+        is_finished = step >= config.train.steps and stored.get("status") == "finished"
+        if step > config.train.steps and not is_finished:
+            raise UsageError(f"{folder.path} is unfinished at step {step}. Set train.steps to {step} or more.")
+        if step:
+            ranks.on_main(lambda: check_checkpoint(folder, step, with_state=not is_finished))
         if dry:
             plan = session.plan_memory(prepared, dry)
             return dry_run.plan("train", config, prepared, plan) | {"resumes_from": step or None}
-        if step >= config.train.steps and stored.get("status") == "finished":
+        if is_finished:
             log.info("%s already has %d steps. Raise train.steps to extend it.", folder.path, step)
-            return _result(folder)
-        if step > config.train.steps:
-            raise UsageError(f"{folder.path} is unfinished at step {step}. Set train.steps to {step} or more.")
-        plan = session.plan_memory(prepared)
-        with session.running(**facts):
-            ranks.on_main(lambda: history.roll_back(folder, step))
-            _run(session, prepared, plan, step)
-        if ranks.is_main and config.logger.report:
+        else:
+            plan = session.plan_memory(prepared)
+            if step and "base_model" not in stored:
+                first_release.explain_corrections()
+            ranks.on_main(lambda: roll_back(folder, step))
+            with session.running(**facts):
+                _run(session, prepared, plan, step)
+        if ranks.is_main and config.logger.report and not (is_finished and _has_its_report(folder)):
             _write_report(folder)
         return _result(folder) if ranks.is_main else {}
 
 
-def _check_parts(config: Config, grader: Grader, is_new: bool) -> None:
+def _check_parts(config: Config, prepared: Prepared, grader: Grader, is_new: bool) -> None:
     """Refuses a user's objective, advantage or critic that cannot be loaded, while no weights are loaded yet."""
     algo = config.algo
     assembly.build_objective(algo)
     assembly.build_group_advantage(algo)
     if algo.critic.init and is_new:
-        checkpoints.critic_file(algo.critic.init)
+        checkpoints.read_critic(algo.critic.init, prepared.adapter_shapes)
     traits = [each for name in config.trained_tasks for each in grader.scorers[name].pool.traits]
     if algo.collector == "windowed" and any(each.may_compare for each in traits):
         log.warning(
@@ -74,10 +83,11 @@ def _check_parts(config: Config, grader: Grader, is_new: bool) -> None:
         )
 
 
-def _data_facts(config: Config, prepared: Prepared) -> dict[str, Any]:
+def _data_facts(config: Config, prepared: Prepared, stored: dict[str, Any]) -> dict[str, Any]:
     """What run.json keeps of the training data: of all of it, and in a mix of each task."""
     trained = {name: prepared.by_name[name] for name in config.trained_tasks}
     facts = {"data_fingerprint": prepared.fingerprint, "held_out": any(each.held_out for each in trained.values())}
+    facts["reading"] = stored.get("reading", 1) if stored else first_release.READING
     tasks = {name: {"data_fingerprint": each.fingerprint, "held_out": each.held_out} for name, each in trained.items()}
     return facts | {"tasks": tasks} if config.tasks else facts
 
@@ -103,44 +113,62 @@ def _resume_point(folder: RunFolder, config: Config, facts: dict[str, Any]) -> i
     folder.check_free_for("train")
     if step := folder.last_step():
         check_same_run(folder, resolved_settings(config), facts)
-    elif folder.info().get("status") == "finished":
-        raise UsageError(f"{folder.path} is a finished run whose checkpoints are gone. Choose another run.dir.")
+    elif (status := folder.info().get("status")) == "finished" or (status == "interrupted" and history.metrics(folder)):
+        raise UsageError(
+            f"{folder.path} is a run whose checkpoints are gone. Put one back into {folder.path / 'checkpoints'}, "
+            "or choose another run.dir."
+        )
     return step
 
 
 def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int) -> None:
     config, folder, ranks = session.config, session.folder, session.ranks
+    if ranks.is_main:
+        folder.metrics_file.touch()
     model, scheduler = session.load_model(prepared, plan)
     ranks.on_main(lambda: folder.update_info(forward="packed" if model.policy.layout else "plain"))
+    if ranks.is_main and not folder.info()["base_model"]["weights"]:  # they have only now been downloaded
+        folder.update_info(base_model=base_record(prepared.facts))
     trainer, progress = assembly.build_trainer(config, model), checkpoints.Progress()
     if step:
         log.info("Resuming from step %d.", step)
         progress = checkpoints.restore(folder.checkpoint(step), trainer)
     elif config.algo.has_critic and config.algo.critic.init:
-        checkpoints.load_critic(config.algo.critic.init, model.policy)
+        model.policy.load_weights("critic", checkpoints.read_critic(config.algo.critic.init, prepared.adapter_shapes))
 
     selector = Shuffled(prepared.tasks.values(), config.seed, progress.collector)
     rule = assembly.build_rule(config, selector, progress.collector, step)
     staleness = 1 if config.sampler.overlaps else 0
     feed = BatchFeed(scheduler, selector, rule, assembly.training_sampling(config), config.train.steps, staleness)
-    already_evaluated = ranks.on_main(folder.eval_file(step).exists)
+    already_evaluated = ranks.on_main(
+        lambda: bool(history.summary_at(folder, step) and history.verdicts_at(folder, step))
+    )
     with ExitStack() as stack:
-        recorder = stack.enter_context(_recorder(config, folder, trainer)) if ranks.is_main else None
+        recorder = stack.enter_context(_recorder(config, folder, trainer, prepared.facts)) if ranks.is_main else None
         evaluator = assembly.build_evaluator(config, scheduler)
         Loop(feed, trainer, evaluator, recorder, config.train.steps, config.eval.every).run(progress, already_evaluated)
 
 
-def _recorder(config: Config, folder: RunFolder, trainer: Trainer) -> Recorder:
+def _recorder(config: Config, folder: RunFolder, trainer: Trainer, facts: ModelFacts) -> Recorder:
     circumstances = Circumstances(config.algo.has_critic, config.sampler.overlaps)
-    health = Health(circumstances, files.read_rows(folder.metrics_file))
-    return Recorder(folder, config.train, trainer, health, WandbLog(config.logger, resolved_settings(config), folder))
+    health = Health(circumstances, history.metrics(folder))
+    wandb = WandbLog(config.logger, resolved_settings(config), folder)
+    tokenizer = facts.tokenizer if facts.has_adapters_tokenizer else None
+    return Recorder(folder, config.train, trainer, health, wandb, tokenizer)
+
+
+def _has_its_report(folder: RunFolder) -> bool:
+    """A signal may have stopped the report of the last steps from being written."""
+    adapter = folder.checkpoint(folder.last_step()) / ADAPTER
+    is_recent = folder.report_file.is_file() and folder.report_file.stat().st_mtime >= adapter.stat().st_mtime
+    return is_recent and folder.report_file.read_bytes().rstrip().endswith(b"</html>")
 
 
 def _write_report(folder: RunFolder) -> None:
     try:
         from grpo_cli.reporting.report import write_report
 
-        write_report([folder], folder.path / "report.html")
+        write_report([folder], folder.report_file)
     except ModuleNotFoundError as error:
         log.warning("There is no report, since %s is not installed. `grpo report` writes it later.", error.name)
 

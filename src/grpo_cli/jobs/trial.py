@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem, Score, opens_thinking
-from grpo_cli.rewards.calls import Response
+from grpo_cli.rewards.calls import Response, UsersReward
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rewards.scorer import RewardScorer
 from grpo_cli.tasks.chat import Chat
@@ -24,14 +24,8 @@ class Trial:
 def try_rewards(problems: list[Problem], group_size: int, chat: Chat, scorer: RewardScorer, grader: Grader) -> Trial:
     """Scores a whole group of responses that give the right answer, since some faults show only with more than one."""
     for problem in problems[:_PROBLEMS_TO_TRY]:
-        text = "An example response." if problem.answer is None else str(problem.answer)
-        for reward in dict.fromkeys(scorer.built_ins):
-            text = reward.right_response(problem, text)
-        rendered = chat.render(problem)[0]
-        if opens_thinking(problem.prompt, rendered):
-            text = f"A thought.</think>{text}"
-        ids = tuple(chat.tokenizer.encode(text, add_special_tokens=False))
-        response = Response(problem, text, ids, "stop", scorer.limits.max_new_tokens, rendered)
+        response = _right_response(problem, chat, scorer)
+        text = response.text
         scores = grader.submit(scorer.score_responses([response] * group_size, retry=False)).result()
         if sound := [score for score in scores if score.error is None]:
             if sound[0].reward is None:
@@ -41,3 +35,34 @@ def try_rewards(problems: list[Problem], group_size: int, chat: Chat, scorer: Re
         f"The reward failed on the trial response {text!r}, in a group of {group_size}, at {problem.place}: "
         f"{scores[0].error}"
     )
+
+
+def scores_without_answer(
+    problem: Problem, answered: Problem | None, chat: Chat, scorer: RewardScorer, grader: Grader
+) -> str | None:
+    """The label of a user's reward that can judge a row which has no answer, if there is one.
+
+    One that takes no answer and scores the rows with one too is about form, and is no reason to train on such a row.
+    """
+
+    def parts(row: Problem) -> dict[str, float | None]:
+        scores = grader.submit(scorer.score_responses([_right_response(row, chat, scorer)] * 2, retry=False)).result()
+        return {} if scores[0].error else scores[0].parts
+
+    described = zip(scorer.combination.labels, scorer.pool.rewards, scorer.pool.traits, strict=True)
+    users = {label: traits for label, reward, traits in described if isinstance(reward, UsersReward)}
+    own = parts(problem) if users else {}
+    for label, traits in users.items():
+        if own.get(label) is not None and (traits.needs_answer or (answered and parts(answered).get(label) is None)):
+            return label
+    return None
+
+
+def _right_response(problem: Problem, chat: Chat, scorer: RewardScorer) -> Response:
+    text, rendered = "An example response." if problem.answer is None else str(problem.answer), chat.text(problem)
+    for reward in dict.fromkeys(scorer.built_ins):
+        text = reward.right_response(problem, text)
+    if opens_thinking(problem.prompt, rendered):
+        text = f"A thought.</think>{text}"
+    ids = tuple(chat.tokenizer.encode(text, add_special_tokens=False))
+    return Response(problem, text, ids, "stop", scorer.limits.max_new_tokens, rendered)

@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from peft import LoraConfig, PeftConfig
 from peft.utils import load_peft_weights
 from safetensors import SafetensorError
@@ -14,11 +16,11 @@ from torch import Tensor
 from grpo_cli.config.schema import Model
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.model.memory import to_host
 from grpo_cli.model.policy import ADAPTER_NAMES, Policy
 
 # vLLM cannot serve these, and they would make the policy's adapter more than its LoRA matrices.
 _UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "alora_invocation_tokens")
+MERGE_INSTEAD = "Merge it into its base with PEFT's merge_and_unload, and name the result with model.name."
 
 
 def lora_config(model: Model) -> Any:
@@ -26,7 +28,12 @@ def lora_config(model: Model) -> Any:
     if model.adapter is None:
         rank, alpha = model.lora.rank, model.lora.alpha
         return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
-    config = PeftConfig.from_pretrained(model.adapter)
+    try:
+        config = PeftConfig.from_pretrained(model.adapter)
+    except (ValueError, TypeError, KeyError) as error:
+        raise UsageError(f"{model.adapter}/adapter_config.json cannot be read: {first_line(error)}") from None
+    if not isinstance(config, LoraConfig) or config.peft_type != "LORA":
+        raise UsageError(f"model.adapter={model.adapter} is no LoRA adapter. {MERGE_INSTEAD}")
     used = [name for name in _UNSUPPORTED if getattr(config, name, None)]
     if config.bias != "none":
         used.append("bias")
@@ -35,25 +42,65 @@ def lora_config(model: Model) -> Any:
     if used:
         raise UsageError(
             f"model.adapter={model.adapter} uses {', '.join(used)}, and only plain LoRA can be trained and sampled.\n"
-            "Merge it into its base with PEFT's merge_and_unload, and name the result with model.name."
+            + MERGE_INSTEAD
         )
     config.lora_dropout, config.inference_mode, config.init_lora_weights = 0.0, False, True
     return config
 
 
-def load_adapter(policy: Policy, adapter: str) -> None:
+def largest_rank(model: Model) -> int:
+    """The rank that vLLM must have room for. An adapter may give some layers their own."""
+    return max([model.lora.rank, *lora_config(model).rank_pattern.values()])
+
+
+def read_adapter(adapter: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The LoRA matrices, and the copies of the base's embeddings or output layer that PEFT saves beside them."""
+    file = Path(adapter, "adapter_model.safetensors")
+    if Path(adapter).is_dir() and not file.exists() and not file.with_suffix(".bin").exists():
+        raise UsageError(f"{file} is missing.")
     try:
-        policy.load_weights("policy", load_peft_weights(adapter, device="cpu"))
+        tensors = load_peft_weights(adapter, device="cpu")
     except Exception as error:
-        raise UsageError(f"The adapter {adapter} does not fit model.name: {first_line(error)}.") from None
+        raise UsageError(f"{file} cannot be read: {first_line(error)}") from None
+    matrices = {name: tensor for name, tensor in tensors.items() if "lora_" in name}
+    return matrices, {name: tensor for name, tensor in tensors.items() if name not in matrices}
 
 
-def write_adapter(folder: Path, policy: Policy, tensors: dict[str, Tensor] | None = None) -> None:
-    """Writes the policy's adapter: as it is now, or with tensors that were kept from earlier."""
-    config = policy.model.peft_config[ADAPTER_NAMES["policy"]].to_dict() | {"inference_mode": True}
-    tensors = tensors or to_host(policy.weights("policy"))
+def load_adapter(policy: Policy, adapter: str) -> None:
+    matrices, copies = read_adapter(adapter)
+    frozen = dict(policy.model.named_parameters(remove_duplicate=False))
+    for name, saved in copies.items():
+        # Within bfloat16's rounding, since either may have been held in it.
+        if name not in frozen or not torch.allclose(saved.float(), frozen[name].float(), rtol=2**-7, atol=1e-7):
+            raise UsageError(f"model.adapter={adapter} changes {name}, which is no LoRA matrix. {MERGE_INSTEAD}")
+    policy.load_weights("policy", matrices)
+
+
+def write_adapter(folder: Path, policy: Policy, tensors: dict[str, Tensor]) -> None:
+    """Writes the policy's adapter, with tensors that were kept from earlier."""
+    _write(folder, policy.model.peft_config[ADAPTER_NAMES["policy"]].to_dict(), tensors)
+
+
+def write_for_vllm(folder: Path, model: Any, tensors: dict[str, Tensor]) -> None:
+    """Writes a PEFT model's adapter with one rank and one scale for all layers, which is all that vLLM reads."""
+    config = model.peft_config[ADAPTER_NAMES["policy"]].to_dict()
+    if config["rank_pattern"] or config["alpha_pattern"]:
+        rank = max(len(tensor) for name, tensor in tensors.items() if "lora_A" in name)
+        config |= {"r": rank, "lora_alpha": rank, "rank_pattern": {}, "alpha_pattern": {}, "use_rslora": False}
+        tensors = dict(tensors)
+        for name in [name for name in tensors if "lora_A" in name]:
+            other, missing = name.replace("lora_A", "lora_B"), rank - len(tensors[name])
+            scale = model.get_submodule(name.partition(".lora_A")[0]).scaling[ADAPTER_NAMES["policy"]]
+            tensors[name], tensors[other] = (
+                F.pad(tensors[name], (0, 0, 0, missing)),
+                F.pad(scale * tensors[other], (0, missing)),
+            )
+    _write(folder, config, tensors)
+
+
+def _write(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted))
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"inference_mode": True}, indent=2, default=sorted))
     save_tensors(tensors, folder / "adapter_model.safetensors")
 
 

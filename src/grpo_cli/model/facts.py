@@ -1,14 +1,21 @@
-"""What can be known of a model without its weights: tokenizer, stop ids and limits."""
+"""What can be known of a model without its weights: its config, its tokenizer, its stop ids and its adapter's shape."""
 
 import contextlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
 
+from grpo_cli.config.schema import Model
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
+from grpo_cli.model.markers import Markers
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_UNPACKED_ON_LOADING = ("fp8", "mxfp4")  # transformers turns these into plain weights where it lacks their kernels
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,9 @@ class ModelFacts:
     config: Any
     tokenizer: Any
     stop_ids: list[int]
+    folder: Path  # with its files: the hub's cache has one for each revision
+    revision: str | None = None  # the hub's commit
+    has_adapters_tokenizer: bool = False
 
     @property
     def context(self) -> int:
@@ -24,24 +34,93 @@ class ModelFacts:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
 
-def read_model_facts(name: str) -> ModelFacts:
-    """Reads the model's config, with dropout turned off, its tokenizer and the ids that end a response."""
+def read_model_facts(settings: Model, revision: str | None = None, as_first_release: bool = False) -> ModelFacts:
+    """Reads the model's config, with dropout turned off, its tokenizer and the ids that end a response.
+
+    `revision` is the one that a stored run began with. The first release took no tokenizer from an adapter.
+    """
+    name = settings.name
     if Path(name).is_absolute() and not (Path(name) / "config.json").is_file():
         advice = "Name an adapter with model.adapter, and a base model with model.name."
-        raise UsageError(f"{name} is no model folder: it has no config.json. {advice}")
+        fault = "it has no config.json" if Path(name).exists() else "there is no such folder"
+        raise UsageError(f"{name} is no model folder: {fault}. {advice}")
+    if Path(name).is_dir() and settings.revision:
+        raise UsageError(f"model.revision is for a model on the hub, and {name} is a folder. Leave it out.")
     try:
-        config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+        folder = Path(cached_file(name, "config.json", revision=settings.revision or revision)).parent
+        revision = None if Path(name).is_dir() else folder.name
+        config = AutoConfig.from_pretrained(name, revision=revision)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
     except Exception as error:
         raise UsageError(
             f"The model {name} could not be loaded: {first_line(error)}\n"
             "Check model.name. For a machine without internet, run `grpo fetch` on one that has it."
         ) from None
+    _check_unquantised(name, config)
+    if revision and not settings.adapter and not as_first_release and _file(name, "adapter_config.json", revision):
+        raise UsageError(f"{name} holds an adapter beside its weights. To start from it, add model.adapter={name}")
     # Zeroed here, since eval() would also turn activation checkpointing off.
     for key, value in vars(config.get_text_config()).items():
         if ("dropout" in key or key.endswith("pdrop")) and isinstance(value, float):
             setattr(config.get_text_config(), key, 0.0)
-    stops = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
-    with contextlib.suppress(OSError):  # only its stop ids: its sampling defaults must not leak in
-        stops.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    stops = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), _declared_stops(name, revision)]
+    own = (
+        _adapters_tokenizer(settings.adapter, tokenizer, config) if settings.adapter and not as_first_release else None
+    )
+    if own is not None:
+        tokenizer = own
+        stops += [own.eos_token_id, _declared_stops(str(settings.adapter))]
+    if end_of_turn := Markers.of(tokenizer).end_of_turn:  # a base model's own stop token is only the end of a text
+        stops.append(tokenizer.convert_tokens_to_ids(end_of_turn))
     ids = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
-    return ModelFacts(name, config, tokenizer, sorted(ids))
+    return ModelFacts(name, config, tokenizer, sorted(ids), folder, revision, own is not None)
+
+
+def _file(source: str, name: str, revision: str | None = None) -> Path | None:
+    """One of a folder's files, or of a hub repository's, if it has it."""
+    try:
+        found = cached_file(source, name, revision=revision)
+    except OSError:
+        return None
+    return Path(found) if found else None
+
+
+def _declared_stops(source: str, revision: str | None = None) -> Any:
+    """The stop ids of a generation_config.json. Its sampling defaults must not leak in."""
+    with contextlib.suppress(OSError):
+        return GenerationConfig.from_pretrained(source, revision=revision).eos_token_id
+    return None
+
+
+def _check_unquantised(name: str, config: Any) -> None:
+    quantisation = getattr(config, "quantization_config", None)
+    if quantisation and (method := quantisation.get("quant_method", "bitsandbytes")) not in _UNPACKED_ON_LOADING:
+        raise UsageError(
+            f"{name} is quantised with {method}, and only a base with 16 or 32 bits can be trained.\n"
+            "Name the model that it was made from with model.name. An adapter that was trained on it fits that too."
+        )
+
+
+def _adapters_tokenizer(adapter: str, base: Any, config: Any) -> Any:
+    """The tokenizer that an adapter was trained with, if it saved one, or the base's with its template and stop."""
+    template, described = _file(adapter, "chat_template.jinja"), _file(adapter, "tokenizer_config.json")
+    try:
+        if any(_file(adapter, name) for name in _VOCABULARY_FILES):
+            own = AutoTokenizer.from_pretrained(adapter, config=config)
+            own.chat_template = own.chat_template or base.chat_template
+        elif template or described:
+            saved, own = json.loads(described.read_bytes()) if described else {}, base
+            own.chat_template = (
+                template.read_text("utf-8") if template else saved.get("chat_template", base.chat_template)
+            )
+            own.eos_token = saved["eos_token"] if isinstance(saved.get("eos_token"), str) else base.eos_token
+        else:
+            return None
+    except Exception as error:
+        raise UsageError(f"The tokenizer in {adapter} could not be loaded: {first_line(error)}") from None
+    if len(own) > max(len(base), config.get_text_config().vocab_size):
+        raise UsageError(
+            f"model.adapter={adapter} has added tokens, for which its base has no embeddings.\n"
+            "Merge it into its resized base with PEFT's merge_and_unload, and name the result with model.name."
+        )
+    return own

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from torch import nn
-from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer
 
 from grpo_cli.config.schema import Model
-from grpo_cli.errors import UsageError
-from grpo_cli.messages import first_line
-from grpo_cli.model.adapters import load_adapter, lora_config
+from grpo_cli.model.adapters import load_adapter, lora_config, read_adapter
+from grpo_cli.model.base_files import load_base
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.forward.families import depends_on_batch_length, why_not_packed
 from grpo_cli.model.forward.self_check import choose_path
@@ -41,19 +40,27 @@ def base_dtype(settings: Model, has_bfloat16: bool) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
+def why_plain(settings: Model, facts: ModelFacts) -> str | None:
+    """Why the model will take the plain path, as far as that is known before the start-up check."""
+    if not settings.fast_path:
+        return "model.fast_path is off"
+    if settings.adapter and any("lm_head" in name for name in read_adapter(settings.adapter)[0]):
+        return "the adapter is on the output layer too"
+    return why_not_packed(facts)
+
+
 def load_policy(settings: Model, facts: ModelFacts, options: PolicyOptions, ranks: Ranks) -> Policy:
     """The policy on this rank's device, on the fastest forward pass that passes its check."""
     dtype = base_dtype(settings, has_bfloat16=ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(False))
-    try:
-        base = AutoModelForCausalLM.from_pretrained(settings.name, config=copy.deepcopy(facts.config), dtype=dtype)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"The weights of {settings.name} could not be loaded: {first_line(error)}") from None
-    model = _add_adapters(base, settings, options)
+    base = load_base(facts, config=copy.deepcopy(facts.config), dtype=dtype)
+    model = _add_adapters(base, settings, options, facts.revision)
     policy = Policy(model, ranks.device, options.temperature, may_pad=not depends_on_batch_length(facts))
     if settings.adapter:
         load_adapter(policy, settings.adapter)
     if policy.has("reference"):
         policy.load_weights("reference", policy.weights("policy"))
+    if policy.has("critic") and settings.adapter:
+        policy.load_weights("critic", policy.weights("critic") | policy.weights("policy"))
     if options.activation_checkpointing:
         base.gradient_checkpointing_enable({"use_reentrant": False})
     if options.sharded and ranks.size > 1:
@@ -64,14 +71,13 @@ def load_policy(settings: Model, facts: ModelFacts, options: PolicyOptions, rank
             module.p = 0.0
         elif isinstance(module, FusedLinear) and not policy.sharded:
             module.store_transposed()
-    choose_path(
-        policy, facts.tokenizer, why_not_packed(facts) if settings.fast_path else "model.fast_path is off", ranks
-    )
+    choose_path(policy, facts.tokenizer, why_plain(settings, facts), ranks)
     return policy
 
 
-def _add_adapters(base: Any, settings: Model, options: PolicyOptions) -> Any:
+def _add_adapters(base: Any, settings: Model, options: PolicyOptions, revision: str | None) -> Any:
     lora = lora_config(settings)
+    lora.revision = revision
     lora._register_custom_module({nn.Linear: FusedLinear})
     model = None
     for role in options.roles:

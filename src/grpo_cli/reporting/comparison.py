@@ -29,7 +29,7 @@ def compare(pools: list[Pool]) -> list[dict[str, Any]]:
                 "label": pool.label,
                 "runs": [str(run.folder.path) for run in pool.runs],
                 "status": "/".join(sorted({run.status for run in pool.runs})),
-                "steps": min(len(run.metrics) for run in pool.runs),
+                "steps": min(run.metrics[-1]["step"] if run.metrics else 0 for run in pool.runs),
                 "num_tokens": round(fmean(row["num_tokens"] for row in last)) if last else 0,
                 "seconds": fmean(sum(row["step_time"] for row in run.metrics) for run in pool.runs),
                 "late_reward": mean(rewards),

@@ -10,7 +10,7 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from grpo_cli.messages import printable
+from grpo_cli.messages import already_said, printable
 from grpo_cli.records import Metrics
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class _Handler(logging.Handler):
 def start_logging(is_main: bool) -> None:
     if not (is_main and sys.stderr.isatty()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    already_said.clear()
     logger = logging.getLogger("grpo_cli")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO if is_main else logging.ERROR)

@@ -1,6 +1,7 @@
 """Reads stored runs, and pools those that differ only in their seed."""
 
 import json
+import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -9,14 +10,15 @@ from typing import Any
 
 from grpo_cli.config.keys import has_tag
 from grpo_cli.config.trees import Settings
+from grpo_cli.messages import warn_once
 from grpo_cli.records import TaskName, mean
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.history import Evaluations
 from grpo_cli.runs.resuming import as_of_today
 from grpo_cli.settings import HOUSEKEEPING
-from grpo_cli.system import files
 
+log = logging.getLogger(__name__)
 Scores = dict[str, float]  # by problem
 
 
@@ -31,9 +33,12 @@ class StoredRun:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "StoredRun":
-        info, settings = folder.info(), as_of_today(folder.settings())
-        settings |= {"data.fingerprint": info["data_fingerprint"], "code": [f["sha256"][:8] for f in info["code"]]}
-        return cls(folder, settings, info["status"], files.read_rows(folder.metrics_file), history.evaluations(folder))
+        info, settings, metrics = folder.info_if_readable(), as_of_today(folder.settings()), history.metrics(folder)
+        code = [file["sha256"][:8] for file in info.get("code", [])]
+        settings |= {"data.fingerprint": info.get("data_fingerprint"), "code": code}
+        if len(metrics) < max(folder.last_step(), *(row["step"] for row in metrics), 0):
+            warn_once(log, f"{folder.metrics_file} lacks some steps, which the report leaves out.")
+        return cls(folder, settings, info.get("status", "unknown"), metrics, history.evaluations(folder))
 
     @property
     def tasks(self) -> list[str]:
@@ -60,7 +65,7 @@ class StoredRun:
         verdicts = defaultdict(list)
         tasks = self.evaluations[step].get("tasks", {})
         left_out = {task for task, summary in tasks.items() if summary["accuracy"] is None}
-        for row in files.read_rows(self.folder.eval_file(step, ".jsonl")):
+        for row in history.verdicts_at(self.folder, step):
             if (task := row.get("task")) not in left_out and self.task in (None, task):
                 # In the whole, two tasks may share a problem. Alone, a task pairs with any run on the same problems.
                 problem = [row["prompt"], row["answer"], task if len(tasks) > 1 else None]

@@ -1,5 +1,6 @@
 """One self-contained HTML page for one or several runs."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from grpo_cli.reporting.pools import StoredRun, differing_settings, pool_runs, p
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import files
 
+log = logging.getLogger(__name__)
 _EXAMPLES = 2
 
 
@@ -25,7 +27,9 @@ def _examples(run: StoredRun) -> list[dict[str, Any]]:
     """The best and worst responses of the first and the latest step that scored any."""
     steps, sections = [row["step"] for row in run.metrics if row["reward"] is not None], []
     for when, step in zip(("Early", "Late"), sorted({*steps[:1], *steps[-1:]}), strict=False):
-        scored = [row for row in files.read_rows(run.folder.samples_file(step)) if row["reward"] is not None]
+        if not files.ends_on_a_whole_line(file := run.folder.samples_file(step)):
+            log.warning("%s is missing or cut, so the report lacks some of its examples.", file)
+        scored = [row for row in files.read_rows(file, ["reward"]) if row["reward"] is not None]
         ranked = sorted(scored, key=lambda row: -row["reward"])
         for kind, rows in ("best", ranked[:_EXAMPLES]), ("worst", ranked[-_EXAMPLES:]):
             sections.append({"title": f"{when}, {kind} (step {step})", "rows": rows})

@@ -25,6 +25,10 @@ class BuiltIn(Section):
     def grade(self, response: Response) -> Verdict:
         raise NotImplementedError
 
+    def verdict_on(self, response: Response) -> Verdict:
+        """The grade, or no value for a row without the answer that this reward needs, which another must score."""
+        return Verdict() if self.needs_answer and response.problem.answer is None else self.grade(response)
+
     def load(self) -> None:
         """Does in a new worker whatever is slow or may fail, before any response's time limit runs."""
 

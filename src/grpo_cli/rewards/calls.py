@@ -60,6 +60,7 @@ class Traits:
     is_async: bool = False
     takes_one_response: bool = False
     may_compare: bool = False  # whether a response's score may depend on the others in its call
+    reads: frozenset[str] = frozenset()  # the names by which it may read a row's columns
 
 
 @dataclass(frozen=True)

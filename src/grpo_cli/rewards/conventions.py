@@ -3,7 +3,9 @@
 This runs in the worker.
 """
 
+import contextlib
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from difflib import get_close_matches
@@ -12,7 +14,7 @@ from typing import Any, Literal
 
 from grpo_cli.columns import plain_name, structured, value_at
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Problem
+from grpo_cli.records import SOURCE_NAMES, Problem
 from grpo_cli.rewards.calls import Call, Response, Traits, UsersReward, Verdict
 from grpo_cli.rewards.results import verdict_of, verdicts_of
 from grpo_cli.system.plugins import load_function
@@ -55,7 +57,20 @@ class LoadedFunction:
             is_async=any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))),
             takes_one_response=self.convention == "verl",
             may_compare=self.convention != "verl",
+            reads=self._names_read(),
         )
+
+    def _names_read(self) -> frozenset[str]:
+        """Its parameters. Where it gets all columns, also every name that its file has in quotes."""
+        names = set(self.signature.named)
+        if self.convention != "trl":
+            names |= {"extra_info" for name in names if name.startswith("extra_info")}
+            names |= {own for name in names if name.startswith("data_source") for own in SOURCE_NAMES}
+        if self.signature.takes_any or "extra_info" in names:
+            with contextlib.suppress(OSError, TypeError):  # it has no source
+                source = inspect.getsource(inspect.getmodule(self.function) or self.function)
+                names.update(re.findall(r"""["']([\w .-]+)(?=["'])""", source))
+        return frozenset(names)
 
     def _check_arguments(self, target: str) -> None:
         for name in self.arguments:

@@ -21,6 +21,7 @@ from grpo_cli.rewards.calls import HEADER_BYTES, Call, Reply, Traits, UsersRewar
 from grpo_cli.rewards.conventions import LoadedFunction, Logged
 from grpo_cli.system.plugins import ImportedFiles, user_traceback
 from grpo_cli.system.signals import die_with_parent, leave_stops_to_parent
+from grpo_cli.system.streams import forgiving
 
 
 class Server:
@@ -57,7 +58,7 @@ class Server:
         logged: Logged = {}
         try:
             if isinstance(reward, BuiltIn):
-                self._reply(number, [reward.grade(response) for response in call.responses])
+                self._reply(number, [reward.verdict_on(response) for response in call.responses])
             elif inspect.isawaitable(result := reward.start(call, logged)):
                 reward.note_async()
                 self.in_flight.add(task := self.loop.create_task(self._finish(number, call, reward, result, logged)))
@@ -116,6 +117,7 @@ def _failure(error: BaseException, advice: str = "") -> Verdict:
 if __name__ == "__main__":
     die_with_parent(by=signal.SIGKILL)
     leave_stops_to_parent()
+    sys.stdout, sys.stderr = forgiving(1), forgiving(2)  # both are the trainer's stderr
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
     with contextlib.suppress(EOFError, ConnectionError):
         Server(socket.socket(fileno=descriptor)).serve()

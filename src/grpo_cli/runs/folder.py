@@ -17,9 +17,11 @@ import yaml
 
 from grpo_cli.config.trees import Settings, flatten
 from grpo_cli.errors import Interrupted, UsageError
+from grpo_cli.messages import warn_once
+from grpo_cli.runs import copies
 from grpo_cli.system import files
 from grpo_cli.system.packages import installed_version
-from grpo_cli.system.signals import raise_if_signalled
+from grpo_cli.system.signals import held, raise_if_signalled
 
 log = logging.getLogger(__name__)
 
@@ -53,15 +55,33 @@ def check_format(stored: dict[str, Any], place: Path) -> None:
         raise UsageError(f"{place} has format {found}, and this grpo reads format {FORMAT}. Upgrade grpo.")
 
 
+def _is_info(text: bytes) -> bool:
+    """A later format may have other keys, and is refused by its number."""
+    stored = files.parsed(text, ["format_version"])
+    if stored is None or stored["format_version"] != FORMAT:
+        return stored is not None
+    return {"command", "status"} <= set(stored) and (stored["command"] != "train" or "data_fingerprint" in stored)
+
+
+def _is_config(text: bytes) -> bool:
+    try:
+        stored = yaml.safe_load(text)
+    except yaml.YAMLError:
+        return False
+    return isinstance(stored, dict) and all(isinstance(stored.get(name), dict) for name in ("algo", "model", "train"))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file, self.metrics_file = path / "config.yaml", path / "metrics.jsonl"
+        self.info_file, self.report_file = path / "run.json", path / "report.html"
 
     @classmethod
     def of_training(cls, path: Path) -> "RunFolder":
-        folder = cls(path.expanduser().absolute())
-        if folder.info().get("command") != "train":
+        """A training run's folder. One that has checkpoints counts even without its run.json."""
+        folder = cls(Path(os.path.abspath(path.expanduser())))
+        if not folder.last_step() and folder.info().get("command") != "train":
             inside = sorted(str(run.parent) for run in path.glob("*/run.json"))
             advice = f"Did you mean {inside[-1]}?" if inside else "Name the run.dir of a `grpo train`."
             raise UsageError(f"{path} is no training run. {advice}")
@@ -69,29 +89,60 @@ class RunFolder:
 
     def info(self) -> dict[str, Any]:
         """run.json, or nothing for a new folder."""
-        file = self.path / "run.json"
-        if not file.is_file():
+        if not (file := copies.whole_one(self.info_file, _is_info, self._way_out())):
             return {}
-        try:
-            stored = dict(json.loads(file.read_text()))
-        except (ValueError, TypeError):
-            raise UsageError(f"{file} is damaged, or is not this program's. Choose another run.dir.") from None
-        check_format(stored, file)
+        stored = json.loads(file.read_bytes())
+        check_format(stored, self.info_file)
         return stored
 
+    def info_if_readable(self) -> dict[str, Any]:
+        """run.json, for a command that can do without it."""
+        try:
+            is_there = copies.whole_one(self.info_file, _is_info, "")
+        except UsageError:
+            is_there = None
+        if not is_there:
+            warn_once(log, f"{self.info_file} is missing or damaged, so the run's base and data are not checked.")
+        return self.info() if is_there else {}
+
+    def readable_config(self) -> Path:
+        """config.yaml, or the copy that stands in for it."""
+        if not (file := copies.whole_one(self.config_file, _is_config, self._way_out())):
+            raise UsageError(f"{self.config_file} is missing. {self._way_out()}")
+        return file
+
     def settings(self) -> Settings:
-        return flatten(yaml.safe_load(self.config_file.read_text(encoding="utf-8")))
+        return flatten(yaml.safe_load(self.readable_config().read_bytes()))
+
+    def _way_out(self) -> str:
+        if not (step := self.last_step()):
+            return "Choose another run.dir."
+        return (
+            "Restore it to resume. The checkpoints are plain adapters, which need no other file:\n"
+            f"`grpo export {self.path}` works, and so does model.adapter={self.checkpoint(step)} in a new run.dir."
+        )
 
     def update_info(self, **changes: Any) -> None:
-        files.write_json(self.path / "run.json", {"format_version": FORMAT} | self.info() | changes)
+        info = {"format_version": FORMAT} | self.info() | changes
+        copies.write_twice(self.info_file, json.dumps(info, indent=2, default=str) + "\n")
 
     def check_free_for(self, command: str) -> None:
         """Refuses a folder that holds another command's results, or a user's files under our names."""
         owner = self.info().get("command")
         if owner not in (None, command):
             raise UsageError(f"{self.path} holds the results of `grpo {owner}`. Choose another run.dir.")
+        if owner is None and self.last_step():
+            raise UsageError(f"{self.info_file} is missing. {self._way_out()}")
         if owner is None and (taken := [name for name in _OURS if (self.path / name).exists()]):
             raise UsageError(f"{self.path} is no run, and its {taken[0]} would be overwritten. Choose another run.dir.")
+
+    def check_writable_by(self, command: str) -> None:
+        """Refuses what taking the folder for this command would, and changes nothing."""
+        files.check_writable(self.path, "run.dir")
+        if (self.path / ".lock").exists():
+            with self.locked():
+                pass
+        self.check_free_for(command)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -115,10 +166,12 @@ class RunFolder:
     def running(self, command: str, config_yaml: str, **facts: Any) -> Iterator[None]:
         """Writes the config and run.json, and keeps `status` true however the block ends."""
         installed = {name: version for name in _PACKAGES if (version := installed_version(name))}
-        self.update_info(command=command, status="running", error=None, packages=installed, **facts)
-        files.write_text(self.config_file, config_yaml)
         try:
             try:
+                with held():  # the two files belong together
+                    started = {"command": command, "status": "running", "error": None, "folder": str(self.path)}
+                    self.update_info(**started, packages=installed, **facts)
+                    copies.write_twice(self.config_file, config_yaml)
                 yield
             except Exception:
                 raise_if_signalled()

@@ -1,16 +1,47 @@
 """A run's steps so far: finds its evaluations and its best checkpoint, and removes what it no longer needs."""
 
-import json
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
 from grpo_cli.errors import UsageError
+from grpo_cli.messages import warn_once
 from grpo_cli.records import TaskName
+from grpo_cli.runs.checksums import check_checkpoint, foreign_files
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import files
 
 Evaluations = dict[int, dict[str, Any]]  # summaries by step
+log = logging.getLogger(__name__)
+_SUMMARY_KEYS = ("accuracy", "reward", "problems", "samples", "fingerprint", "sampling")
+
+
+def metrics(folder: RunFolder) -> list[dict[str, Any]]:
+    return files.read_rows(folder.metrics_file, ("step", "num_tokens", "step_time", "reward"))
+
+
+def summary_at(folder: RunFolder, step: int) -> dict[str, Any] | None:
+    """A step's evaluation, if it has a whole one."""
+    file = folder.eval_file(step)
+    summary = files.parsed(file.read_bytes(), _SUMMARY_KEYS) if file.is_file() else None
+    if summary is None and (file.exists() or folder.eval_file(step, ".jsonl").exists()):
+        warn_once(log, f"{file} is {'damaged' if file.exists() else 'missing'}, so that evaluation is passed over.")
+    return summary
+
+
+def verdicts_at(folder: RunFolder, step: int) -> list[dict[str, Any]]:
+    """The rows of a step's evaluation, or none unless they are all there."""
+    file, summary = folder.eval_file(step, ".jsonl"), summary_at(folder, step)
+    rows = files.read_rows(file, ("prompt", "answer", "correct"))
+    if summary and len(rows) != summary["problems"] * summary["samples"]:
+        warn_once(log, f"{file} is missing or incomplete, so that evaluation's problems are not compared.")
+        return []
+    return rows
+
+
+def _evaluated_steps(folder: RunFolder) -> list[int]:
+    return sorted({*folder.steps_in("eval", ".json"), *folder.steps_in("eval", ".jsonl")})
 
 
 def evaluations(folder: RunFolder, task: TaskName = None) -> Evaluations:
@@ -21,9 +52,11 @@ def evaluations(folder: RunFolder, task: TaskName = None) -> Evaluations:
 def _evaluation_series(folder: RunFolder, task: TaskName = None) -> list[Evaluations]:
     """The evaluations, grouped by their problems and settings, since no others compare. The latest series is first."""
     series: dict[str, Evaluations] = {}
-    for step in reversed(folder.steps_in("eval", ".json")):
-        result = json.loads(folder.eval_file(step).read_text())
-        if task and (result := result.get("tasks", {}).get(task)) is None:
+    for step in reversed(_evaluated_steps(folder)):
+        result = summary_at(folder, step)
+        if task and result:
+            result = result.get("tasks", {}).get(task)
+        if result is None:
             continue
         terms = repr([result[key] for key in ("fingerprint", "samples", "sampling")])
         series[terms] = {step: result} | series.get(terms, {})
@@ -42,35 +75,32 @@ def _best_step(folder: RunFolder, series: Evaluations) -> int | None:
 
 
 def find_checkpoint(folder: RunFolder, which: str) -> Path:
-    """The checkpoint that `last`, `best` or a step's number names."""
+    """The checkpoint that `last`, `best` or a step's number names, once its adapter is known to be whole."""
     saved = folder.steps_in("checkpoints")
     if not saved:
         raise UsageError(f"{folder.path} has no checkpoint yet.")
-    if which == "last":
-        return folder.checkpoint(saved[-1])
-    if which == "best":
-        if (step := _best_step(folder, evaluations(folder))) is None:
-            raise UsageError(f"{folder.path} was never evaluated, so it has no best checkpoint. Use --checkpoint last.")
-        return folder.checkpoint(step)
-    if which not in map(str, saved):
+    step = _best_step(folder, evaluations(folder)) if which == "best" else None
+    if which == "best" and step is None:
+        raise UsageError(f"{folder.path} was never evaluated, so it has no best checkpoint. Use --checkpoint last.")
+    if which not in ("last", "best", *map(str, saved)):
         raise UsageError(f"{folder.path} has no checkpoint {which}. Use last, best or {', '.join(map(str, saved))}.")
-    return folder.checkpoint(int(which))
-
-
-def roll_back(folder: RunFolder, step: int) -> None:
-    """Removes what was written after a checkpoint, since the resumed run writes it again."""
-    files.write_rows(folder.metrics_file, [row for row in files.read_rows(folder.metrics_file) if row["step"] <= step])
-    for subfolder, suffix in ("samples", ".jsonl"), ("eval", ".json"), ("eval", ".jsonl"):
-        for later in folder.steps_in(subfolder, suffix):
-            if later > step or step == 0:
-                (folder.path / subfolder / f"step-{later}{suffix}").unlink()
-    for leftover in [*folder.path.glob("checkpoints/.step-*"), *folder.path.glob("adapters/grpo-*")]:
-        shutil.rmtree(leftover, ignore_errors=True)
+    step = step or (saved[-1] if which == "last" else int(which))
+    check_checkpoint(folder, step, with_state=False)
+    return folder.checkpoint(step)
 
 
 def prune(folder: RunFolder, keep: int) -> None:
-    """Removes all but the latest checkpoints and the best of each series, so a changed evaluation costs no best."""
+    """Removes all but the latest checkpoints and the best of each series, so a changed evaluation costs no best.
+
+    One whose evaluation is damaged may be the best, and one with someone's own files in it is not ours to remove.
+    """
     best = [_best_step(folder, series) for series in _evaluation_series(folder)]
+    best += [step for step in _evaluated_steps(folder) if summary_at(folder, step) is None]
     for step in folder.steps_in("checkpoints")[:-keep]:
-        if step not in best:  # renamed first, so that a half-removed one never looks whole
-            shutil.rmtree(folder.checkpoint(step).rename(folder.checkpoint(step).with_name(f".step-{step}.old")))
+        checkpoint = folder.checkpoint(step)
+        if step in best or checkpoint.is_symlink():
+            continue
+        if foreign := foreign_files(checkpoint):
+            warn_once(log, f"{checkpoint} is kept, since grpo did not write {foreign[0].name} in it.", logging.INFO)
+        else:  # renamed first, so that a half-removed one never looks whole
+            shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".step-{step}.old")))

@@ -17,8 +17,15 @@ _NOT_SET = "(not set)"
 def check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any]) -> None:
     """Compares the stored run with these settings, and with the facts that run.json would now get."""
     stored = folder.info()
+    before, base = folder.settings(), stored.get("base_model", {})
+    if _may_have_moved(before["model.name"], settings["model.name"], base, facts["base_model"]):
+        before["model.name"] = settings["model.name"]
+    for key in "model.adapter", "algo.critic.init":  # only a new run reads their weights
+        if before.get(key) and settings.get(key) and Path(before[key]).name == Path(settings[key]).name:
+            before[key] = settings[key]
     differences = [
-        *_changed_settings(folder.settings(), settings),
+        *_changed_settings(before, settings),
+        *changed_base(base, facts["base_model"]),
         *_changed_data(stored, facts),
         *_changed_code(stored, facts),
     ]
@@ -27,6 +34,23 @@ def check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any])
             f"{folder.path} holds a run with other settings:\n  " + "\n  ".join(dict.fromkeys(differences)) + "\n"
             f"Restore them to resume (--config {folder.config_file} has them), or choose another run.dir."
         )
+
+
+def changed_base(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    """The parts of the base model that differ, of those that both records have a hash of."""
+    for part in "weights", "config", "vocabulary", "chat_template":
+        if stored.get(part) and now[part] and stored[part] != now[part]:
+            differ = "differ" if part == "weights" else "differs"
+            yield f"model.name: the {part.replace('_', ' ')} of {now['name']} {differ} ({stored[part]} -> {now[part]})"
+    if stored.get("revision") and now["revision"] not in (None, stored["revision"]) and not now["weights"]:
+        yield f"model.revision: {stored['revision']} -> {now['revision']}"
+
+
+def _may_have_moved(old_name: str, name: str, stored: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Whether the base's content decides, and not its name. A run that stored no hash has only the folder's name."""
+    if stored.get("weights") and now["weights"]:
+        return True
+    return Path(old_name).is_absolute() and not Path(old_name).exists() and Path(old_name).name == Path(name).name
 
 
 def as_of_today(stored: Settings) -> Settings:
@@ -80,7 +104,7 @@ def _changed_data(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str
 
 def _changed_code(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str]:
     """The files that the settings name are matched by their order, and those that they import by their names."""
-    for old, new in zip(stored["code"], facts["code"], strict=False):
+    for old, new in zip(stored.get("code", []), facts["code"], strict=False):
         if old["sha256"] != new["sha256"]:
             yield f"{new['file']}: the file has changed"
     for new in facts["imported_code"]:

@@ -1,30 +1,51 @@
 """The rows in which a run stores its episodes."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from grpo_cli.records import Episode, Group, opens_thinking
+from grpo_cli.records import Episode, Group, Problem, opens_thinking
+
+LARGEST_CELL = 8192  # characters
 
 
 def sample_rows(groups: Iterable[Group], advantages: Mapping[tuple[int, int], float]) -> list[dict[str, Any]]:
     """A row for each finished episode. `advantages` is by the group's id and the episode's place in it."""
-    return [
-        _row(group, episode, advantages.get((group.id, place)))
-        for group in groups
-        for place, episode in enumerate(group.episodes)
-        if episode.finished
-    ]
+    rows = []
+    for group in groups:
+        problem = _stored_problem(group.problem)
+        finished = ((place, episode) for place, episode in enumerate(group.episodes) if episode.finished)
+        rows += [_row(group, episode, advantages.get((group.id, place))) | problem for place, episode in finished]
+    return rows
+
+
+def stored_cell(cell: Any) -> Any:
+    """The cell, or for a large one its size and its hash. Every response's row would repeat it, and the data has it."""
+    text = cell if isinstance(cell, str) else json.dumps(cell, default=str, ensure_ascii=False)
+    if len(text) <= LARGEST_CELL:
+        return cell
+    return {"omitted_characters": len(text), "sha256": hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]}
+
+
+def is_omitted(cell: Any) -> bool:
+    return isinstance(cell, dict) and "omitted_characters" in cell
+
+
+def _stored_problem(problem: Problem) -> dict[str, Any]:
+    answer, columns = stored_cell(problem.answer), {name: stored_cell(cell) for name, cell in problem.columns.items()}
+    stored = {"answer": answer, "columns": columns}
+    return stored | {"file": problem.file} if any(map(is_omitted, (answer, *columns.values()))) else stored
 
 
 def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, Any]:
     problem, score, sampled = group.problem, episode.score, [turn for turn in episode.turns if turn.is_sampled]
-    row = {
+    row: dict[str, Any] = {
         "group": group.id,
         "task": problem.task,
         "row": problem.row,
         "prompt": problem.prompt,
         "completion": episode.text,
-        "answer": problem.answer,
         "reward": episode.reward,
         "correct": score.correct,
         "status": score.status,
@@ -38,11 +59,12 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
         "logged": score.logged,
         "error": score.error,
         "adapter_version": sampled[-1].version,
-        "columns": problem.columns,
         "prompt_ids": group.prompt_ids,
         "completion_ids": episode.ids,
         "logprobs": [logprob for turn in episode.turns for logprob in turn.logprobs or [None] * len(turn.ids)],
     }
+    if len({turn.version for turn in sampled}) > 1:
+        row["adapter_versions"] = [turn.version for turn in episode.turns for _ in turn.ids]
     if opens_thinking(problem.prompt, group.rendered_prompt):
         row["thinking_opened"] = True
     return row | _exchange(episode) if episode.messages else row

@@ -1,10 +1,17 @@
 """Writes that a crash cannot leave half done."""
 
+import hashlib
 import json
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
+
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import warn_once
+
+log = logging.getLogger(__name__)
 
 
 def sync(path: Path) -> None:
@@ -44,7 +51,45 @@ def append_row(path: Path, row: Any) -> None:
     sync(path)
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """Whole lines only: the last may be in the middle of being written."""
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+def read_rows(path: Path, keys: Collection[str] = ()) -> list[dict[str, Any]]:
+    """The rows that are whole and have these keys, with a warning of any others.
+
+    A last line that has no end yet may be in the middle of being written.
+    """
+    *lines, unfinished = path.read_bytes().split(b"\n") if path.is_file() else [b""]
+    rows = [row for line in lines if (row := parsed(line, keys)) is not None]
+    if len(rows) < len(lines) or b"\0" in unfinished:
+        warn_once(log, f"{path} is damaged. Only its {len(rows)} whole rows are read.")
+    return rows
+
+
+def parsed(text: bytes, keys: Collection[str] = ()) -> dict[str, Any] | None:
+    """A JSON object that has these keys, or None for anything else."""
+    try:
+        value = json.loads(text.decode())
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) and all(key in value for key in keys) else None
+
+
+def ends_on_a_whole_line(path: Path) -> bool:
+    """A quick sign that a file of rows was not cut or zeroed."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - 1, 0))
+            return file.read() == b"\n"
+    except OSError:
+        return False
+
+
+def file_hash(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def check_writable(folder: Path, key: str) -> None:
+    """Refuses a folder that could not be made or written to, and makes nothing."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        cause = "is read-only" if nearest.is_dir() else "is a file"
+        raise UsageError(f"{folder} cannot be written, since {nearest} {cause}. Choose another {key}.")

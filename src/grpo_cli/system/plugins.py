@@ -1,7 +1,6 @@
 """Loads a user's function from `file.py:name`, `module:name` or `module.name`, and knows which files that ran."""
 
 import ast
-import hashlib
 import importlib
 import importlib.util
 import sys
@@ -16,6 +15,7 @@ from typing import Any
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
 from grpo_cli.seeds import derive_seed
+from grpo_cli.system.files import file_hash
 
 _OUR_PACKAGE = Path(__file__).parents[1]
 _CLOCK_TICK = 0.02  # seconds by which a file's time may lag the clock
@@ -61,10 +61,6 @@ def user_traceback(error: BaseException) -> str:
     ours = (str(_OUR_PACKAGE), "<frozen")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
-
-
-def file_hash(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 class ImportedFiles:

@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGUSR1 and Ctrl-C into one `Interrupted`, raised at once unless a write is under way."""
+"""Turns SIGTERM, SIGUSR1, SIGHUP and Ctrl-C into one `Interrupted`, raised at once unless a write is under way."""
 
 import ctypes
 import os
@@ -12,7 +12,8 @@ from types import FrameType
 
 from grpo_cli.errors import Interrupted
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_HANG_UP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # nohup's choice stands
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *_HANG_UP)
 
 
 @dataclass

@@ -1,12 +1,20 @@
-"""Between text and tokens: renders prompts and observations with the model's chat template, and decodes turns."""
+"""Between text and tokens: renders prompts and observations with the model's chat template, and decodes turns.
 
+What the model sees is what transformers' `apply_chat_template` gives for a row, with all of its fields.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from jinja2 import TemplateError
 
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Messages, Problem, TokenIds
+from grpo_cli.model.markers import Markers
+from grpo_cli.records import Messages, Problem, TokenIds, text_of
+from grpo_cli.tasks.control_tokens import ControlTokens, visible
+from grpo_cli.tasks.data.prompt_template import field_names, fill
 
 _REPLY = "grpo-reply"  # stands for the policy's message, to find what the template puts after it
 
@@ -14,80 +22,127 @@ _REPLY = "grpo-reply"  # stands for the policy's message, to find what the templ
 class Chat:
     """One task's way of prompting, which is the same in train, rollout and eval."""
 
-    def __init__(self, tokenizer: Any, settings: Data) -> None:
-        self.tokenizer, self.settings = tokenizer, settings
+    def __init__(
+        self, tokenizer: Any, settings: Data, stop_ids: Collection[int] = (), as_first_release: bool = False
+    ) -> None:
+        self.tokenizer, self.settings, self.markers = tokenizer, settings, Markers.of(tokenizer)
+        self.controls = ControlTokens(tokenizer, self.markers.controls)
+        self._templates_turns = settings.chat_template or as_first_release
         self._vocabulary = len(tokenizer)
-        template = str(tokenizer.chat_template or "")
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._chat_markers = tuple(token for token in special if token in template or token == tokenizer.bos_token)
+        ends = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
+        self._without_text = {*stop_ids, *ends, *tokenizer.convert_tokens_to_ids(list(self.markers.turns))}
         self._overheads: dict[tuple[str, ...], int] = {}
 
-    def render(self, problem: Problem) -> tuple[str, bool]:
-        """The prompt's text, and whether it already holds the model's special tokens."""
-        prompt = problem.prompt
-        if isinstance(prompt, str) and prompt.startswith(self._chat_markers):
-            return prompt, True
-        turns = self._turns(problem)
-        if isinstance(prompt, str) and not self.settings.chat_template:
-            return "\n\n".join(turn["content"] for turn in turns), False
-        return self._render_turns(turns, problem.place)
+    def text(self, problem: Problem) -> str:
+        """The prompt as the model reads it."""
+        return visible(self._render(problem)[0])
 
-    def _render_turns(self, turns: Messages, place: str) -> tuple[str, bool]:
+    def ids(self, problem: Problem) -> TokenIds:
+        """The prompt's tokens. The template or the tokenizer adds the BOS token, never both."""
+        text, has_special_tokens = self._render(problem)
+        return self.controls.encode(text, add_special_tokens=not has_special_tokens)
+
+    def was_templated(self, problem: Problem) -> bool:
+        """Whether the prompt is text that starts as the template's own output does, not a question about a token."""
+        if not isinstance(problem.prompt, str) or not self.controls.pattern.match(problem.prompt):
+            return False
+        text, bos = self._as_written(problem), self.tokenizer.bos_token or ""
+        if text.startswith(self.markers.openings) or (bos and text.startswith(bos) and text[len(bos) :][:1].strip()):
+            return True
+        firsts = (self.controls.pattern.search(opening.removeprefix(bos)) for opening in self.markers.openings)
+        starts = tuple(filter(None, [bos, *(first and first[0] for first in firsts)]))
+        return text.startswith(starts) and len(self.controls.pattern.findall(text)) > 1
+
+    def uses_template(self, problem: Problem) -> bool:
+        wanted = self.settings.chat_template if isinstance(problem.prompt, str) else self._templates_turns
+        return wanted and not self.was_templated(problem)
+
+    def template_arguments(self, problem: Problem) -> dict[str, Any]:
+        """The template's keywords. A row's own win over the settings'."""
+        return self.settings.chat_template_kwargs | (problem.template_arguments or {})
+
+    def _render(self, problem: Problem) -> tuple[str, bool]:
+        """The prompt with the data's control tokens guarded, and whether it holds the model's special tokens."""
+        if self.was_templated(problem):
+            return self._as_written(problem), True
+        if not self.uses_template(problem):
+            written = replace(problem, prompt=self._as_written(problem)) if isinstance(problem.prompt, str) else problem
+            return "\n\n".join(map(text_of, self._turns(written))), False
+        turns, arguments = self.controls.guarded([self._turns(problem), self.template_arguments(problem)])
+        return self._render_turns(turns, arguments, problem.place)
+
+    def _as_written(self, problem: Problem) -> str:
+        """A prompt whose control tokens are meant as such, but for those in cells that data.prompt_template took."""
+        template = self.settings.prompt_template
+        if not template or not problem.inserted:
+            return str(problem.prompt)
+        cells = dict(zip(field_names(template), problem.inserted, strict=True))
+        return fill(template, lambda name: self.controls.guarded(cells[name]))
+
+    def _render_turns(self, turns: Messages, arguments: dict[str, Any], place: str) -> tuple[str, bool]:
         prefilled = turns[-1]["role"] == "assistant"
         if not self.tokenizer.chat_template:
-            lines = [f"{turn['role'].capitalize()}: {turn['content']}" for turn in turns]
+            lines = [f"{turn['role'].capitalize()}: {text_of(turn)}" for turn in turns]
             return "\n\n".join(lines if prefilled else [*lines, "Assistant:"]), False
         try:
             text = self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=not prefilled, continue_final_message=prefilled
+                turns,
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+                **arguments,
             )
-        except (TemplateError, ValueError) as error:
+        except (TemplateError, ValueError, TypeError) as error:
+            if any(turn["content"] is None for turn in turns):  # some templates want a tool call's text empty
+                return self._render_turns([turn | {"content": text_of(turn)} for turn in turns], arguments, place)
             raise UsageError(f"{place} does not fit the model's chat template: {error}") from None
         return text, True
 
     def _turns(self, problem: Problem) -> Messages:
-        """The prompt as messages, with the task's instruction and system prompt."""
+        """The prompt as messages, with the task's instruction, and the row's system prompt or else the task's."""
         prompt, settings = problem.prompt, self.settings
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(turn) for turn in prompt]
         question = next((turn for turn in reversed(turns) if turn["role"] == "user"), None)
         if settings.instruction and question:
-            question["content"] += f"\n\n{settings.instruction}"
-        if settings.system_prompt and turns[0]["role"] != "system":
-            turns.insert(0, {"role": "system", "content": settings.system_prompt})
+            question["content"] = f"{text_of(question)}\n\n{settings.instruction}"
+        if (system := problem.system or settings.system_prompt) and turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": system})
         return turns
 
-    def ids(self, problem: Problem) -> TokenIds:
-        """The prompt's tokens. The template or the tokenizer adds the BOS token, never both."""
-        text, has_special_tokens = self.render(problem)
-        return tuple(self.tokenizer.encode(text, add_special_tokens=not has_special_tokens, verbose=False))
-
-    def observation_ids(self, observation: Messages, stop_id: int) -> TokenIds:
-        """The tokens from the end of a policy's turn, which ended with `stop_id`, to the start of its next.
+    def observation_ids(self, observation: Messages, last_id: int) -> TokenIds:
+        """The tokens from the end of a policy's turn, which ended with `last_id`, to the start of its next.
 
         They are rendered after a stand-in for that turn, since the real one must not be tokenised again.
         """
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}, *observation]
-        text = self._render_turns(turns, "An observation")[0].partition(_REPLY)[2]
-        text = text.removeprefix(self.tokenizer.decode([stop_id]))
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+        turns += self.controls.guarded(observation)
+        text = self._render_turns(turns, self.settings.chat_template_kwargs, "An observation")[0].partition(_REPLY)[2]
+        if last_id in self._without_text:
+            text = text.removeprefix(self.tokenizer.decode([last_id]))
+        return self.controls.encode(text, add_special_tokens=False)
 
     def longer_than(self, problem: Problem, limit: int) -> bool:
         """Whether the prompt has more tokens than this. A token is at least a byte, so few need tokenising."""
         prompt = problem.prompt
         roles: tuple[str, ...]
+        if problem.template_arguments or (isinstance(prompt, list) and any(len(turn) > 2 for turn in prompt)):
+            return len(self.ids(problem)) > limit
         if isinstance(prompt, str):
             roles, size = (), len(prompt.encode())
         else:
             roles, size = tuple(turn["role"] for turn in prompt), sum(len(turn["content"].encode()) for turn in prompt)
+        if problem.system:
+            roles, size = (*roles, ""), size + len(problem.system.encode())
         if roles not in self._overheads:
-            empty = [{"role": role, "content": "?"} for role in roles] or "?"
-            self._overheads[roles] = (
-                len(self.render(Problem(empty, None, {}, problem.file, problem.row))[0].encode()) + 4
-            )
+            empty = [{"role": role, "content": "?"} for role in roles if role] or "?"
+            stand_in = Problem(empty, None, {}, problem.file, problem.row, system=problem.system and "?")
+            self._overheads[roles] = len(self.text(stand_in).encode()) + 4
         return size + self._overheads[roles] > limit and len(self.ids(problem)) > limit
 
-    def decode(self, ids: TokenIds, ends_with_stop: bool) -> str:
-        """The text of sampled tokens, without the stop token."""
-        ids = ids[:-1] if ends_with_stop else ids
-        # An output layer may be wider than its tokenizer. Such ids are trained on, but have no text.
-        return self.tokenizer.decode([token for token in ids if token < self._vocabulary], skip_special_tokens=True)
+    def decode(self, ids: TokenIds) -> str:
+        """The text of sampled tokens, without stop tokens, padding and turn markers. Tags such as <think> stay."""
+        return self.decode_all([token for token in ids if token not in self._without_text])
+
+    def decode_all(self, ids: Collection[int]) -> str:
+        """An output layer may be wider than its tokenizer. Such ids are trained on, but have no text."""
+        return self.tokenizer.decode([token for token in ids if token < self._vocabulary], skip_special_tokens=False)

@@ -12,20 +12,17 @@ from torch import Tensor
 
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import first_line
+from grpo_cli.model.adapter_checks import Shapes, misfit
 from grpo_cli.model.adapters import save_tensors, write_adapter
 from grpo_cli.model.memory import to_host
 from grpo_cli.model.policy import Policy, Role
-from grpo_cli.runs.folder import FORMAT, check_format
+from grpo_cli.runs.checksums import ADAPTER, CRITIC, OPTIMIZER, PROGRESS, REFERENCE, damage_to, write_checksums
+from grpo_cli.runs.folder import FORMAT
 from grpo_cli.system import files
 from grpo_cli.training.trainer import Trainer
 
-_FILES: dict[Role, str] = {
-    "policy": "adapter_model.safetensors",
-    # In a subfolder, since some loaders take every safetensors file beside an adapter for part of it.
-    "critic": "state/critic.safetensors",
-    "reference": "state/reference.safetensors",
-}
-_OPTIMIZER, _PROGRESS = "state/optimizer.safetensors", "state/progress.json"
+# The state is in a subfolder, since some loaders take every safetensors file beside an adapter for part of it.
+_FILES: dict[Role, str] = {"policy": ADAPTER, "critic": CRITIC, "reference": REFERENCE}
 _UNREADABLE = (OSError, ValueError, KeyError, SafetensorError)
 
 
@@ -60,16 +57,19 @@ def take_snapshot(progress: Progress, trainer: Trainer) -> Snapshot:
     return Snapshot(progress, weights, to_host(moments))
 
 
-def save(snapshot: Snapshot, target: Path, policy: Policy) -> None:
-    """Writes a checkpoint. Its folder gets its name only when all of it is on disk."""
+def save(snapshot: Snapshot, target: Path, policy: Policy, tokenizer: Any = None) -> None:
+    """Writes a checkpoint, with the tokenizer if it is not the base's. It gets its name once all of it is on disk."""
     partial = target.with_name(f".{target.name}.partial")
     try:
         write_adapter(partial, policy, snapshot.weights["policy"])
-        files.write_json(partial / _PROGRESS, {"format_version": FORMAT} | vars(snapshot.progress))
+        files.write_json(partial / PROGRESS, {"format_version": FORMAT} | vars(snapshot.progress))
         for role, tensors in snapshot.weights.items():
             if role != "policy":
                 save_tensors(tensors, partial / _FILES[role])
-        save_tensors(snapshot.optimizer, partial / _OPTIMIZER)
+        save_tensors(snapshot.optimizer, partial / OPTIMIZER)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(partial)
+        write_checksums(partial)
         for path in [*partial.rglob("*"), partial]:
             files.sync(path)
         partial.rename(target)
@@ -86,13 +86,12 @@ def restore(source: Path, trainer: Trainer) -> Progress:
     """Loads a checkpoint into the adapters and the optimisers."""
     policy = trainer.actor.model.policy
     try:
-        progress = json.loads((source / _PROGRESS).read_text())
-        check_format(progress, source)
+        progress = json.loads((source / PROGRESS).read_text())
         for role, file in _FILES.items():
             if policy.has(role):
                 policy.load_weights(role, load_file(source / file))
         states: dict[tuple[str, str], dict[str, Tensor]] = {}
-        for key, tensor in load_file(source / _OPTIMIZER).items():
+        for key, tensor in load_file(source / OPTIMIZER).items():
             owner, name, moment = key.split("/")
             states.setdefault((owner, name), {})[moment] = tensor.clone()
     except _UNREADABLE as error:
@@ -106,17 +105,16 @@ def restore(source: Path, trainer: Trainer) -> Progress:
     return Progress(progress["step"], progress["num_tokens"], progress["collector"])
 
 
-def critic_file(checkpoint: str) -> Path:
-    file = Path(checkpoint, _FILES["critic"])
+def read_critic(checkpoint: str, adapter: Shapes) -> dict[str, Tensor]:
+    """The critic that `algo.critic.init` names, if it has the shapes of this run's adapter."""
+    file = Path(checkpoint, CRITIC)
     if not file.is_file():
         raise UsageError(
             f"algo.critic.init={checkpoint} holds no critic. Name RUN/checkpoints/step-N of a run with one."
         )
-    return file
-
-
-def load_critic(checkpoint: str, policy: Policy) -> None:
-    try:
-        policy.load_weights("critic", load_file(critic_file(checkpoint)))
-    except _UNREADABLE as error:
-        raise UsageError(f"algo.critic.init={checkpoint} does not fit: {first_line(error)}.") from None
+    if damage := damage_to(Path(checkpoint), CRITIC):
+        raise UsageError(f"algo.critic.init: {damage}.")
+    tensors = load_file(file)
+    if fault := misfit({name: tuple(each.shape) for name, each in tensors.items() if "lora_" in name}, adapter):
+        raise UsageError(f"algo.critic.init={checkpoint} does not fit: {fault}.")
+    return tensors

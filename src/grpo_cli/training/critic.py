@@ -13,6 +13,21 @@ from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.optimiser import Optimiser
 from grpo_cli.training.tally import Tally
 
+VALUE_STEP = 0.03  # how far one update of the value head should be able to move a value
+
+
+@torch.no_grad()
+def value_head_rate(model: MicroBatcher) -> float:
+    """A rate at which the value head, which starts at 0, reaches the mean reward within a few dozen updates.
+
+    Adam moves each weight by about its rate, and so a value by the rate times the L1 norm of the hidden state. That
+    norm differs a hundredfold between models, so it is measured. It is rounded, so that a resumed run finds the same.
+    """
+    with model.policy.acting_as("critic"):
+        states = model.policy.forward.states([Sequence.of(0, [100], range(101, 133))])
+    norm = model.ranks.gather(float(states.float().abs().sum(-1).median()))[0]
+    return float(f"{VALUE_STEP / norm:.0e}")
+
 
 @dataclass(frozen=True)
 class Critic:
@@ -43,7 +58,8 @@ class Critic:
             advantages = self.gae.advantages(rewards, values, episode.finished)[-len(example.sequence) :]
             assessed.append(replace(example, advantages=advantages))
             if episode.finished:
-                own.append(ValueExample(whole, values, self.gae.value_targets(rewards, values, pretraining)))
+                targets = self.gae.value_targets(rewards, values, pretraining)
+                own.append(ValueExample(whole, values, targets, self.gae.returns(rewards)))
         return assessed, own
 
     def update(self, updates: list[list[ValueExample]], step: int) -> Metrics:
@@ -58,11 +74,11 @@ class Critic:
                     self._backward([update[place] for place in places], tally, clip, tokens)
             norms.append(self.optimiser.apply(self.optimiser.rate_at(step)))
         examples = [each for update in taken for each in update]
-        values, targets = (
+        values, returns = (
             torch.cat([each.old_values for each in examples]),
-            torch.cat([each.value_targets for each in examples]),
+            torch.cat([each.returns for each in examples]),
         )
-        figures = {"critic/grad_norm": fmean(norms), "critic/explained_variance": explained_variance(values, targets)}
+        figures = {"critic/grad_norm": fmean(norms), "critic/explained_variance": explained_variance(values, returns)}
         return tally.means(self.model.ranks) | figures
 
     def _backward(self, examples: list[ValueExample], tally: Tally, clip: float | None, update_tokens: int) -> None:

@@ -49,6 +49,7 @@ class ValueExample:
     sequence: Sequence
     old_values: Tensor
     value_targets: Tensor
+    returns: Tensor
 
 
 @dataclass(frozen=True)

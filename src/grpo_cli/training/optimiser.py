@@ -11,10 +11,30 @@ from grpo_cli.system.ranks import Ranks
 class Optimiser:
     """AdamW with a linear warm-up, and a clip on the gradient's norm."""
 
-    def __init__(self, policy: Policy, role: Role, ranks: Ranks, settings: Train, rate: float, max_norm: float) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        role: Role,
+        ranks: Ranks,
+        settings: Train,
+        rate: float,
+        max_norm: float,
+        head_rate: float | None = None,
+    ) -> None:
+        """`head_rate` is the rate of the critic's value head, where it has its own."""
         self.role, self.ranks, self.peak_rate, self.max_norm = role, ranks, rate, max_norm
-        self.warmup_steps, self.parameters = settings.warmup_steps, list(policy.weights(role).values())
-        self.adamw = torch.optim.AdamW(self.parameters, weight_decay=settings.weight_decay, fused=True)
+        weights = policy.weights(role)
+        self.warmup_steps, self.parameters = settings.warmup_steps, list(weights.values())
+        groups = [
+            {"params": [each for name, each in weights.items() if not name.startswith("value_head")], "factor": 1.0},
+            {
+                "params": [each for name, each in weights.items() if name.startswith("value_head")],
+                "factor": (head_rate or rate) / rate,
+            },
+        ]
+        self.adamw = torch.optim.AdamW(
+            [group for group in groups if group["params"]], weight_decay=settings.weight_decay, fused=True
+        )
 
     def rate_at(self, step: int) -> float:
         """The learning rate. It is a function of the step alone, so that a run can be resumed or extended."""
@@ -29,7 +49,8 @@ class Optimiser:
                 f"The {self.role}'s gradient is not finite, so it was not applied. "
                 "Check the rewards' scale and any objective of your own, or start a run with a lower train.lr."
             )
-        self.adamw.param_groups[0]["lr"] = rate
+        for group in self.adamw.param_groups:
+            group["lr"] = rate * group["factor"]
         self.adamw.step()
         self.adamw.zero_grad()
         return float(norm)

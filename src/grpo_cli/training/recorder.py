@@ -25,9 +25,12 @@ log = logging.getLogger(__name__)
 class Recorder:
     """A context manager. However its block ends, the last whole step is saved."""
 
-    def __init__(self, folder: RunFolder, settings: Train, trainer: Trainer, health: Health, wandb: WandbLog) -> None:
+    def __init__(
+        self, folder: RunFolder, settings: Train, trainer: Trainer, health: Health, wandb: WandbLog, tokenizer: Any
+    ) -> None:
         self.folder, self.settings, self.trainer, self.health, self.wandb = folder, settings, trainer, health, wandb
         self.lines = StepLines(settings.steps)
+        self.tokenizer = tokenizer  # for the checkpoints, where it is not the base's
         self._unsaved: Snapshot | None = None
 
     def __enter__(self) -> Self:
@@ -85,4 +88,5 @@ class Recorder:
     def _save(self) -> None:
         snapshot, self._unsaved = self._unsaved, None
         if snapshot:
-            checkpoints.save(snapshot, self.folder.checkpoint(snapshot.progress.step), self.trainer.actor.model.policy)
+            target, policy = self.folder.checkpoint(snapshot.progress.step), self.trainer.actor.model.policy
+            checkpoints.save(snapshot, target, policy, self.tokenizer)

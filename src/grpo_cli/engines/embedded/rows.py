@@ -28,12 +28,12 @@ def extend_rows(rows: list[Row], logits: Tensor, stop_ids: Collection[int]) -> N
         uniforms = torch.tensor([rows[p].draws.random() for p in places], dtype=torch.float64, device=logits.device)
         tokens, logprobs = pick_tokens(logits if len(places) == len(rows) else logits[places], uniforms, decoding)
         for place, token, logprob in zip(places, tokens.tolist(), logprobs.tolist(), strict=True):
-            sample = rows[place].sample
+            sample, request = rows[place].sample, rows[place].request
             sample.ids.append(token)
             sample.logprobs.append(logprob)
-            if token in stop_ids:
+            if token in stop_ids or (request.stop and request.stop.end_with(sample.ids)):
                 sample.finish = "stop"
-            elif len(sample.ids) == rows[place].request.max_tokens:
+            elif len(sample.ids) == request.max_tokens:
                 sample.finish = "length"
 
 

@@ -86,7 +86,11 @@ def rational(text: str) -> Fraction | None:
 def rounds_to(value: Fraction | float, decimal: str) -> bool:
     """Whether the text is this value, cut or rounded to the decimal places that it has."""
     written, places = rational(decimal), re.search(r"\.(\d+)", decimal)
-    return written is not None and places is not None and abs(value - written) < Fraction(1, 10 ** len(places[1]))
+    return (
+        written is not None
+        and places is not None
+        and abs(Fraction(value) - written) < Fraction(1, 10 ** len(places[1]))
+    )
 
 
 def split_outside_brackets(text: str, separator: str) -> list[str]:

@@ -1,75 +1,138 @@
-"""Reads a row's cells as a prompt and a final answer."""
+"""Reads a row's cells as a problem: its prompt, all else that the chat template gets, and its answer."""
 
-import itertools
+import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
-from grpo_cli.columns import structured, value_at
+from grpo_cli.columns import Keys, structured, value_at
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Messages
-from grpo_cli.rewards.math.latex import boxes
+from grpo_cli.records import Messages, Problem, TaskName, text_of
+from grpo_cli.tasks.data import options
+from grpo_cli.tasks.data.answers import final_gold
 from grpo_cli.tasks.data.columns import Columns
 from grpo_cli.tasks.data.json_rows import WrittenFloat
+from grpo_cli.tasks.data.messages import chat_in, read_messages, without_nulls
+from grpo_cli.tasks.data.prompt_template import fill
+from grpo_cli.tasks.data.rows import SheetRow, TableRow
 
-_BETWEEN_PARTS = re.compile(r"(?:[\s$,]|and|or|[a-z] ?=){0,16}")  # boxes that are one answer together
-_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
+_STARTS_WITH_A_MARKER = re.compile(r"<[^<>\s]+>|\[INST\]")
 
 
-def parse_cells(row: dict[str, Any], columns: Columns, settings: Data, place: str) -> tuple[str | Messages, Any]:
-    """The row's prompt, which is empty if it has none, and its answer."""
-    cell = value_at(row, columns.prompt)
-    answer = value_at(row, columns.answer) if columns.answer else None
-    prompt: str | Messages = ""
-    if isinstance(cell, str) and cell.startswith("[") and "role" in cell:
-        cell = structured(cell, "[")
-    if isinstance(cell, list | dict):
-        prompt = _messages(cell, place)
-        if prompt and prompt[-1]["role"] == "assistant":
-            if settings.last_assistant is None:
+@dataclass(frozen=True)
+class RowReader:
+    """Turns the rows of one file into problems."""
+
+    file: str
+    columns: Columns
+    settings: Data
+    task: TaskName = None
+    as_first_release: bool = False  # for the runs that began with that reading, whose problems must stay the same
+
+    def problem(self, number: int, cells: dict[str, Any], kind: type = dict) -> Problem:
+        """The row's problem, whose prompt is empty if it has none. `kind` is the type that the row was read as."""
+        columns, place = self.columns, f"{self.file}, row {number}"
+        prompt, inserted = (
+            self._from_template(cells, place, kind) if columns.fields else self._prompt(cells, place, kind)
+        )
+        answer = value_at(cells, columns.answer) if columns.answer else None
+        if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+            if self.settings.last_assistant is None:
                 raise UsageError(
                     f"{place} ends with an assistant turn. Say what it is with data.last_assistant:\n"
                     "prefill (the model continues it), answer (it is the reference answer) or drop."
                 )
-            if settings.last_assistant != "prefill":
+            if self.settings.last_assistant != "prefill":
                 reference = prompt.pop()["content"]
-                answer = reference if settings.last_assistant == "answer" else answer
-    elif cell is not None and str(cell).strip():
-        # Where the model continues the text itself, its last space matters.
-        prompt = str(cell).strip() if settings.chat_template else str(cell)
-        if columns.context and (context := value_at(row, columns.context)):
-            prompt += f"\n\n{context}"
-    return prompt, answer if settings.raw_answer else final_gold(answer)
+                answer = reference if self.settings.last_assistant == "answer" else answer
+        answer = answer if self.settings.raw_answer else final_gold(answer)
+        if columns.options and prompt and not columns.fields:
+            prompt = _with_options(prompt, columns.options_in(cells))
+        system = _text(value_at(cells, columns.system), kind) if columns.system else ""
+        arguments = self._template_arguments(cells, place, kind)
+        return Problem(prompt, answer, cells, self.file, number, self.task, system or None, arguments, inserted)
+
+    def _prompt(self, cells: dict[str, Any], place: str, kind: type) -> tuple[str | Messages, tuple[str, ...]]:
+        cell = chat_in(value_at(cells, self.columns.prompt))
+        if isinstance(cell, list | dict):
+            return self._messages(cell, place, kind), ()
+        if cell is None or not (text := str(cell)).strip():
+            return "", ()
+        is_padded = self.as_first_release or (issubclass(kind, SheetRow) and not _STARTS_WITH_A_MARKER.match(text))
+        if is_padded and self.settings.chat_template:  # where the model continues the text, its last space matters
+            text = text.strip()
+        if self.columns.context and (context := value_at(cells, self.columns.context)):
+            text += f"\n\n{context}"
+        return text, ()
+
+    def _messages(self, cell: Any, place: str, kind: type) -> Messages:
+        turns = read_messages(without_nulls(cell) if kind is TableRow else cell, place)
+        return [{"role": t["role"], "content": t["content"]} for t in turns] if self.as_first_release else turns
+
+    def _from_template(self, cells: dict[str, Any], place: str, kind: type) -> tuple[str | Messages, tuple[str, ...]]:
+        """The filled template, and what was put into it. A chat stands for its last user turn, and keeps the others."""
+        values: dict[str, str] = {}
+        turns: Messages = []
+        for name, path in self.columns.fields:
+            cell = chat_in(value_at(cells, path))
+            if path in self.columns.options and len(self.columns.options) == 1:
+                values[name] = options.shown(cell)
+            elif _is_chat(cell):
+                turns = self._messages(cell, place, kind)
+                values[name] = text_of(_last_user_turn(turns))
+            else:
+                values[name] = _text(cell, kind)
+        if not "".join(values.values()).strip():
+            return "", ()
+        text = fill(str(self.settings.prompt_template), values.__getitem__)
+        _last_user_turn(turns)["content"] = text
+        return turns or text, tuple(values.values())
+
+    def _template_arguments(self, cells: dict[str, Any], place: str, kind: type) -> dict[str, Any] | None:
+        arguments: dict[str, Any] = {}
+        if (own := _parsed(cells, self.columns.template_arguments, "{", kind)) is not None:
+            if not isinstance(own, dict):
+                raise UsageError(f'{place}: chat_template_kwargs is a mapping, such as {{"enable_thinking": false}}.')
+            arguments |= own
+        if tools := _parsed(cells, self.columns.tools, "[", kind):
+            if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+                raise UsageError(f"{place}: tools is a list of JSON schemas, one for each tool.")
+            arguments["tools"] = tools
+        return arguments or None
 
 
-def _messages(value: Any, place: str) -> Messages:
-    turns = []
-    for turn in value if isinstance(value, list) else [None]:
-        role, content = (turn.get("role"), turn.get("content")) if isinstance(turn, dict) else (None, None)
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str) or not isinstance(role, str):
-            raise UsageError(f'{place}: a prompt is text, or a list of {{"role": ..., "content": text}} turns.')
-        turns.append({"role": role, "content": content})
-    return turns
+def _parsed(cells: dict[str, Any], path: Keys | None, opening: str, kind: type) -> Any:
+    cell = structured(value_at(cells, path), opening) if path else None
+    return None if cell == "" else without_nulls(cell) if kind is TableRow else cell
 
 
-def final_gold(value: Any) -> Any:
-    """The final answer as text, out of a worked solution where the cell holds one."""
-    if isinstance(value, list | dict):
-        return value
-    if value is None or value != value:
-        return None
-    text = (value.text if isinstance(value, WrittenFloat) else str(value)).strip()
-    if isinstance(structured(text, "[" if text[:1] == "[" else "{"), list | dict):
-        return text  # such as test cases, for a user's reward
-    if "####" in text and "\n" not in (marked := text.rpartition("####")[2].strip()):
-        return (marked.replace(",", "") if _THOUSANDS.fullmatch(marked) else marked) or None
-    if "box" in text and (found := list(boxes(text))) and found[-1][2] is not None:
-        parts = [found[-1][2].strip()]
-        for (_, end, content), (start, _, _) in reversed(list(itertools.pairwise(found))):
-            if not _BETWEEN_PARTS.fullmatch(text, end, start):
-                break
-            parts.insert(0, str(content).strip())
-        return ", ".join(dict.fromkeys(parts)) or None
-    return text or None
+def _is_chat(cell: Any) -> bool:
+    return isinstance(cell, list) and any(isinstance(t, dict) and ("role" in t or "from" in t) for t in cell[:1])
+
+
+def _last_user_turn(turns: Messages) -> dict[str, Any]:
+    return next((turn for turn in reversed(turns) if turn["role"] == "user"), {})
+
+
+def _with_options(prompt: str | Messages, cell: Any) -> str | Messages:
+    """The prompt with the options after its question, unless that lists them itself."""
+    question = prompt if isinstance(prompt, str) else text_of(_last_user_turn(prompt))
+    if not (shown := options.shown(cell)) or options.are_shown_in(question, cell):
+        return prompt
+    if isinstance(prompt, str):
+        return f"{question}\n\n{shown}"
+    _last_user_turn(prompt)["content"] = f"{question}\n\n{shown}"
+    return prompt
+
+
+def _text(cell: Any, kind: type) -> str:
+    """A cell as it should read in a prompt. A list of texts, such as a passage's paragraphs, has one on each line."""
+    if isinstance(cell, list) and all(isinstance(each, str) for each in cell):
+        return "\n".join(cell)
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    if cell is None or cell != cell:
+        return ""
+    text = cell.text if isinstance(cell, WrittenFloat) else str(cell)
+    return text.strip() if issubclass(kind, SheetRow) else text

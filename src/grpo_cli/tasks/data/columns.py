@@ -1,33 +1,63 @@
-"""Finds the prompt's and the answer's column, by their usual names or by the user's."""
+"""Finds the columns of the prompt, the answer and a problem's other parts, by their usual names or by the user's."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from string import ascii_uppercase
 from typing import Any
 
 from grpo_cli.columns import Keys, plain_name, structured, value_at
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
+from grpo_cli.tasks.data.prompt_template import field_names
 
 PROMPT_NAMES = ("prompt", "question", "problem", "input", "query", "instruction", "messages", "context_messages")
+_LAST_PROMPT_NAMES = ("conversations", "conversation")  # beside a question, a chat is a worked example of it
 # In tiers: a later one counts only where no earlier one is found. Beside `answer`, `solution` is a worked one.
 ANSWER_NAMES = (
     ("reward_model.ground_truth",),
     ("answer", "ground_truth", "final_answer", "expected_answer", "gold", "label", "target"),
     ("solution",),
     ("output", "response"),
+    ("answerkey", "answer_key"),
 )
 
 
 @dataclass(frozen=True)
 class Columns:
-    prompt: Keys
+    """Where a file's rows hold each part of a problem."""
+
+    prompt: Keys  # with a template, its first field
     answer: Keys | None
     context: Keys | None = None  # Alpaca's `input`, which follows its `instruction`
+    fields: tuple[tuple[str, Keys], ...] = ()  # of data.prompt_template, by their names there
+    system: Keys | None = None
+    options: tuple[Keys, ...] = ()  # one column with all of them, or a column for each
+    tools: Keys | None = None
+    template_arguments: Keys | None = None
+    twins: tuple[tuple[str, Keys, Keys], ...] = ()  # a role, its column, and another that so far has the same cells
+
+    @property
+    def paths(self) -> list[Keys]:
+        """All that is read."""
+        single = self.prompt, self.answer, self.context, self.system, self.tools, self.template_arguments
+        others = *(path for _, path in self.fields), *(twin for _, _, twin in self.twins)
+        return [path for path in (*single, *others, *(() if self.fields else self.options)) if path]
+
+    @property
+    def prompt_name(self) -> str:
+        return ", ".join(name for name, _ in self.fields) or ".".join(self.prompt)
+
+    def options_in(self, row: dict[str, Any]) -> Any:
+        cells = [value_at(row, path) for path in self.options]
+        return cells[0] if len(cells) == 1 else [cell for cell in cells if cell not in (None, "")]
 
 
 def header_names(settings: Data) -> set[str]:
     """The plain names that show which row of a CSV file is its header."""
     named = [name for name in (settings.prompt_column, settings.answer_column) if name]
+    named += field_names(settings.prompt_template or "")
     known = [*PROMPT_NAMES, *(name for tier in ANSWER_NAMES for name in tier), *named]
     return {plain_name(part) for name in known for part in (name, name.split(".")[0])}
 
@@ -46,48 +76,118 @@ def _resolve(row: Any, name: str) -> Keys | None:
     return outer + inner if outer and inner else None
 
 
-def choose_columns(row: dict[str, Any], file: str, settings: Data, needs_answer: bool, lenient: bool) -> Columns:
-    """The columns that hold the prompt and the answer.
+def first_values(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Each column with its first value, since a row may leave some out."""
+    known: dict[str, Any] = {}
+    for row in rows:
+        known |= {key: value for key, value in row.items() if not known.get(key)}
+    return known
+
+
+def several_columns(file: str, role: str, paths: Sequence[Keys]) -> UsageError:
+    names = [".".join(path) for path in paths]
+    return UsageError(
+        f"{file} has several columns that could be the {role}: {', '.join(names)}.\n"
+        f"Choose one, as in data.{role}_column={names[0]}"
+    )
+
+
+class ColumnFinder:
+    """Chooses a file's columns from its first rows.
 
     `lenient` is for the evaluation source, where the names given for the training source may not apply.
     """
-    listing = f"Its columns are: {', '.join(row)}."
 
-    def find(role: str, named: str | None, tiers: tuple[tuple[str, ...], ...], taken: list[Keys | None]) -> list[Keys]:
-        if named and (path := _resolve(row, named)):
+    def __init__(self, rows: list[dict[str, Any]], file: str, settings: Data, lenient: bool) -> None:
+        self.rows, self.row, self.file, self.settings, self.lenient = rows, first_values(rows), file, settings, lenient
+        self.listing = f"Its columns are: {', '.join(self.row)}."
+
+    def choose(self, needs_answer: bool, as_first_release: bool = False) -> Columns:
+        fields = self._template_fields()
+        prompts, context = ([fields[0][1]], None) if fields else self._prompts()
+        answers = self.answers(taken=[] if fields else prompts)
+        twins = []
+        for role, paths in ("prompt", prompts), ("answer", answers if needs_answer else []):
+            if any(value_at(row, path) != value_at(row, paths[0]) for path in paths[1:] for row in self.rows):
+                raise several_columns(self.file, role, paths)
+            twins += [(role, paths[0], twin) for twin in paths[1:]]
+        if not prompts or (needs_answer and self.settings.last_assistant != "answer" and not answers):
+            raise self._missing(prompts, answers, needs_answer)
+        answer = answers[0] if len(answers) == 1 or (answers and needs_answer) else None
+        columns = Columns(prompts[0], answer, context, fields, twins=tuple(twins))
+        return columns if as_first_release else self.with_further_parts(columns)
+
+    def answers(self, taken: Sequence[Keys] = ()) -> list[Keys]:
+        """The columns that could be the answer."""
+        return self._find("answer", self.settings.answer_column, ANSWER_NAMES, taken)
+
+    def _find(
+        self, role: str, named: str | None, tiers: tuple[tuple[str, ...], ...], taken: Sequence[Keys | None]
+    ) -> list[Keys]:
+        if named and (path := _resolve(self.row, named)):
             return [path]
-        if named and not lenient:
-            raise UsageError(f"{file} has no column {named} (data.{role}_column). {nearest(named, row)} {listing}")
-        found = ([path for name in tier if (path := _resolve(row, name)) and path not in taken] for tier in tiers)
+        if named and not self.lenient:
+            suggestion = nearest(named, self.row)
+            raise UsageError(f"{self.file} has no column {named} (data.{role}_column). {suggestion} {self.listing}")
+        found = ([path for name in tier if (path := _resolve(self.row, name)) and path not in taken] for tier in tiers)
         return next(filter(None, found), [])
 
-    def ask(role: str, paths: list[Keys]) -> UsageError:
-        names = [".".join(path) for path in paths]
-        return UsageError(
-            f"{file} has several columns that could be the {role}: {', '.join(names)}.\n"
-            f"Choose one, as in data.{role}_column={names[0]}"
+    def _prompts(self) -> tuple[list[Keys], Keys | None]:
+        taken = [_resolve(self.row, self.settings.answer_column or "")]
+        prompts = self._find("prompt", self.settings.prompt_column, (PROMPT_NAMES, _LAST_PROMPT_NAMES), taken)
+        context = _resolve(self.row, "input") if prompts and plain_name(prompts[-1][0]) == "instruction" else None
+        return [path for path in prompts if path != context], context
+
+    def _template_fields(self) -> tuple[tuple[str, Keys], ...]:
+        if (template := self.settings.prompt_template) is None:
+            return ()
+        fields = []
+        for name in field_names(template):
+            if not (path := _resolve(self.row, name)):
+                raise UsageError(
+                    f"{self.file} has no column {name}, which data.prompt_template names. {nearest(name, self.row)} "
+                    f"{self.listing}\nFor braces that are text, double them: {{{{{name}}}}}."
+                )
+            fields.append((name, path))
+        if not fields:
+            raise UsageError(f"data.prompt_template names no column. Write one in single braces. {self.listing}")
+        return tuple(fields)
+
+    def with_further_parts(self, columns: Columns) -> Columns:
+        """Adds the columns that are no question, but that the model must see with it."""
+
+        def first(*names: str, taken: Sequence[Keys] = columns.paths) -> Keys | None:
+            return next((path for name in names if (path := _resolve(self.row, name)) and path not in taken), None)
+
+        together = first("options", "choices", taken=[columns.answer] if columns.answer else [])
+        options: tuple[Keys, ...] = (together,) if together else ()
+        for prefix in ("", "option_", "choice_") if not options else ():
+            paths = (_resolve(self.row, prefix + letter) for letter in ascii_uppercase)
+            apart = tuple(filter(None, itertools.takewhile(bool, paths)))
+            # Columns called a, b and c may just as well hold a sum's operands.
+            if len(apart) > 1 and (prefix or str(value_at(self.row, columns.answer or ())) in set(ascii_uppercase)):
+                options = apart
+        tools = first("tools")
+        listed = (structured(value_at(self.row, tools), "[") or []) if tools else None
+        holds_schemas = isinstance(listed, list) and all(isinstance(tool, dict) for tool in listed)
+        return replace(
+            columns,
+            system=columns.system or first("system", "system_prompt"),
+            options=columns.options or options,
+            tools=columns.tools or (tools if holds_schemas else None),
+            template_arguments=columns.template_arguments or first("chat_template_kwargs"),
         )
 
-    prompts = find("prompt", settings.prompt_column, (PROMPT_NAMES,), [_resolve(row, settings.answer_column or "")])
-    context = _resolve(row, "input") if prompts and plain_name(prompts[-1][0]) == "instruction" else None
-    prompts = [path for path in prompts if path != context]
-    if len(prompts) > 1:
-        raise ask("prompt", prompts)
-    answers = find("answer", settings.answer_column, ANSWER_NAMES, list(prompts))
-    if len(answers) > 1 and needs_answer:
-        raise ask("answer", answers)
-    needs_column = needs_answer and settings.last_assistant != "answer"
-    missing = [] if prompts else ["prompt"]
-    if needs_column and not answers:
-        missing.append("answer")
-    if missing:
-        unused = [name for name in row if (name,) not in prompts + answers][-len(missing) :] + ["NAME"] * 2
+    def _missing(self, prompts: list[Keys], answers: list[Keys], needs_answer: bool) -> UsageError:
+        missing = [] if prompts else ["prompt"]
+        if needs_answer and self.settings.last_assistant != "answer" and not answers:
+            missing.append("answer")
+        unused = [name for name in self.row if (name,) not in prompts + answers][-len(missing) :] + ["NAME"] * 2
         names = [f"'{name}'" if " " in name else name for name in unused]
         example = " ".join(f"data.{role}_column={name}" for role, name in zip(missing, names, strict=False))
         advice = f"Name {'them' if len(missing) > 1 else 'it'} with {example}"
-        if missing == ["answer"] and isinstance(value_at(row, prompts[0]), list):
+        if missing == ["answer"] and isinstance(value_at(self.row, prompts[0]), list):
             advice += ", or take the final assistant turn with data.last_assistant=answer"
-        if any(name.strip().isdigit() or name.endswith("?") for name in row):
+        if any(name.strip().isdigit() or name.endswith("?") for name in self.row):
             advice = "That looks like a problem, not a header. Add a first row such as: question,answer"
-        raise UsageError(f"{file} has no {' or '.join(missing)} column. {listing}\n{advice}")
-    return Columns(prompts[0], answers[0] if len(answers) == 1 else None, context)
+        return UsageError(f"{self.file} has no {' or '.join(missing)} column. {self.listing}\n{advice}")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from grpo_cli.errors import UsageError
 from grpo_cli.tasks.data.columns import plain_name
+from grpo_cli.tasks.data.rows import Rows, SemicolonRow, SheetRow
 from grpo_cli.tasks.data.text import MAX_ROW_CHARACTERS, read_lines, too_large
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def _find_header(lines: list[str], names: Collection[str]) -> tuple[str, int]:
         return min(fitting, key=_DELIMITERS.index), line
 
 
-def csv_rows(path: Path, encoding: str, names: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def csv_rows(path: Path, encoding: str, names: Collection[str]) -> Rows:
     """The rows under the header, numbered by their line. `names` are the column names that show the header."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = read_lines(path, encoding)
@@ -65,21 +66,9 @@ def csv_rows(path: Path, encoding: str, names: Collection[str]) -> Iterator[tupl
         if "".join(head[:skipped]).strip():
             log.info("%s: the header is row %d; the text above it is not read.", path, header_line)
         records = _records(itertools.chain(head[skipped:], lines), delimiter, strict=True)
-        header_cells = next(records, (0, []))[1]
-        header = [cell.strip() or f"column_{place}" for place, cell in enumerate(header_cells, 1)]
-        if repeated := [name for name, count in Counter(map(plain_name, header)).items() if count > 1]:
-            raise UsageError(f"{path}, row {header_line} has two columns called {repeated[0]}. Rename one.")
-        needed = max((place for place, cell in enumerate(header_cells, 1) if cell.strip()), default=0)
-        for line, cells in records:
-            if cells == header_cells:
-                log.info("%s, row %d repeats the header, and is not read.", path, line + skipped)
-            elif len(cells) < needed or "".join(cells[needed:]).strip():
-                raise UsageError(
-                    f"{path}, row {line + skipped} has {len(cells)} cells, and the header has {needed}.\n"
-                    f"Put a cell with {delimiter!r} or a line break in double quotes, and remove notes and totals."
-                )
-            else:
-                yield line + skipped, dict(zip(header[:needed], cells, strict=False))
+        numbered = ((line + skipped, cells) for line, cells in records)
+        advice = f"Put a cell with {delimiter!r} or a line break in double quotes"
+        yield from rows_under_header(numbered, path, SemicolonRow if delimiter == ";" else SheetRow, advice)
     except csv.Error as error:
         line, cause = error.args
         if "field limit" in cause:
@@ -88,3 +77,22 @@ def csv_rows(path: Path, encoding: str, names: Collection[str]) -> Iterator[tupl
         raise UsageError(
             f"{path}, row {line + skipped} is not valid CSV: {cause.replace(chr(9), 'tab')}. {advice}"
         ) from None
+
+
+def rows_under_header(records: Iterator[tuple[int, list[str]]], path: Path, kind: type[SheetRow], advice: str) -> Rows:
+    """Names each record's cells after the first record's. `advice` is for a row with another number of cells."""
+    header_line, header_cells = next(records, (0, []))
+    header = [cell.strip() or f"column_{place}" for place, cell in enumerate(header_cells, 1)]
+    if repeated := [name for name, count in Counter(map(plain_name, header)).items() if count > 1]:
+        raise UsageError(f"{path}, row {header_line} has two columns called {repeated[0]}. Rename one.")
+    needed = max((place for place, cell in enumerate(header_cells, 1) if cell.strip()), default=0)
+    for line, cells in records:
+        if cells == header_cells:
+            log.info("%s, row %d repeats the header, and is not read.", path, line)
+        elif len(cells) < needed or "".join(cells[needed:]).strip():
+            raise UsageError(
+                f"{path}, row {line} has {len(cells)} cells, and the header has {needed}.\n"
+                f"{advice}, and remove notes and totals."
+            )
+        else:
+            yield line, kind(zip(header[:needed], cells, strict=False))

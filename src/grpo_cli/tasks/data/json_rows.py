@@ -13,6 +13,7 @@ from grpo_cli.tasks.data.columns import PROMPT_NAMES
 from grpo_cli.tasks.data.text import MAX_ROW_CHARACTERS, read_lines, too_large
 
 MAX_NESTING = 32
+_LISTS_IN_A_ROW = (*PROMPT_NAMES, "tools", "options", "choices")
 
 
 class WrittenFloat(float):
@@ -109,10 +110,10 @@ def _rows_of(document: Any, path: Path) -> list[Any]:
     if all(isinstance(cells, dict) and all(map(str.isdigit, cells)) for cells in document.values()):  # and its default
         document = {name: list(cells.values()) for name, cells in document.items()}
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
-    tables = [key for key, value in lists.items() if isinstance(value[0], dict) and key not in PROMPT_NAMES]
+    tables = [key for key, value in lists.items() if isinstance(value[0], dict) and key not in _LISTS_IN_A_ROW]
     if len(tables) > 1:
         raise UsageError(f"{path} holds several lists of rows: {', '.join(tables)}. Save each in a file of its own.")
-    if tables and "role" not in lists[tables[0]][0]:
+    if tables and "role" not in lists[tables[0]][0] and not {"from", "value"} <= set(lists[tables[0]][0]):
         return lists[tables[0]]
     is_chat = any(isinstance(value[0], dict) for value in lists.values())
     if len(lists) == len(document) and len({len(value) for value in lists.values()}) == 1 and not is_chat:

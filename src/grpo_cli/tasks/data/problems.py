@@ -8,15 +8,21 @@ import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from grpo_cli.columns import value_at
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem, TaskName
-from grpo_cli.tasks.data.cells import parse_cells
-from grpo_cli.tasks.data.columns import Columns, choose_columns, header_names
+from grpo_cli.tasks.data import options
+from grpo_cli.tasks.data.cells import RowReader
+from grpo_cli.tasks.data.columns import ColumnFinder, Columns, header_names, several_columns
+from grpo_cli.tasks.data.decimals import with_decimal_points
+from grpo_cli.tasks.data.listing import parts_of, source_name
 from grpo_cli.tasks.data.repeats import Repeat, RepeatFinder
+from grpo_cli.tasks.data.rows import Rows, SemicolonRow
 from grpo_cli.tasks.data.sources import read_rows
 
 log = logging.getLogger(__name__)
@@ -24,7 +30,7 @@ log = logging.getLogger(__name__)
 # What \frac, \boxed, \times and \right become when JSON is written with single backslashes.
 _LOST_BACKSLASH = re.compile("[\b\f]|\t(?:imes|ext|heta|riangle|(?:an|o)\\b)|\r(?:ight|ho\\b)|\neq\\b")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d{1,2}")
+_ROWS_FOR_COLUMNS = 100
 
 
 @dataclass
@@ -32,21 +38,25 @@ class ProblemSet:
     """A source's problems, and the count of its other rows by the reason for leaving them out."""
 
     source: str
-    columns: Columns
+    parts: list[tuple[Columns, list[str]]] = field(default_factory=list)  # each file's chosen columns, and all of them
     problems: list[Problem] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
-    _examples: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    _examples: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
-    def leave_out(self, reason: str, row: int) -> None:
+    @property
+    def columns(self) -> Columns:
+        return self.parts[0][0]
+
+    def leave_out(self, reason: str, file: str, row: int) -> None:
         self.left_out[reason] += 1
         if len(self._examples[reason]) < 10:
-            self._examples[reason].append(row)
+            self._examples[reason].append(str(row) if file == self.source else f"{row} of {Path(file).name}")
 
     def drop(self, reason: str, unfit: Callable[[Problem], bool]) -> None:
         kept = []
         for problem in self.problems:
             if unfit(problem):
-                self.leave_out(reason, problem.row)
+                self.leave_out(reason, problem.file, problem.row)
             else:
                 kept.append(problem)
         self.problems = kept
@@ -54,7 +64,7 @@ class ProblemSet:
     def report(self, advice: dict[str, str]) -> None:
         """Warns of what was left out, with the advice for each reason, and refuses a source with nothing left."""
         for reason, count in self.left_out.items():
-            rows = ", ".join(map(str, self._examples[reason])) + (", ..." if count > 10 else "")
+            rows = ", ".join(self._examples[reason]) + (", ..." if count > 10 else "")
             log.warning("%s: %d left out as %s (row %s). %s", self.source, count, reason, rows, advice.get(reason, ""))
         if not self.problems:
             reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
@@ -63,13 +73,19 @@ class ProblemSet:
 
 
 def prompt_key(problem: Problem) -> str:
-    return problem.prompt if isinstance(problem.prompt, str) else json.dumps(problem.prompt, sort_keys=True)
+    return (
+        problem.prompt if isinstance(problem.prompt, str) else json.dumps(problem.prompt, sort_keys=True, default=str)
+    )
 
 
 def _content(problem: Problem) -> str:
     answer = problem.answer
     if not isinstance(answer, str):
         answer = json.dumps(answer, sort_keys=True, default=str)
+    if problem.system or problem.template_arguments:
+        answer += json.dumps(
+            [problem.system, problem.template_arguments], sort_keys=True, default=str, ensure_ascii=False
+        )
     return f"{prompt_key(problem)}\0{answer}\0"
 
 
@@ -81,25 +97,27 @@ def fingerprint(problems: Iterable[Problem]) -> str:
     return digest.hexdigest()[:16]
 
 
-def load_problems(source: str, split: str, settings: Data, needs_answer: bool, task: TaskName = None) -> ProblemSet:
+@dataclass(frozen=True)
+class Needs:
+    """What a task's rewards, and the run that is taken up, ask of the reading of its data."""
+
+    answer: bool = True
+    letters: bool = False  # for answers, even where the questions list their options themselves
+    as_first_release: bool = False
+
+
+def load_problems(
+    source: str | list[str], split: str, settings: Data, needs: Needs, task: TaskName = None
+) -> ProblemSet:
     """Reads a source. Rows without a prompt, and duplicates unless they are to be kept, are left out and counted."""
-    repeats = RepeatFinder()
-    rows = read_rows(source, split, settings.encoding, header_names(settings), repeats)
-    head = list(itertools.islice(rows, 100))
-    if not head:
-        raise UsageError(f"{source} has no rows. It needs a row for each problem, and in CSV a header above them.")
-    known: dict[str, Any] = {}  # each column with its first value, since a row may leave some out
-    for number, row in head:
-        known |= {key: value for key, value in _as_row(row, source, number).items() if not known.get(key)}
-    loaded = ProblemSet(source, choose_columns(known, source, settings, needs_answer, lenient=split != "train"))
-    if settings.duplicates == "drop":
-        repeats.columns = tuple(path[0] for path in astuple(loaded.columns) if path)
+    loader = _Loader(ProblemSet(source_name(source)), settings, needs, task)
     gc.disable()  # a million new containers would start one full collection after another
     try:
-        _fill(loaded, itertools.chain(head, rows), dict.fromkeys(known), settings, task)
+        for part in parts_of(source, split):
+            loader.read(part, split)
     finally:
         gc.enable()
-    return loaded
+    return loader.finished()
 
 
 def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
@@ -108,42 +126,98 @@ def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
     return row
 
 
-def _fill(
-    loaded: ProblemSet, rows: Iterable[tuple[int, Any]], blank: dict[str, None], settings: Data, task: TaskName
-) -> None:
-    seen, mangled = set(), []
-    incomplete: set[int] = set()  # rows without a prompt or an answer, whose repeats need not be duplicates
-    for number, row in rows:
-        if isinstance(row, Repeat):
-            if row.first not in incomplete:
-                loaded.leave_out("duplicate", number)
-                continue
-            row = row.read()
-        # Merging gives every row every column, and one copy of the column names.
-        cells = blank | _as_row(row, loaded.source, number)
-        prompt, answer = parse_cells(cells, loaded.columns, settings, f"{loaded.source}, row {number}")
-        problem = Problem(prompt, answer, cells, loaded.source, number, task)
+@dataclass
+class _Loader:
+    loaded: ProblemSet
+    settings: Data
+    needs: Needs
+    task: TaskName
+    seen: set[int] = field(default_factory=set)
+    mangled: list[Problem] = field(default_factory=list)
+    with_options: list[tuple[int, options.Options, Any]] = field(default_factory=list)  # place, options, answer's cell
+    has_semicolons: bool = False
+
+    def read(self, file: str, split: str) -> None:
+        settings, repeats, is_old = self.settings, RepeatFinder(), self.needs.as_first_release
+        rows = read_rows(file, split, settings.encoding, header_names(settings), repeats)
+        if not (head := list(itertools.islice(rows, _ROWS_FOR_COLUMNS))):
+            raise UsageError(f"{file} has no rows. It needs a row for each problem, and in CSV a header above them.")
+        finder = ColumnFinder([_as_row(row, file, number) for number, row in head], file, settings, split != "train")
+        columns = finder.choose(self.needs.answer, is_old)
+        self.loaded.parts.append((columns, list(finder.row)))
+        self.has_semicolons |= isinstance(head[0][1], SemicolonRow)
+        if settings.duplicates == "drop":
+            repeats.columns = tuple(path[0] for path in columns.paths)
+        self._add(itertools.chain(head, rows), RowReader(file, columns, settings, self.task, is_old), finder.row)
+
+    def _add(self, rows: Rows, reader: RowReader, names: Iterable[str]) -> None:
+        loaded, file, columns, blank = self.loaded, reader.file, reader.columns, dict.fromkeys(names)
+        incomplete: set[int] = set()  # rows without a prompt or an answer, whose repeats need not be duplicates
+        for number, row in rows:
+            if isinstance(row, Repeat):
+                if row.first not in incomplete:
+                    loaded.leave_out("duplicate", file, number)
+                    continue
+                row = row.read()
+            # Merging gives every row every column, and one copy of the column names.
+            cells = blank | _as_row(row, file, number)
+            if len(cells) > len(blank):
+                reader, blank = self._with_late_columns(reader, cells), dict.fromkeys(cells)
+                columns = reader.columns
+            for role, path, twin in columns.twins:
+                if value_at(cells, path) != value_at(cells, twin):
+                    raise several_columns(f"{file}, from row {number} on,", role, [path, twin])
+            problem = reader.problem(number, cells, type(row))
+            content = self._checked_content(problem)
+            # Without an answer, other columns may be what sets two rows apart.
+            identity = hash(content if problem.answer is not None else json.dumps(row, sort_keys=True, default=str))
+            if not problem.prompt or problem.answer is None:
+                incomplete.add(number)
+            if not problem.prompt:
+                loaded.leave_out("empty_prompt", file, number)
+            elif identity in self.seen and self.settings.duplicates == "drop":
+                loaded.leave_out("duplicate", file, number)
+            else:
+                self.seen.add(identity)
+                if columns.options and columns.answer and self._needs_letter(problem, columns):
+                    cell = value_at(cells, columns.answer)
+                    own = options.read_options(columns.options_in(cells))
+                    self.with_options.append((len(loaded.problems), own, cell if type(cell) is int else problem.answer))
+                loaded.problems.append(problem)
+
+    def _with_late_columns(self, reader: RowReader, cells: dict[str, Any]) -> RowReader:
+        """A reader for a row that has a column, such as its tools, which the file's first rows lacked."""
+        columns = reader.columns
+        if not reader.as_first_release:
+            columns = ColumnFinder([cells], reader.file, self.settings, lenient=True).with_further_parts(columns)
+        self.loaded.parts[-1] = columns, list(cells)
+        return replace(reader, columns=columns)
+
+    def _needs_letter(self, problem: Problem, columns: Columns) -> bool:
+        """Whether the letters are ours. Where they are the data's, a user's reward may expect the index as it is."""
+        lettered_here = options.shown(columns.options_in(problem.columns)) in problem.question
+        return not self.settings.raw_answer and (self.needs.letters or lettered_here)
+
+    def _checked_content(self, problem: Problem) -> str:
         content = _content(problem)
         if not content.isascii() and _SURROGATE.search(content):
             raise UsageError(f"{problem.place} holds half of a Unicode character (a lone \\ud800-\\udfff). Remove it.")
         if not content.replace("\0", "").isprintable() and _LOST_BACKSLASH.search(content):
-            mangled.append(number)
-        # Without an answer, other columns may be what sets two rows apart.
-        identity = hash(content if problem.answer is not None else json.dumps(row, sort_keys=True, default=str))
-        if not problem.prompt or problem.answer is None:
-            incomplete.add(number)
-        if not problem.prompt:
-            loaded.leave_out("empty_prompt", number)
-        elif identity in seen and settings.duplicates == "drop":
-            loaded.leave_out("duplicate", number)
-        else:
-            seen.add(identity)
-            loaded.problems.append(problem)
-    commas = [p.row for p in loaded.problems[:1000] if isinstance(p.answer, str) and _DECIMAL_COMMA.fullmatch(p.answer)]
-    if commas:
-        log.warning("%s, row %d: an answer like 4,5 is a list. Write a decimal as 4.5.", loaded.source, commas[0])
-    if mangled:
-        log.warning(
-            "%s: %d rows hold control characters (first, row %d). In JSON, write \\frac as \\\\frac.",
-            *(loaded.source, len(mangled), mangled[0]),
-        )
+            self.mangled.append(problem)
+        return content
+
+    def finished(self) -> ProblemSet:
+        """Reads the answers that only all rows together show the meaning of."""
+        loaded = self.loaded
+        letters = options.as_letters([(own, answer) for _, own, answer in self.with_options], loaded.source)
+        for (place, _, _), letter in zip(self.with_options, letters, strict=True):
+            if letter:
+                loaded.problems[place] = replace(loaded.problems[place], answer=letter)
+        if not self.needs.as_first_release and not self.settings.raw_answer:
+            loaded.problems = with_decimal_points(loaded.problems, self.settings.decimal_comma, self.has_semicolons)
+        if self.mangled:
+            log.warning(
+                "%s: %d rows hold control characters (first, row %d). In JSON, write \\frac as \\\\frac.",
+                *(self.mangled[0].file, len(self.mangled), self.mangled[0].row),
+            )
+        return loaded

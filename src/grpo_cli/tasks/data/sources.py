@@ -1,4 +1,4 @@
-"""Numbered rows from whatever `data.train` or `data.eval` names."""
+"""Numbered rows from one file, saved folder or hub set."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -10,14 +10,14 @@ from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line, nearest
 from grpo_cli.tasks.data.csv_rows import csv_rows
 from grpo_cli.tasks.data.json_rows import check_limits, json_rows
+from grpo_cli.tasks.data.listing import CSV_SUFFIXES, DATA_SUFFIXES, JSON_SUFFIXES, format_suffix
 from grpo_cli.tasks.data.repeats import Repeat, RepeatFinder
-from grpo_cli.tasks.data.text import detect_encoding, read_lines
-
-Rows = Iterator[tuple[int, Any]]
+from grpo_cli.tasks.data.rows import Rows, TableRow
+from grpo_cli.tasks.data.sheet_rows import sheet_rows
+from grpo_cli.tasks.data.text import detect_encoding, first_bytes, read_lines
 
 ARITHMETIC = "generated:arithmetic"
 _BATCH_ROWS = 1024
-_JSON, _CSV = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
 _HUB = re.compile(r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
 
 
@@ -37,15 +37,20 @@ def read_rows(
         return enumerate(_arithmetic(), 1)
     path, (folder, _, named_split) = Path(source), source.rpartition("@")
     if path.is_file():
-        return _file_rows(path, encoding, names, repeats)
+        return _file_rows(path, split, encoding, names, repeats)
+    if folder and Path(folder).is_file() and format_suffix(Path(folder)) == ".xlsx":
+        return sheet_rows(Path(folder), split, named_split, names)
     if path.is_dir():
         return _dataset_rows(_saved_dataset(path, split), source, repeats)
     if folder and Path(folder).is_dir():
         return _dataset_rows(_saved_dataset(Path(folder), named_split, insist=True), folder, repeats)
     hub = _HUB.fullmatch(source)
-    if hub is None or path.suffix.lower() in (*_JSON, *_CSV, ".parquet", ".txt"):
-        neighbours = [str(other) for other in path.parent.glob(f"*{path.suffix}")] if path.parent.is_dir() else []
-        raise UsageError(f"There is no file {source}. {nearest(source, neighbours)}")
+    if hub is None or format_suffix(path) in (*DATA_SUFFIXES, ".txt"):
+        neighbours = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        advice = nearest(source, [other for other in neighbours if other.endswith(path.suffix)])
+        if "," in source:
+            advice = "Write a list in brackets, as in 'data.train=[a.jsonl,b.jsonl]', or add -m to sweep."
+        raise UsageError(f"There is no file {source}. {advice}")
     return _dataset_rows(_hub_dataset(hub["id"], hub["config"], hub["split"] or split), hub["id"], repeats)
 
 
@@ -57,15 +62,19 @@ def _arithmetic() -> Iterator[dict[str, str]]:
                 yield {"question": f"What is {a} - {b}?", "answer": str(a - b)}
 
 
-def _file_rows(path: Path, encoding: str | None, names: Collection[str], repeats: RepeatFinder) -> Rows:
+def _file_rows(path: Path, split: str, encoding: str | None, names: Collection[str], repeats: RepeatFinder) -> Rows:
     try:
-        with path.open("rb") as file:
-            is_parquet = file.read(4) == b"PAR1"
-        if is_parquet or path.suffix.lower() == ".parquet":
+        start, suffix = first_bytes(path), format_suffix(path)
+        if start.startswith(b"PAR1") or suffix == ".parquet":
             yield from _parquet_rows(path, repeats)
             return
-        encoding, suffix = encoding or detect_encoding(path), path.suffix.lower()
-        if suffix in _JSON or (suffix not in _CSV and next(read_lines(path, encoding), "").startswith(("{", "["))):
+        if start.startswith(b"PK\x03\x04"):
+            yield from sheet_rows(path, split, None, names)
+            return
+        encoding = encoding or detect_encoding(path)
+        if suffix in JSON_SUFFIXES or (
+            suffix not in CSV_SUFFIXES and next(read_lines(path, encoding), "").startswith(("{", "["))
+        ):
             yield from json_rows(path, encoding)
         else:
             yield from csv_rows(path, encoding, names)
@@ -90,7 +99,7 @@ def _arrow_rows(batches: Iterable[Any], name: str, repeats: RepeatFinder) -> Row
             if first != number:
                 yield number, Repeat(first, partial(_row_at, batch, number - start))
                 continue
-            row = next(rows)
+            row = TableRow(next(rows))
             # Rows share one schema, so one tells the nesting. Only a large batch can hold a large row.
             if number == start or is_large:
                 check_limits(row, f"{name}, row {number}")
@@ -98,7 +107,7 @@ def _arrow_rows(batches: Iterable[Any], name: str, repeats: RepeatFinder) -> Row
 
 
 def _row_at(batch: Any, place: int) -> Any:
-    return batch.slice(place, 1).to_pylist()[0]
+    return TableRow(batch.slice(place, 1).to_pylist()[0])
 
 
 def _parquet_rows(path: Path, repeats: RepeatFinder) -> Rows:
@@ -122,7 +131,9 @@ def _saved_dataset(path: Path, split: str, insist: bool = False) -> Any:
         saved = datasets.load_from_disk(str(path))
     except Exception:
         files = ", ".join(sorted(file.name for file in path.iterdir())[:10])
-        raise UsageError(f"{path} is no folder from save_to_disk. Name a file instead. It holds: {files}.") from None
+        raise UsageError(
+            f"{path} is no whole folder from save_to_disk. Name a file instead. It holds: {files}."
+        ) from None
     if isinstance(saved, datasets.DatasetDict):
         if split not in saved and (insist or len(saved) > 1):
             raise UsageError(f"{path} has no split {split}. Name one of {', '.join(saved)} as {path}@SPLIT.")

@@ -1,8 +1,15 @@
 """Opens a text file in the encoding that it was saved in."""
 
+import bz2
+import gzip
+import io
 import logging
+import lzma
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 import charset_normalizer
 
@@ -11,17 +18,42 @@ from grpo_cli.errors import UsageError
 log = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 1 << 20
-_BINARY = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\x1f\x8b": "compressed", b"\xd0\xcf\x11": "a spreadsheet"}
+_UNREADABLE = {
+    b"\xd0\xcf\x11": "is a spreadsheet in Excel's old format. Save it as .xlsx or CSV.",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it with unzstd.",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
+}
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
 _WITHOUT_ZERO_BYTES = ["utf_8", "cp1252"]
 _WITH_ZERO_BYTES = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
+def first_bytes(path: Path) -> bytes:
+    """The start of a file, which shows its format. One that cannot be read is refused by its name."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    for mark, fault in _UNREADABLE.items():
+        if start.startswith(mark):
+            raise UsageError(f"{path} {fault}")
+    return start
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, unpacked if it is compressed."""
+    start = first_bytes(path)
+    opener = next((opener for mark, opener in _COMPRESSIONS.items() if start.startswith(mark)), open)
+    try:
+        with opener(path, "rb") as file:
+            yield file
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        raise UsageError(f"{path} is not a whole compressed file: {error}. Copy it again.") from None
+
+
 def detect_encoding(path: Path) -> str:
     """One of the encodings that the docs name. Valid UTF-8 is always read as such, however odd its symbols."""
-    raw = path.read_bytes()
-    for mark, kind in _BINARY.items():
-        if raw.startswith(mark):
-            raise UsageError(f"{path} is {kind}. Save or unpack it as CSV, JSON Lines or Parquet.")
+    with _opened(path) as file:
+        raw = file.read()
     is_wide = 0 in raw[:4096]
     # No threshold on how untidy the text is: maths and code look like a wrong decoding.
     matches = charset_normalizer.from_bytes(
@@ -48,7 +80,7 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> It
     """Lines that end in \\n however they were saved, without byte-order marks."""
     number = 0
     try:
-        with path.open(encoding=encoding) as file:
+        with _opened(path) as raw, io.TextIOWrapper(raw, encoding) as file:
             while line := file.readline(limit + 1):
                 number += 1
                 if len(line) > limit:

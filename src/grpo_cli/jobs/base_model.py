@@ -1,0 +1,35 @@
+"""Knows a run's base model by its content, so that its adapters are never put on other weights."""
+
+import logging
+from typing import Any
+
+from grpo_cli.config.schema import Model
+from grpo_cli.errors import UsageError
+from grpo_cli.model.base_files import identity
+from grpo_cli.model.facts import ModelFacts, read_model_facts
+from grpo_cli.runs.resuming import changed_base
+
+log = logging.getLogger(__name__)
+
+
+def facts_for(settings: Model, run: dict[str, Any], as_first_release: bool) -> ModelFacts:
+    """The model's facts, at the hub's revision that a run began with if it is that run's model."""
+    stored = run.get("base_model", {})
+    return read_model_facts(
+        settings, stored.get("revision") if stored.get("name") == settings.name else None, as_first_release
+    )
+
+
+def base_record(facts: ModelFacts) -> dict[str, Any]:
+    """What run.json keeps of the base."""
+    return {"name": facts.name, "revision": facts.revision, **identity(facts)}
+
+
+def check_same_base(run: dict[str, Any], facts: ModelFacts, is_named: bool) -> None:
+    """Refuses to put a run's checkpoint on another base, unless the user has named that base."""
+    if "base_model" not in run or not (changes := list(changed_base(run["base_model"], base_record(facts)))):
+        return
+    message = "The run was trained on another base:\n  " + "\n  ".join(changes)
+    if not is_named:
+        raise UsageError(f"{message}\nRestore it, or name it with model.name (in `grpo export`, with --base).")
+    log.warning("%s", message)

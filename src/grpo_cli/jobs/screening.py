@@ -1,0 +1,70 @@
+"""Leaves out the problems of a source that cannot be trained on, and says so."""
+
+import logging
+from dataclasses import replace
+
+from grpo_cli.jobs.trial import scores_without_answer
+from grpo_cli.records import Problem
+from grpo_cli.rewards.grader import Grader
+from grpo_cli.rewards.scorer import RewardScorer
+from grpo_cli.tasks.chat import Chat
+from grpo_cli.tasks.data.problems import ProblemSet
+
+log = logging.getLogger(__name__)
+_ADVICE = {
+    "duplicate": "data.duplicates=keep keeps them.",
+    "overlong_prompt": "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is full.",
+    "unreadable_answer": "The answer is empty, or the reward cannot match it. Check data.answer_column and reward.",
+}
+
+
+def screen(
+    source: ProblemSet, prompt_limit: int, chat: Chat, scorer: RewardScorer, grader: Grader, as_first_release: bool
+) -> None:
+    if scorer.needs_answer:
+        graders = [reward for reward in scorer.built_ins if reward.needs_answer]
+        without_answer = set() if as_first_release else _scored_without_answer(source, chat, scorer, grader)
+        earned: set[str] = set()
+
+        def is_unreadable(problem: Problem) -> bool:
+            if problem.answer is None:
+                return _kind(problem) not in without_answer
+            if isinstance(problem.answer, str) and problem.answer in earned:
+                return False
+            tried = replace(problem, prompt="") if as_first_release else problem
+            if not all(reward.can_be_earned(tried) for reward in graders):
+                return True
+            earned.add(str(problem.answer))
+            return False
+
+        source.drop("unreadable_answer", is_unreadable)
+    source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
+    source.report(_ADVICE)
+    columns = source.columns
+    answers = f"answers from {'.'.join(columns.answer)}" if columns.answer else "no answer column"
+    log.info("%s: %d problems; prompts from %s, %s.", source.source, len(source.problems), columns.prompt_name, answers)
+
+
+def _kind(problem: Problem) -> tuple[str | None, ...]:
+    """What a reward that serves several kinds of rows would tell them apart by."""
+    filled = (name for name, cell in problem.columns.items() if cell not in (None, ""))
+    return problem.source, str(problem.columns.get("task")), *filled
+
+
+def _scored_without_answer(
+    source: ProblemSet, chat: Chat, scorer: RewardScorer, grader: Grader
+) -> set[tuple[str | None, ...]]:
+    """The kinds of rows that have no answer, and whose reward needs none. One row of each kind is tried."""
+    rows: dict[tuple[str | None, ...], list[Problem]] = {}
+    for problem in source.problems:
+        if problem.answer is None:
+            rows.setdefault(_kind(problem), []).append(problem)
+    answered = next((problem for problem in source.problems if problem.answer is not None), None)
+    kept = set()
+    for kind, own in rows.items():
+        if label := scores_without_answer(own[0], answered, chat, scorer, grader):
+            kept.add(kind)
+            log.warning(
+                "%d rows have no answer (first, %s). They stay, since %s scores them.", len(own), own[0].place, label
+            )
+    return kept

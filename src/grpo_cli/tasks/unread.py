@@ -1,0 +1,70 @@
+"""Finds what a task's rows and settings hold that never reaches the model or a reward."""
+
+import logging
+import re
+from collections.abc import Collection
+
+from grpo_cli.columns import plain_name, value_at
+from grpo_cli.records import Problem, text_of
+from grpo_cli.tasks.chat import Chat
+from grpo_cli.tasks.data.problems import ProblemSet
+
+log = logging.getLogger(__name__)
+_SAMPLED_ROWS = 1000
+# Columns that are usually part of the question, so that it cannot be solved without them.
+_PART_OF_A_QUESTION = re.compile(
+    r"(?:.*_)?(?:body|contexts?|passages?|paragraphs?|story|article|documents?|table|premise|hypothesis|text|input"
+    r"|options?|choices|endings|system|tools|starter_code|image|images|question|problem)"
+)
+
+
+def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str]) -> list[str]:
+    """The columns and the fields of turns that neither the prompt nor a reward reads. Some get a warning too."""
+    rows = source.problems[:: max(len(source.problems) // _SAMPLED_ROWS, 1)]
+    unread: dict[str, None] = {}
+    for columns, names in source.parts:
+        read = {plain_name(name) for name in (*(path[0] for path in columns.paths), *read_by_rewards)}
+        unread |= dict.fromkeys(name for name in names if plain_name(name) not in read)
+    if needed := [name for name in unread if _is_part_of_the_question(name, rows)]:
+        example = "\\n\\n".join(f"{{{name}}}" for name in (*needed, ".".join(source.columns.prompt)))
+        log.warning(
+            "%s: the model is not shown the column %s. If it should be, set 'data.prompt_template=%s'",
+            *(source.source, ", ".join(needed), example),
+        )
+    if ignored := _ignored_by_the_template(rows, chat):
+        cause = "the chat template does not read" if chat.uses_template(rows[0]) else "no chat template is applied to"
+        log.warning("%s: the model is not shown %s, since %s that.", source.source, ", ".join(ignored), cause)
+    if chat.tokenizer.chat_template and not chat.markers.opens_reply and chat.uses_template(rows[0]):
+        log.warning(
+            "The chat template ignores add_generation_prompt, so each prompt ends on the user's turn, and the model "
+            "must open its own. Add that opening to the model's chat_template.jinja."
+        )
+    return [*unread, *(name for name in ignored if not name.startswith("data."))]
+
+
+def _is_part_of_the_question(name: str, rows: list[Problem]) -> bool:
+    """Whether a column has such a name, and a cell that its prompt lacks."""
+    cells = ((value_at(row.columns, (name,)), row) for row in rows)
+    return bool(_PART_OF_A_QUESTION.fullmatch(plain_name(name))) and any(
+        cell and str(cell).strip() not in row.question for cell, row in cells
+    )
+
+
+def _ignored_by_the_template(rows: list[Problem], chat: Chat) -> list[str]:
+    """The fields and the settings that are given to the template for nothing."""
+    template, settings, ignored = str(chat.tokenizer.chat_template or ""), chat.settings, dict[str, None]()
+    words = set(re.findall(r"\w+", template))
+    for row in rows:
+        known = words if chat.uses_template(row) else set()
+        turns = [] if isinstance(row.prompt, str) else row.prompt
+        fields = [name for turn in turns for name in turn if name not in ("role", "content", "tool_call_id")]
+        ignored |= dict.fromkeys(name for name in (*fields, *(row.template_arguments or ())) if name not in known)
+        if template and settings.chat_template:
+            names = (name for name in settings.chat_template_kwargs if name not in known)
+            ignored |= dict.fromkeys(f"data.chat_template_kwargs.{name}" for name in names)
+        if chat.was_templated(row):
+            given = {"data.system_prompt": settings.system_prompt, "data.instruction": settings.instruction}
+            ignored |= dict.fromkeys(name for name, text in (given | {"system": row.system}).items() if text)
+        elif row.system and turns and turns[0]["role"] == "system" and text_of(turns[0]) != row.system:
+            ignored["system"] = None
+    return list(ignored)
