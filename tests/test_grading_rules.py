@@ -25,9 +25,9 @@ def verdicts(grpo, file, *options):
     return read_jsonl("graded/samples.jsonl")
 
 
-def test_saved_cases_get_their_verdicts(grpo):
-    cases = read_jsonl(INPUTS / "grading.jsonl")
-    found = verdicts(grpo, INPUTS / "grading.jsonl")
+@pytest.mark.parametrize("name", ["grading.jsonl", "grading-styles.jsonl"])
+def test_saved_cases_get_their_verdicts(name, grpo):
+    cases, found = read_jsonl(INPUTS / name), verdicts(grpo, INPUTS / name)
     assert [
         case["completion"] for case, row in zip(cases, found, strict=True) if case["correct"] != row["correct"]
     ] == []

@@ -71,7 +71,7 @@ def final_answer(text: str, finished: bool = True) -> Answer | None:
         is_last_line = marks[-1].kind in ("hashes", "phrase") and not text[marks[-1].end :].strip()
         return None if is_last_line and not finished else _settle(text, marks)  # "#### 12" may be going on to 125
     value = prose.closing_value(text) if finished else None
-    return Answer(value, False) if value else None
+    return Answer(_said_once(value), False) if value else None
 
 
 def _marks(text: str) -> list[_Mark]:
@@ -113,7 +113,9 @@ def _phrase(text: str, match: re.Match[str], marks: list[_Mark]) -> _Mark | None
     if is_words and (earlier or not marked):
         return None
     is_asserted = value.text and not prose.is_in_doubt(text[: match.start()][-100:] + "answer")
-    mark = _Mark("phrase", match.start(), value.end, Answer(value.text, marked, line) if is_asserted else None)
+    mark = _Mark(
+        "phrase", match.start(), value.end, Answer(_said_once(value.text), marked, line) if is_asserted else None
+    )
     if not earlier or (marked and is_asserted):
         return mark
     # After a marked answer, a mere phrase corrects it, contradicts it, or says nothing new.
@@ -175,6 +177,12 @@ def _are_side_by_side(between: str) -> bool:
     in_one_sentence = re.fullmatch(r"[\s$,\\)\]]*(?:and|or) [^.!?\n]*", between)
     draws_a_conclusion = _CONCLUSION.search(between) or re.search(r"\b(?:so|answer|then|total)\b", between)
     return bool(_JOINER.fullmatch(between) or (in_one_sentence and not draws_a_conclusion))
+
+
+def _said_once(value: str) -> str:
+    """A value without a second spelling of it, as in "3/8, or 37.5%". That is no hedge."""
+    first, *others = re.split(r",? or ", value)
+    return first if len(others) == 1 and _restates(others[0], first) else value
 
 
 def _restates(later: str, earlier: str) -> bool:

@@ -55,6 +55,7 @@ _QUALIFIED_AFTER = re.compile(
 _IN_DOUBT = re.compile(
     r"\b(?:(?:not|n['’]t) (?:think|believe|know|sure|true|say)|don['’]t (?:think|believe|know)|doubt|false that|no way"
     r"|whether|suppose|assume|unlikely|wrong to|if the answer"
+    r"|(?:not enough|insufficient) (?:information|data)|(?:can(?:not|['’]t)|unable to) (?:solve|tell|determine|answer)"
     r"|let me|let['’]s|let us|i will|i['’]ll|we will|we['’]ll|try)\b"
     r"[^,:;=]*$",
     re.I,
@@ -108,7 +109,9 @@ def closing_value(text: str) -> str | None:
         end.end() for end in _SENTENCE_END.finditer(tail, 0, found[-1].start + 1) if not _inside(found, end.start())
     )
     start = max((end for end in ends if end <= found[-1].start), default=0)
-    chosen = _emphasised(tail, [each for each in found if each.start >= start]) or found[-1]
+    in_sentence = [each for each in found if each.start >= start]
+    new = [each for each in in_sentence if not _is_given(tail, each)]
+    chosen = _emphasised(tail, in_sentence) or (new or found)[-1]
     return _result(chosen.text) if _is_asserted(tail, chosen, start) else None
 
 
@@ -120,6 +123,12 @@ def is_denied(before: str, after: str) -> bool:
 def is_in_doubt(before: str) -> bool:
     """Whether the clause that this text ends in only supposes, plans or doubts."""
     return bool(_IN_DOUBT.search(_SENTENCE_END.split(before[-100:])[-1]))
+
+
+def _is_given(text: str, formula: Formula) -> bool:
+    """Whether a number only refers to something known, as the second does in "$64 for the 16 glasses"."""
+    is_definite = re.search(r"\b(?:the|all|these|those) $", text[max(formula.start - 7, 0) : formula.start])
+    return bool(is_definite and re.match(r" [a-z]{3}", text[formula.end : formula.end + 4]))
 
 
 def _is_asserted(text: str, formula: Formula, sentence_start: int) -> bool:
@@ -172,7 +181,7 @@ def _trimmed(run: list[re.Match[str]], text: str) -> Formula | None:
         is_hyphen = run[0][0] in "-–" and text[run[0].start() - 1 : run[0].start()].isalpha()
         if run[0].lastgroup == "joiner" or run[0][0] in ")]}'*_" or is_hyphen or (balance > 0 and run[0][0] in "(["):
             run = run[1:]
-        elif run[-1].lastgroup == "joiner" or run[-1][0] in "([{-–/*_'" or (balance < 0 and run[-1][0] in ")]"):
+        elif run[-1].lastgroup == "joiner" or run[-1][0] in "([{-–/*_'" or (balance < 0 and run[-1][0] in ")]}"):
             run = run[:-1]
         else:
             return Formula(run[0].start(), run[-1].end(), text[run[0].start() : run[-1].end()])
