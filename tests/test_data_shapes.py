@@ -23,7 +23,7 @@ ROWS = [{"question": f"Add {n}.", "answer": str(n)} for n in range(6)]
 PAIRS = [tuple(row.values()) for row in ROWS]
 
 
-def pairs(source, split="train", letters=False, **changes):
+def pairs(source, split="train", letters=None, **changes):
     loaded = load_problems(str(source), split, replace(DATA, **changes), Needs(letters=letters))
     return [(problem.prompt, problem.answer) for problem in loaded.problems]
 
@@ -127,6 +127,15 @@ def test_options_that_a_question_lists_itself_are_not_repeated_and_a_value_is_no
         plan = train(f"data={source}", "reward=choice", "--dry-run", "--json").ok().json
         assert (plan["reward"]["response"], plan["reward"]["reward"], plan["data"]["unread"]) == (response, 1, [])
     assert "square of 2?\n\nA) 5\nB) 4\nC) 3<|im_end|>" in plan["data"]["example"]["prompt"]
+
+
+def test_options_of_an_unknown_shape_are_named_and_a_users_reward_gets_the_index(train):
+    for cell in [["a", 1], ["b", 2]], {"timeout": 5, "hidden_test": "x == 3"}:
+        ran = train(f"data={write_jsonl('a.jsonl', [{'question': 'Q', 'options': cell}])}", "--dry-run", "--json").ok()
+        assert ran.json["data"]["unread"] == ["options"] and "not shown the column options" in ran.err
+    Path("own.py").write_text("def r(completions, answer, **_):\n    return [int(index) for index in answer]\n")
+    file = write_jsonl("b.jsonl", [{"question": "Q", "choices": COLOURS, "answer": 2}])
+    assert train(f"data={file}", "reward=own.py:r", "--dry-run", "--json").ok().json["reward"]["reward"] == 2
 
 
 def test_a_decimal_comma_is_read_where_the_file_proves_it_and_else_named(caplog):

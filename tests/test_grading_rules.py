@@ -94,10 +94,43 @@ def test_no_way_of_writing_the_questions_sum_is_paid(data, a, b, operation, dres
         ("Simplify $\\sqrt{12}$.", "\\boxed{\\sqrt{12}}", "2\\sqrt{3}", False),
         ("3 of 8 balls are red. What share is red?", "\\boxed{3/8}", "0.375", True),
         ("What is 17 + 25?", "17 + 25 = 42", "42", True),
+        ("Compute $\\sqrt{50}+\\sqrt{18}$.", "\\boxed{\\sqrt{18}+\\sqrt{50}+0}", "8\\sqrt{2}", False),
+        ("Compute $\\sqrt{50}+\\sqrt{18}$.", "\\boxed{\\sqrt{128}}", "8\\sqrt{2}", True),
+        ("Expand $(x+1)^2$.", "\\boxed{1((x+1)^2)+0}", "x^2+2x+1", False),
+        ("Simplify $(3+2i)+(1+4i)$.", "\\boxed{(3+2i)+(1+4i)+0}", "4+6i", False),
+        ("A side is $x+1$. What is twice that?", "\\boxed{2(x+1)}", "2x+2", True),
+        ("Divide 84 by 8.", "\\boxed{84/8}", "10.5", False),
+        ("What is the cube of 12?", "\\boxed{12^3}", "1728", False),
+        ("Find the greatest common divisor of 84 and 36.", "\\boxed{\\gcd(84,36)}", "12", False),
+        ("What is the remainder when 100 is divided by 7?", "\\boxed{100 \\mod 7}", "2", False),
+        ("Light goes $3 \\times 10^8$ m a second. How far in 2?", "\\boxed{6 \\times 10^{8}}", "600000000", True),
     ],
 )
 def test_an_unevaluated_expression_is_right_unless_it_only_repeats_the_question(question, text, answer, expected):
     assert pays(text, answer, question) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("\\boxed{x_1=3, x_2=2}", "x_1=2, x_2=3"),
+        ("\\boxed{\\alpha=3, \\beta=2}", "\\alpha=2, \\beta=3"),
+        ("\\boxed{x \\not= 42}", "42"),
+        ("\\boxed{x != 42}", "42"),
+        ("\\boxed{\\text{not } x = 42}", "42"),
+        ("\\boxed{x \\not\\in (1,2)}", "(1,2)"),
+        ("\\boxed{x<-1 \\text{ and } x>3}", "(-\\infty,-1)\\cup(3,\\infty)"),
+        ("\\boxed{5 = 500\\% = 500}", "5"),
+        ("\\boxed{0.4 = 0.5}", "0.4"),
+        ("Answer: 42; 43", "42"),
+        ("I don't think the answer is \\boxed{42}.", "42"),
+        ("So $x = -\\boxed{42}$.", "42"),
+        ("\\boxed{42} million", "42"),
+        ("\\boxed{42}\n\nWait, that is off by one. So it's 43.", "42"),
+    ],
+)
+def test_an_answer_that_only_holds_the_right_one_is_wrong(text, answer):
+    assert not pays(text, answer)
 
 
 VALUES = st.sampled_from(["7", "42", "-3", "1,250", "0.75", "\\frac{2}{9}", "3\\sqrt{2}", "(2, 5)", "2x+1", "[1, 6)"])
@@ -181,6 +214,12 @@ QUESTION = "Which does an orange have?\n\nA) Vitamin D\nB) Vitamin C\nC) No\nD) 
         ("B) Vitamin C, D) A and C", "B", False),
         ("B isn't it.", "B", False),
         ("B?", "B", False),
+        ("The correct option is B.", "B", True),
+        ("The answer is B because A and C are in fish.", "B", True),
+        ("B seems unlikely.\nSo I pick C.", "B", False),
+        ("Answer: B\n\nC is the best choice.", "B", False),
+        ("I doubt the answer is B", "B", False),
+        ("Answer: B or c", "B", False),
         ("B\nC\nD", "B", False),
         ("Answer: B\nC\nD", "B", False),
         ("Answer: B\nActually, C.", "B", False),

@@ -147,6 +147,8 @@ def test_a_story_is_named_until_a_template_shows_it(dry, train):
     assert first_prompt(ran) == as_user(question) and ran.json["data"]["unread"] == [] and "not shown" not in ran.err
     train(f"data={INPUTS / 'story.jsonl'}", "data.prompt_template={bodi}").refused("Did you mean body?")
     train(f"data={INPUTS / 'story.jsonl'}", "data.prompt_template={{ body }}").refused("names no column")
+    train(f"data={INPUTS / 'story.jsonl'}", "data.prompt_template={body} Use \\boxed{answer}.").refused("double them")
+    assert "shows the model its answer" in dry(f"data={INPUTS / 'story.jsonl'}", "data.prompt_template={answer}").err
 
 
 def test_a_cell_is_never_read_as_a_template(dry):

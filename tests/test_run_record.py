@@ -47,6 +47,8 @@ def test_other_weights_or_another_template_at_the_same_path_are_refused(train, g
     Path("base/chat_template.jinja").write_text("{{ messages[0].content }}")
     train(*command, "train.steps=3").refused("the chat template of")
     shutil.copy(models["qwen2"] / "chat_template.jinja", "base")
+    edit_json("base/generation_config.json", eos_token_id=1)
+    train(*command, "train.steps=3").refused("the tokenizer of")
     nudge("base/model.safetensors")
     for dry in [], ["--dry-run"]:
         train(*command, "train.steps=3", *dry).refused("the weights of")
@@ -107,6 +109,17 @@ def test_a_run_that_moved_with_its_model_data_and_reward_goes_on(grpo, train, ti
             Path("newer/run/checkpoints/step-4", name).read_bytes()
             == Path("whole/checkpoints/step-4", name).read_bytes()
         )
+
+
+def test_another_adapter_of_the_same_name_or_an_edited_scale_is_refused(train, grpo):
+    train("run.dir=a").ok()
+    shutil.copytree("a", "b")
+    train("run.dir=run", "model.adapter=a/checkpoints/step-2").ok()
+    train("run.dir=run", "model.adapter=b/checkpoints/step-2", "train.steps=3").refused("model.adapter: ")
+    edit_json("a/checkpoints/step-2/adapter_config.json", base_model_name_or_path="elsewhere")
+    grpo("eval", "a").ok()
+    edit_json("a/checkpoints/step-2/adapter_config.json", lora_alpha=8)
+    grpo("eval", "a").refused("adapter_config.json is damaged", code=1)
 
 
 def test_a_key_that_a_stored_config_lacks_cannot_change_unseen(train):

@@ -217,6 +217,7 @@ def _export(result: dict[str, Any]) -> Lines:
                 yield f"It was trained{on_task} with this {name.replace('_', ' ')}: {prompting[name]}"
     if result["stop"]:
         yield f"Its responses were ended at these strings. Send them to vLLM as `stop`: {json.dumps(result['stop'])}"
+        yield "They are in generation_config.json, so transformers' generate needs tokenizer=."
     yield f"Serve it with:\n  {result['serve']}"
 
 

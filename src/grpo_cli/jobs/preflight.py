@@ -21,7 +21,9 @@ from grpo_cli.jobs.trial import Trial, try_rewards
 from grpo_cli.model.adapter_checks import Shapes, adapter_shapes
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.records import Problem, TaskName, prompt_text
+from grpo_cli.rewards.calls import UsersReward
 from grpo_cli.rewards.grader import Grader
+from grpo_cli.rewards.scorer import RewardScorer
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.data.problems import Needs, ProblemSet, fingerprint, load_problems, prompt_key
 from grpo_cli.tasks.data.splits import hold_out, subset
@@ -108,7 +110,7 @@ def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any
     for name, settings in needed.items():
         with naming_task(name):
             trains = command != "eval" and settings.weight > 0
-            needs = Needs(grader.scorers[name].needs_answer, "choice" in settings.reward.fn, is_old)
+            needs = Needs(grader.scorers[name].needs_answer, _wants_letters(grader.scorers[name]), is_old)
             loaded[name] = _load(name, settings.data, needs, trains, evaluates)
 
     facts, by_name = facts_for(config.model, run, is_old), {}
@@ -136,6 +138,14 @@ def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any
             by_name[name] = PreparedTask(task, sources, fingerprint(sources[0].problems), held_out, trial, unread)
     prepared = Prepared(facts, shapes, by_name)
     return prepared.with_overlap(prepared.train)
+
+
+def _wants_letters(scorer: RewardScorer) -> bool | None:
+    """`choice` needs an answer's letter. A user's reward that takes the answer was written for the data as it is."""
+    if any(reward.name == "choice" for reward in scorer.built_ins):
+        return True
+    rewards = zip(scorer.pool.rewards, scorer.pool.traits, strict=True)
+    return False if any(isinstance(each, UsersReward) and traits.needs_answer for each, traits in rewards) else None
 
 
 def _load(name: TaskName, data: Data, needs: Needs, trains: bool, evaluates: bool) -> dict[str, ProblemSet]:

@@ -20,7 +20,7 @@ from grpo_cli.rewards.builtin import BUILT_IN
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rollout.feed import BatchFeed
 from grpo_cli.runs import history
-from grpo_cli.runs.checksums import ADAPTER, check_checkpoint
+from grpo_cli.runs.checksums import ADAPTER, check_checkpoint, damage_in
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.resuming import check_same_run
 from grpo_cli.runs.rolling_back import roll_back
@@ -49,8 +49,8 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
         is_finished = step >= config.train.steps and stored.get("status") == "finished"
         if step > config.train.steps and not is_finished:
             raise UsageError(f"{folder.path} is unfinished at step {step}. Set train.steps to {step} or more.")
-        if step:
-            ranks.on_main(lambda: check_checkpoint(folder, step, with_state=not is_finished))
+        if step and (not is_finished or damage_in(folder.checkpoint(step), with_state=False)):
+            ranks.on_main(lambda: check_checkpoint(folder, step, with_state=True))
         if dry:
             plan = session.plan_memory(prepared, dry)
             return dry_run.plan("train", config, prepared, plan) | {"resumes_from": step or None}

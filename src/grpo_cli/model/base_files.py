@@ -15,10 +15,11 @@ from transformers import AutoModelForCausalLM
 
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.model.facts import ModelFacts
+from grpo_cli.model.facts import ModelFacts, declared_stops
 from grpo_cli.system.files import file_hash
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_PROBE = " The café's  12345 Pears,\n\tｆ(x) = 3.5"  # shows a change in how text is normalised or split
 _SAYS_NOTHING_OF_THE_MODEL = ("transformers_version", "_name_or_path", "use_cache")
 
 
@@ -52,13 +53,14 @@ def fault_in_weights(facts: ModelFacts) -> str | None:
 def identity(facts: ModelFacts) -> dict[str, str | None]:
     """A hash of each part of the model that shapes a run. That of the weights is None until they are downloaded."""
     config = json.loads((facts.folder / "config.json").read_bytes())
+    tokenizer, stops = facts.tokenizer, declared_stops(facts.name, facts.revision)
     with ThreadPoolExecutor(8) as threads:
         weights = list(threads.map(_content_hash, weight_files(facts.folder)))
     return {
         "weights": _short_hash(weights) if weights else None,
         "config": _short_hash({key: value for key, value in config.items() if key not in _SAYS_NOTHING_OF_THE_MODEL}),
-        "vocabulary": _short_hash(facts.tokenizer.get_vocab()),
-        "chat_template": _short_hash(facts.tokenizer.chat_template),
+        "tokenizer": _short_hash([tokenizer.get_vocab(), tokenizer.encode(_PROBE), tokenizer.eos_token, stops]),
+        "chat_template": _short_hash(tokenizer.chat_template),
     }
 
 

@@ -63,13 +63,13 @@ def read_model_facts(settings: Model, revision: str | None = None, as_first_rele
     for key, value in vars(config.get_text_config()).items():
         if ("dropout" in key or key.endswith("pdrop")) and isinstance(value, float):
             setattr(config.get_text_config(), key, 0.0)
-    stops = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), _declared_stops(name, revision)]
+    stops = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), declared_stops(name, revision)]
     own = (
         _adapters_tokenizer(settings.adapter, tokenizer, config) if settings.adapter and not as_first_release else None
     )
     if own is not None:
         tokenizer = own
-        stops += [own.eos_token_id, _declared_stops(str(settings.adapter))]
+        stops += [own.eos_token_id, declared_stops(str(settings.adapter))]
     if end_of_turn := Markers.of(tokenizer).end_of_turn:  # a base model's own stop token is only the end of a text
         stops.append(tokenizer.convert_tokens_to_ids(end_of_turn))
     ids = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
@@ -85,7 +85,7 @@ def _file(source: str, name: str, revision: str | None = None) -> Path | None:
     return Path(found) if found else None
 
 
-def _declared_stops(source: str, revision: str | None = None) -> Any:
+def declared_stops(source: str, revision: str | None = None) -> Any:
     """The stop ids of a generation_config.json. Its sampling defaults must not leak in."""
     with contextlib.suppress(OSError):
         return GenerationConfig.from_pretrained(source, revision=revision).eos_token_id

@@ -3,6 +3,7 @@
 import re
 
 from grpo_cli.rewards.math.extraction import after_reasoning, final_answer
+from grpo_cli.rewards.math.prose import is_in_doubt
 from grpo_cli.rewards.math.spelling import normalise
 
 _CHARACTERS = 400  # of a statement
@@ -11,14 +12,14 @@ _LEADING = re.compile(r"(?i:option |choice )?\(?([A-J]|[a-j](?=\)|$))(?:$|[).:,]
 # "A" and "I" are words where another word follows them.
 _LETTER = r"(?<![\w°'’-])(?:[B-HJ]|[AI](?! (?!is\b|or\b|and\b|too\b|also\b)[a-z]|['’]))(?![\w-])"
 _DENIAL = re.compile(
-    r"^\W*(?:(?:is|was|would be) )?(?:wrong|incorrect|not (?:right|correct|it|the answer))\b"
+    r"^\W*(?:(?:is|was|would be|seems|looks) )?(?:wrong|incorrect|unlikely|not (?:right|correct|it|the answer))\b"
     r"|^\W*(?:is (?:not|false)|isn['’]t|can(?:not|['’]t))\b|^\W*\?",
     re.I,
 )
 _ANOTHER_OFFER = re.compile(
     rf"(?i:(?:^|[.\n(])\W*(?:or|and)|\b(?:maybe|perhaps|possibly|actually|(?:could|might|may)(?: also)? be"
-    rf"|it(?: i|['’])s|answer is))\W*(?i:option |choice )?\(?({_LETTER})"
-    rf"|({_LETTER})\W*(?i:(?:is )?(?:also )?(?:correct|right|the answer))\b|^\W*({_LETTER})\W*$",
+    rf"|it(?: i|['’])s|answer is|pick|choose|go with))\W*(?i:option |choice )?\(?({_LETTER})"
+    rf"|({_LETTER})\W*(?i:(?:is )?(?:also )?(?:the )?(?:correct|right|answer|best|better))\b|^\W*({_LETTER})\W*$",
     re.MULTILINE,
 )
 _LISTED = re.compile(r"^\W*([A-J])[).:]", re.MULTILINE)
@@ -42,13 +43,14 @@ def chosen_letter(response: str, finished: bool, options: dict[str, str]) -> str
     """The letter that starts the marked answer, or else the response, unless it is denied or another is offered."""
     text = after_reasoning(response).strip()
     found = final_answer(text, finished)
-    stated = list(re.finditer(r"(?i:answer is):?\s*([^\n]{1,200})", text))
+    stated = list(re.finditer(r"(?i:answer|(?:correct|right|best) (?:option|choice)) is:?\s*([^\n]{1,200})", text))
     if found and _LEADING.fullmatch(normalise(found.written[:_CHARACTERS])):
         return _only_letter(found.written, text[found.end :], options)
     if found and found.marked:
         return None
     if len({match[1] for match in stated}) == 1:
-        return _only_letter(stated[-1][1], text[stated[-1].end() :], options)
+        is_doubted = is_in_doubt(text[: stated[-1].start()])
+        return None if is_doubted else _only_letter(stated[-1][1], text[stated[-1].end() :], options)
     first_line, _, rest = text.partition("\n")
     letter = _only_letter(first_line, rest, options)
     return None if set(_LISTED.findall(rest)) - {letter} else letter
@@ -59,7 +61,9 @@ def _only_letter(statement: str, rest: str, options: dict[str, str]) -> str | No
     if not (match := _LEADING.fullmatch(normalise(statement[:_CHARACTERS]))):
         return None
     letter = match[1].upper()
-    remark = match[2].strip().removeprefix(options.get(letter, ""))
+    remark, _, reason = match[2].strip().removeprefix(options.get(letter, "")).partition("because ")
+    rest = f"{reason}\n{rest}"
     offered = {"".join(groups) for groups in _ANOTHER_OFFER.findall(rest[: 10 * _CHARACTERS])}
     named = {each[0] for each in re.finditer(_LETTER, remark) if not _DENIAL.match(remark[each.end() :])}
+    named |= {other.upper() for other in re.findall(r"(?:\bor |/)\(?([a-j])\W*$", remark)}
     return None if _DENIAL.match(remark) or (offered | named) - {letter} else letter

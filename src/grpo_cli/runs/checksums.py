@@ -1,5 +1,6 @@
 """Proves that a checkpoint's files are the ones that were written, without loading them."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -15,11 +16,16 @@ CRITIC, REFERENCE = "state/critic.safetensors", "state/reference.safetensors"
 
 
 def write_checksums(checkpoint: Path) -> None:
-    """The adapter's config has none, since users edit the path of the base in it."""
-    paths = sorted(path for path in checkpoint.rglob("*") if path.is_file() and path.name != ADAPTER_CONFIG)
-    files.write_json(
-        checkpoint / CHECKSUMS, {str(path.relative_to(checkpoint)): files.file_hash(path) for path in paths}
-    )
+    paths = sorted(path for path in checkpoint.rglob("*") if path.is_file())
+    files.write_json(checkpoint / CHECKSUMS, {str(path.relative_to(checkpoint)): _checksum(path) for path in paths})
+
+
+def _checksum(file: Path) -> str:
+    """That of the adapter's config leaves out where its base is, which users edit."""
+    if file.name != ADAPTER_CONFIG:
+        return files.file_hash(file)
+    described = (files.parsed(file.read_bytes()) or {}) | {"base_model_name_or_path": None}
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
 def damage_in(checkpoint: Path, with_state: bool) -> str | None:
@@ -51,7 +57,7 @@ def _damage(file: Path, checksum: str | None) -> str | None:
         return "is missing"
     try:
         if checksum:
-            return None if files.file_hash(file) == checksum else "is damaged: its checksum differs"
+            return None if _checksum(file) == checksum else "is damaged: its checksum differs"
         if file.suffix == ".json":
             return None if files.parsed(file.read_bytes()) else "is damaged: it is no whole JSON object"
         with safe_open(file, "numpy"):

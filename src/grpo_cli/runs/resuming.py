@@ -21,7 +21,7 @@ def check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any])
     if _may_have_moved(before["model.name"], settings["model.name"], base, facts["base_model"]):
         before["model.name"] = settings["model.name"]
     for key in "model.adapter", "algo.critic.init":  # only a new run reads their weights
-        if before.get(key) and settings.get(key) and Path(before[key]).name == Path(settings[key]).name:
+        if before.get(key) and settings.get(key) and _is_gone_to(before[key], settings[key]):
             before[key] = settings[key]
     differences = [
         *_changed_settings(before, settings),
@@ -38,7 +38,7 @@ def check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any])
 
 def changed_base(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     """The parts of the base model that differ, of those that both records have a hash of."""
-    for part in "weights", "config", "vocabulary", "chat_template":
+    for part in "weights", "config", "tokenizer", "chat_template":
         if stored.get(part) and now[part] and stored[part] != now[part]:
             differ = "differ" if part == "weights" else "differs"
             yield f"model.name: the {part.replace('_', ' ')} of {now['name']} {differ} ({stored[part]} -> {now[part]})"
@@ -48,9 +48,11 @@ def changed_base(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
 
 def _may_have_moved(old_name: str, name: str, stored: dict[str, Any], now: dict[str, Any]) -> bool:
     """Whether the base's content decides, and not its name. A run that stored no hash has only the folder's name."""
-    if stored.get("weights") and now["weights"]:
-        return True
-    return Path(old_name).is_absolute() and not Path(old_name).exists() and Path(old_name).name == Path(name).name
+    return bool(stored.get("weights") and now["weights"]) or _is_gone_to(old_name, name)
+
+
+def _is_gone_to(old: str, new: str) -> bool:
+    return Path(old).is_absolute() and not Path(old).exists() and Path(old).name == Path(new).name
 
 
 def as_of_today(stored: Settings) -> Settings:

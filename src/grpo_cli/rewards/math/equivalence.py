@@ -13,6 +13,7 @@ from grpo_cli.rewards.math.units import split_unit, units_conflict
 
 _CLOCK_TIME = re.compile(r"[0-2]?\d:[0-5]\d(?::[0-5]\d)?")
 _RELATION = re.compile(r"[=<>]|\\(?:[lg]e|neq?)(?![a-z])")
+_VARIABLE = re.compile(r"([A-Za-z]|\\[a-z]+)(_.+)?")  # and its subscript
 _WORDS = re.compile(r"[A-Za-z ]+")
 
 
@@ -55,7 +56,7 @@ class _Comparison:
         answers, golds = members(answer), members(gold)
         if len(answers) == len(golds):
             return self._match_in_any_order(answers, golds)
-        if r"\cup" in answer + gold:
+        if r"\cup" in answer + gold and not re.search(r"\band\b", answer + " " + gold):
             return symbolic.are_equal(answer, gold)
         answers, golds = _as_tuple(answers), _as_tuple(golds)
         return len(answers) == len(golds) == 1 and self._same_member(answers[0], golds[0])
@@ -118,7 +119,12 @@ def _spelt_alike(answer: str, gold: str) -> bool:
 
 def _may_match(given: Reading, wanted: Reading) -> bool:
     """Whether the two speak of the same variable in the same unit, as far as both say."""
-    if len(given.name) == len(wanted.name) == 1 and given.name != wanted.name:
+    names = [_VARIABLE.fullmatch(reading.name) for reading in (given, wanted)]
+    if (
+        names[0]
+        and names[1]
+        and any(a and b and a != b for a, b in zip(names[0].groups(), names[1].groups(), strict=True))
+    ):
         return False
     if wanted.may_be_variable and not given.unit:
         return False

@@ -38,6 +38,7 @@ _SECOND_THOUGHTS = re.compile(
     r"|\b(?:actually|wait|correction)[,:]? (?:no\b|it(?:['’]s| is| should be) \W*\d)",
     re.I,
 )
+_REVISION = re.compile(r"(?is)\b(?:wait|actually)\b.{0,80}\bit(?:['’]s| is| should be) \$?(-?\d+(?:\.\d+)?)\W*$")
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,9 @@ def _settle(text: str, marks: list[_Mark]) -> Answer | None:
     before, after = text[max(last.start - 40, 0) : last.start], text[last.end : last.end + 300]
     if last.answer is None or prose.is_denied(before if last.kind == "box" else "", after):
         return None
-    if _SECOND_THOUGHTS.search(after):
+    if _SECOND_THOUGHTS.search(after) or (last.kind == "box" and prose.is_altered(before, after)):
+        return None
+    if (revised := _REVISION.search(after)) and not _restates(revised[1], last.answer.text):
         return None
     parts, later, marked = [last.answer.text], last, last.answer.marked
     for mark in reversed(marks[:-1]):

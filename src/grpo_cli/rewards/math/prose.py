@@ -14,7 +14,7 @@ _TOKEN = re.compile(
     r"|\d+(?:[.,:]\d+)*|(?<![\w.])\.\d+|(?:sqrt|pi|sin|cos|tan|log|ln)\b|(?<=\d)(?!st|nd|rd|th)[a-z]{1,2}\b"
     r"|(?![aAI] [A-Za-z]{2})[A-Za-z](?![A-Za-z]|['’.-][A-Za-z]{2}|['’][a-z]\b)|!(?=[^\s*!])|!(?= [=+*/-] )"
     r"|(?<!\*)\*(?!\*)|[-+/=<>^_|(){}\[\]%$€£₹¥'−–×·÷±≤≥≈≠√π∞°∪∈¼-¾⅐-⅞⁰¹²³⁴-⁹⁻])"
-    r"|(?P<joiner>,|(?:or|and|to)\b)|[^\W\d_]+(?:['’][a-z]+)?|[^ \t]",
+    r"|(?P<joiner>[,;]|(?:or|and|to)\b)|[^\W\d_]+(?:['’][a-z]+)?|[^ \t]",
     re.DOTALL,
 )
 _MEASURE = re.compile(
@@ -42,7 +42,8 @@ _DENIED_AFTER = re.compile(
 )
 # Words beside a number that make it a bound, or an operand.
 _QUALIFIED_BEFORE = re.compile(
-    r"\b(?:at (?:most|least)|up to|over|under|above|below|beyond|between|near|close to|plus|minus|times|twice|double"
+    r"\b(?:at (?:most|least)|(?<!adds )(?<!add )(?<!sums )up to|over|under|above|below|beyond|between|near|close to"
+    r"|plus|minus|times|twice|double"
     rf"|(?:half|root|square|cube|power|multiple|factor|divisor|reciprocal) of|(?:divided|multiplied|divisible) by)"
     rf"{_MARKUP}$",
     re.I,
@@ -118,6 +119,13 @@ def closing_value(text: str) -> str | None:
 def is_denied(before: str, after: str) -> bool:
     """Whether the words directly around a value say that it is not the answer."""
     return bool(_DENIED_BEFORE.search(before[-40:]) or _DENIED_AFTER.match(after))
+
+
+def is_altered(before: str, after: str) -> bool:
+    """Whether a box is disbelieved, or is only a part of the number that the text states."""
+    disbelieved = re.search(r"(?i)\b(?:(?:not|don['’]t) (?:think|believe)|doubt)\b[^,:;=.\n]*$", before)
+    is_part = re.search(r"(?:^|[ $(=])-$|\\frac\{$", before) or re.match(r"[ $]*(?:thousand|[mb]illion)\b", after)
+    return bool(disbelieved or is_part)
 
 
 def is_in_doubt(before: str) -> bool:

@@ -42,6 +42,8 @@ def members(text: str) -> list[str]:
     if text.startswith(r"\{") and text.endswith(r"\}") and r"\cup" not in text:
         text = text[2:-2].strip() or text
     parts = split_outside_brackets(text, r"[,;]|\bor\b|\band\b|\\cup")
+    if re.search(r"\band\b", text) and all(re.search(_COMPARISON, part) for part in parts):
+        return [text]  # both conditions at once, which is no union
     return [
         member
         for part in parts
@@ -51,6 +53,9 @@ def members(text: str) -> list[str]:
 
 def readings(text: str) -> Iterator[Reading]:
     """What one normalised answer can stand for, the plainest first. All of them state the same thing."""
+    if re.search(r"\bnot\b|[A-Za-z] ! ?=", text):
+        yield Reading(text)  # a denial gives no value
+        return
     if builder := _SET_BUILDER.fullmatch(text):
         text = builder["condition"]
     if interval := _as_interval(text):
@@ -83,13 +88,16 @@ def _agreeing(sides: list[str], is_named: bool, is_approximate: bool) -> list[st
     if any(value is None for value in values):
         return sides[-1:] if is_named else []
 
-    def follows(before: complex, side: str, value: complex) -> bool:
-        scales = (1, 100, 0.01) if "%" in "".join(bare) else (1,)
-        slack = 0.5 if is_approximate and side.lstrip("-").isdigit() else 1e-12 * abs(value)
-        return any(abs(before * by - value) <= slack or rounds_to((before * by).real, side) for by in scales)
+    def follows(before: complex, side: str, value: complex, scale: float) -> bool:
+        slack = 0.5 * scale if is_approximate and side.lstrip("-").isdigit() else 1e-12 * abs(value)
+        return abs(before - value) <= slack or rounds_to(before.real / scale, side)
 
-    numbers = list(map(complex, values))
-    return sides[::-1] if all(map(follows, numbers, bare[1:], numbers[1:])) else []
+    for percent in 1, 0.01:  # 25% is 25 throughout, or else 0.25
+        scales = [percent if side.endswith("%") else 1 for side in bare]
+        numbers = [complex(value) * scale for value, scale in zip(values, scales, strict=True)]
+        if all(map(follows, numbers, bare[1:], numbers[1:], scales[1:])):
+            return sides[::-1]
+    return []
 
 
 def _without_unit(text: str) -> Iterator[Reading]:

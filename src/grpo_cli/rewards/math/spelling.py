@@ -86,11 +86,9 @@ def rational(text: str) -> Fraction | None:
 def rounds_to(value: Fraction | float, decimal: str) -> bool:
     """Whether the text is this value, cut or rounded to the decimal places that it has."""
     written, places = rational(decimal), re.search(r"\.(\d+)", decimal)
-    return (
-        written is not None
-        and places is not None
-        and abs(Fraction(value) - written) < Fraction(1, 10 ** len(places[1]))
-    )
+    if written is None or places is None:
+        return False
+    return abs(Fraction(value) - written) * 10 ** len(places[1]) < 1 - 1e-9
 
 
 def split_outside_brackets(text: str, separator: str) -> list[str]:

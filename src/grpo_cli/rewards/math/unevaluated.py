@@ -7,7 +7,8 @@ import re
 from collections import Counter
 from fractions import Fraction
 
-from grpo_cli.rewards.math.spelling import normalise, rational
+from grpo_cli.rewards.math import symbolic
+from grpo_cli.rewards.math.spelling import MAX_ANSWER_CHARACTERS, normalise, rational
 
 _QUESTION_CHARACTERS = 2000  # at its end
 _NUMBER = r"\d+(?:,\d{3})*(?:\.\d+)?"
@@ -17,7 +18,14 @@ _HIGHER = r"[\^!]|\\(?:sqrt|binom|choose|log|ln|sin|cos|tan|gcd|lcm|operatorname
 _OPERATION = re.compile(rf"(?<=[\w)}}\]|!]) ?{_BASIC}|\\frac|{_HIGHER}|[\d)] ?\(")
 # Two numbers and an operator, where neither number belongs to a power, a factorial or a function.
 _PLAIN_ARITHMETIC = re.compile(rf"(?<![\^_\w.]){_NUMBER}(?:[-+*]|\\times|\\cdot|\\div)-?{_NUMBER}(?![\^!\d.])")
+_SCIENTIFIC = re.compile(r"-?\d(?:\.\d+)? ?\\(?:times|cdot) ?10\^\{?-?\d+\}?")
 _IN_WORDS = {
+    r"[Dd]ivide (\S+) by": r"\1 /",
+    r"[Mm]ultiply (\S+) by": r"\1 *",
+    r"(?:quotient|ratio) of (\S+) (?:and|to)": r"\1 /",
+    r"(?<!root )square of (\d+)": r"\1^2",
+    r"cube of (\d+)": r"\1^3",
+    r"is (?=divided|multiplied|raised)": "",
     r"plus": "+",
     r"minus": "-",
     r"times|multiplied by|(?<=\d )x(?= \d)": "*",
@@ -35,24 +43,34 @@ _NOT_MATHS = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,}|\b[aAI] (?=[a-z]{2})|[=?;\
 def is_unevaluated(answer: str, gold: str, question: str) -> bool:
     """Whether a normalised answer, which is not spelt as the reference is, leaves the work undone.
 
-    It does if it is a calculation that the question writes out. Where the reference is a number, it also does if it
-    has such a calculation inside it, is plain arithmetic, or combines two of the question's numbers.
+    It does if it has inside it the calculation that the question writes out. Where the reference is a number, it also
+    does if it is plain arithmetic, or combines two of the question's numbers.
     """
     if not _OPERATION.search(answer):
         return False
     operands, question = _operands(answer), question[-_QUESTION_CHARACTERS:]
     calculations = _calculations(question)
+    is_repeated = operands in calculations.values() and operands != _operands(gold)
     gold_number = rational(gold)
     if gold_number is None:
-        return operands in calculations and operands != _operands(gold)
-    if rational(answer) is not None and gold_number.denominator > 1:  # a fraction may be the result itself
-        return operands in calculations and operands != _operands(gold)
-    if any(calculation <= operands for calculation in calculations):
+        return is_repeated or any(_dresses_up(answer, gold, written) for written in calculations)
+    # A fraction, or a number in scientific notation, may be the result itself.
+    if rational(answer) is not None and (gold_number.denominator > 1 or _SCIENTIFIC.fullmatch(answer)):
+        return is_repeated
+    if any(calculation <= operands for calculation in calculations.values()):
         return True
-    has_basic = re.search(rf"(?<=.){_BASIC}|\\frac", answer)
+    has_basic = re.search(rf"(?<=.){_BASIC}|\\frac|\\(?:gcd|lcm|[bp]?mod|operatorname)", answer)
     if has_basic and (operands & _operands(normalise(question))).total() >= 2:
         return True
     return rational(answer) is None and _has_plain_arithmetic(answer)
+
+
+def _dresses_up(answer: str, gold: str, calculation: str) -> bool:
+    """Whether the question asks for this calculation, and the answer still has it inside, as by adding 0 to it."""
+    bare_answer, bare_gold, bare = (re.sub(r"[\s(){}\[\]]", "", text) for text in (answer, gold, calculation))
+    has_its_operands = _operands(calculation) <= _operands(answer) and not _operands(calculation) <= _operands(gold)
+    is_inside = has_its_operands or (bare in bare_answer and bare not in bare_gold)
+    return is_inside and len(calculation) <= MAX_ANSWER_CHARACTERS and symbolic.are_equal(calculation, gold)
 
 
 def _has_plain_arithmetic(answer: str) -> bool:
@@ -70,10 +88,9 @@ def _operands(text: str) -> Counter[Fraction | str]:
     return Counter(Fraction(each.replace(",", "")) if each[0].isdigit() else each for each in found if len(each) < 99)
 
 
-def _calculations(question: str) -> list[Counter[Fraction | str]]:
-    """The operands of each calculation that the question writes out, in symbols or in words."""
+def _calculations(question: str) -> dict[str, Counter[Fraction | str]]:
+    """Each calculation that the question writes out, in symbols or in words, with its operands."""
     text = normalise(question)
     for words, symbol in _IN_WORDS.items():
         text = re.sub(rf"\b(?:{words})\b", symbol, text)
-    runs = (_operands(run) for run in _NOT_MATHS.split(text) if _OPERATION.search(run))
-    return [operands for operands in runs if operands]
+    return {run.strip(): _operands(run) for run in _NOT_MATHS.split(text) if _OPERATION.search(run) and _operands(run)}

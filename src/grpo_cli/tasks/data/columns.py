@@ -1,6 +1,8 @@
 """Finds the columns of the prompt, the answer and a problem's other parts, by their usual names or by the user's."""
 
 import itertools
+import logging
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from string import ascii_uppercase
@@ -10,8 +12,10 @@ from grpo_cli.columns import Keys, plain_name, structured, value_at
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
+from grpo_cli.tasks.data.options import shown
 from grpo_cli.tasks.data.prompt_template import field_names
 
+log = logging.getLogger(__name__)
 PROMPT_NAMES = ("prompt", "question", "problem", "input", "query", "instruction", "messages", "context_messages")
 _LAST_PROMPT_NAMES = ("conversations", "conversation")  # beside a question, a chat is a worked example of it
 # In tiers: a later one counts only where no earlier one is found. Beside `answer`, `solution` is a worked one.
@@ -114,6 +118,10 @@ class ColumnFinder:
         if not prompts or (needs_answer and self.settings.last_assistant != "answer" and not answers):
             raise self._missing(prompts, answers, needs_answer)
         answer = answers[0] if len(answers) == 1 or (answers and needs_answer) else None
+        if answer in dict(fields).values():
+            log.warning(
+                "%s: data.prompt_template shows the model its answer, from %s.", self.file, ".".join(answer or ())
+            )
         columns = Columns(prompts[0], answer, context, fields, twins=tuple(twins))
         return columns if as_first_release else self.with_further_parts(columns)
 
@@ -143,6 +151,11 @@ class ColumnFinder:
             return ()
         fields = []
         for name in field_names(template):
+            if command := re.search(rf"\\(?!n\b)[A-Za-z]+\{{{re.escape(name)}\}}", template):
+                raise UsageError(
+                    f"In data.prompt_template, {command[0]} would put the column {name} into the prompt. "
+                    f"For braces that are text, double them: {{{{{name}}}}}."
+                )
             if not (path := _resolve(self.row, name)):
                 raise UsageError(
                     f"{self.file} has no column {name}, which data.prompt_template names. {nearest(name, self.row)} "
@@ -160,7 +173,7 @@ class ColumnFinder:
             return next((path for name in names if (path := _resolve(self.row, name)) and path not in taken), None)
 
         together = first("options", "choices", taken=[columns.answer] if columns.answer else [])
-        options: tuple[Keys, ...] = (together,) if together else ()
+        options: tuple[Keys, ...] = (together,) if together and shown(value_at(self.row, together)) else ()
         for prefix in ("", "option_", "choice_") if not options else ():
             paths = (_resolve(self.row, prefix + letter) for letter in ascii_uppercase)
             apart = tuple(filter(None, itertools.takewhile(bool, paths)))

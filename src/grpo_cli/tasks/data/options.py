@@ -17,7 +17,9 @@ def read_options(cell: Any) -> Options:
     cell = structured(structured(cell, "["), "{")
     if isinstance(cell, dict) and isinstance(cell.get("text"), list):
         cell = dict(zip(cell.get("label") or ascii_uppercase, cell["text"], strict=False))
-    if isinstance(cell, dict):
+    if isinstance(cell, list) and all(isinstance(each, dict) and set(each) == {"key", "value"} for each in cell):
+        cell = {each["key"]: each["value"] for each in cell}
+    if isinstance(cell, dict) and all(re.fullmatch(r"[A-Za-z]|\d\d?", str(label)) for label in cell):
         options = [(str(label), str(text)) for label, text in cell.items() if text not in (None, "")]
     elif isinstance(cell, list) and all(isinstance(each, dict) and "text" in each for each in cell):
         options = [(str(each.get("label") or ""), str(each["text"])) for each in cell]
@@ -39,7 +41,7 @@ def shown(cell: Any) -> str:
     """The options on a line each. A cell of plain text has lettered them already."""
     if options := read_options(cell):
         return "\n".join(f"{letter}) {text}" for letter, (_, text) in _lettered(options))
-    return cell.strip() if isinstance(cell, str) and structured(cell, "[") == cell else ""
+    return cell.strip() if isinstance(cell, str) and structured(structured(cell, "["), "{") == cell else ""
 
 
 def are_shown_in(question: str, cell: Any) -> bool:

@@ -102,7 +102,7 @@ class Needs:
     """What a task's rewards, and the run that is taken up, ask of the reading of its data."""
 
     answer: bool = True
-    letters: bool = False  # for answers, even where the questions list their options themselves
+    letters: bool | None = None  # in place of answers that are indices; None for where we have lettered the options
     as_first_release: bool = False
 
 
@@ -194,9 +194,9 @@ class _Loader:
         return replace(reader, columns=columns)
 
     def _needs_letter(self, problem: Problem, columns: Columns) -> bool:
-        """Whether the letters are ours. Where they are the data's, a user's reward may expect the index as it is."""
-        lettered_here = options.shown(columns.options_in(problem.columns)) in problem.question
-        return not self.settings.raw_answer and (self.needs.letters or lettered_here)
+        if self.settings.raw_answer or self.needs.letters is not None:
+            return not self.settings.raw_answer and bool(self.needs.letters)
+        return options.shown(columns.options_in(problem.columns)) in problem.question
 
     def _checked_content(self, problem: Problem) -> str:
         content = _content(problem)
