@@ -138,6 +138,15 @@ def test_options_of_an_unknown_shape_are_named_and_a_users_reward_gets_the_index
     assert train(f"data={file}", "reward=own.py:r", "--dry-run", "--json").ok().json["reward"]["reward"] == 2
 
 
+def test_answers_that_math_would_miss_and_the_whole_template_are_advised_on(train):
+    file = write_jsonl("a.jsonl", [{"article": "T", "question": "Q", "options": COLOURS, "answer": "B"}])
+    for template in [], ["data.prompt_template={article}\\n\\n{question}"]:
+        said = train(f"data={file}", "reward=math", *template, "--dry-run").ok().err
+        assert "={article}\\n\\n{question}\\n\\n{options}'" in said and "Use reward=choice" in said
+    file = write_jsonl("b.jsonl", [{"question": "Q", "answer": "It is 1."}])
+    assert "is a sentence" in train(f"data={file}", "reward=math", "--dry-run").ok().err
+
+
 def test_a_decimal_comma_is_read_where_the_file_proves_it_and_else_named(caplog):
     assert [answer for _, answer in pairs(INPUTS / "decimal_comma.csv")] == ["0.125", "3.142", "1250"]
     assert "row 2: 0,125 has a decimal comma" in caplog.text

@@ -120,6 +120,17 @@ def test_another_adapter_of_the_same_name_or_an_edited_scale_is_refused(train, g
     grpo("eval", "a").ok()
     edit_json("a/checkpoints/step-2/adapter_config.json", lora_alpha=8)
     grpo("eval", "a").refused("adapter_config.json is damaged", code=1)
+    train("model.adapter=a/checkpoints/step-2", "--dry-run").refused("adapter_config.json is damaged")
+
+
+def test_an_evaluation_says_when_the_runs_data_or_last_checkpoint_is_not_what_it_was(train, grpo, tiny):
+    shutil.copy(tiny.with_name("task.jsonl"), "task.jsonl")
+    train("run.dir=run", "data=task.jsonl", "eval.every=1").ok()
+    assert "warning" not in grpo("eval", "run").ok().err
+    write_jsonl("task.jsonl", read_jsonl("task.jsonl")[:8])
+    shutil.rmtree("run/checkpoints/step-2")
+    warnings = grpo("eval", "run").ok().err
+    assert "may have trained on those held out" in warnings and "step-2 is not there" in warnings
 
 
 def test_a_key_that_a_stored_config_lacks_cannot_change_unseen(train):
@@ -209,7 +220,8 @@ def test_an_older_run_with_a_damaged_file_names_it_and_its_checkpoints_stay_usab
     shutil.copytree(runs / "start", "run")
     as_an_earlier_release_left_it("run")
     damage(Path("run", name), 0.0 if name == "config.yaml" else 0.5)
-    assert grpo("export", "run", "--to", "exported", "--json").ok().json["logit_change"] > 0
+    exported = grpo("export", "run", "--to", "exported", "--json").ok().json
+    assert exported["logit_change"] > 0 and exported["instruction"] is None
     reported, resumed = grpo("report", "run"), train(*OPTIONS, "run.dir=run", "train.steps=3")
     for ran in reported, resumed:
         assert f"run/{name}" in ran.err and "Traceback" not in ran.err

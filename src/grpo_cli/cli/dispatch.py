@@ -199,7 +199,8 @@ def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype:
         stored = run.settings()
     except UsageError as error:
         log.warning("%s\nThe export has the weights alone, without the run's way of prompting.", first_line(error))
-        layer = Layer(str(run.path), values={"model.adapter": str(find_checkpoint(run, checkpoint or "last"))})
+        layer = Layer(str(run.path), values={"data.train": None})
+        layer.values["model.adapter"] = str(find_checkpoint(run, checkpoint or "last"))
     else:
         layer = _run_layer(run, checkpoint)
     if base:

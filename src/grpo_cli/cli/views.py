@@ -205,7 +205,7 @@ def _sweep(command: str, result: dict[str, Any]) -> Lines:
 
 
 def _export(result: dict[str, Any]) -> Lines:
-    yield f"Wrote {'a merged model' if result['merged'] else 'an adapter'} to {result['path']}"
+    yield f"Wrote {'a merged model' if result['merged'] else 'an adapter'} to {result['path']}, from {result['checkpoint']}"
     yield (
         f"Loaded again, its logits are within {result['logit_error']:.2g} of the trained policy's. "
         f"Training moved them by up to {result['logit_change']:.2g}."
@@ -214,7 +214,7 @@ def _export(result: dict[str, Any]) -> Lines:
         for name in ("system_prompt", "instruction", "prompt_template", "chat_template_kwargs"):
             if prompting[name]:
                 on_task = f" on the task {task}" if task else ""
-                yield f"It was trained{on_task} with this {name.replace('_', ' ')}: {prompting[name]}"
+                yield f"It was trained{on_task} with data.{name}: {prompting[name]}"
     if result["stop"]:
         yield f"Its responses were ended at these strings. Send them to vLLM as `stop`: {json.dumps(result['stop'])}"
         yield "They are in generation_config.json, so transformers' generate needs tokenizer=."

@@ -1,12 +1,15 @@
 """Knows a run's base model by its content, so that its adapters are never put on other weights."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from grpo_cli.config.schema import Model
 from grpo_cli.errors import UsageError
 from grpo_cli.model.base_files import identity
 from grpo_cli.model.facts import ModelFacts, read_model_facts
+from grpo_cli.runs.checksums import CHECKSUMS, damage_in
+from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.resuming import changed_base
 
 log = logging.getLogger(__name__)
@@ -23,6 +26,15 @@ def facts_for(settings: Model, run: dict[str, Any], as_first_release: bool) -> M
 def base_record(facts: ModelFacts) -> dict[str, Any]:
     """What run.json keeps of the base."""
     return {"name": facts.name, "revision": facts.revision, **identity(facts)}
+
+
+def check_origin(adapter: str | None, facts: ModelFacts) -> None:
+    """Gives an adapter that is some run's checkpoint the checks that it would get as that run's."""
+    if adapter and Path(adapter, CHECKSUMS).is_file():
+        if damage := damage_in(Path(adapter), with_state=False):
+            raise UsageError(f"model.adapter: {damage}.")
+        if (run := RunFolder(Path(adapter).parent.parent)).info_file.is_file():
+            check_same_base(run.info_if_readable(), facts, is_named=True)
 
 
 def check_same_base(run: dict[str, Any], facts: ModelFacts, is_named: bool) -> None:

@@ -14,7 +14,7 @@ from grpo_cli.config.root import Config
 from grpo_cli.config.schema import Data, TaskSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs import first_release
-from grpo_cli.jobs.base_model import facts_for
+from grpo_cli.jobs.base_model import check_origin, facts_for
 from grpo_cli.jobs.screening import screen
 from grpo_cli.jobs.task_errors import naming_task
 from grpo_cli.jobs.trial import Trial, try_rewards
@@ -114,6 +114,8 @@ def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any
             loaded[name] = _load(name, settings.data, needs, trains, evaluates)
 
     facts, by_name = facts_for(config.model, run, is_old), {}
+    if not run:
+        check_origin(config.model.adapter, facts)
     shapes = adapter_shapes(config.model, facts)
     for name, settings in needed.items():
         with naming_task(name):

@@ -110,6 +110,10 @@ def _checked_against_training(run: RunFolder, config: Config, prepared: Prepared
             raise UsageError(
                 f"{section}.train names training data. To evaluate the run on it, write {section}.eval={data.train}"
             )
+        if data.eval is None and not same_problems and stored.get("data_fingerprint"):
+            log.warning(
+                "The problems of %s differ from the run's, so it may have trained on those held out now.", data.train
+            )
         same_test = (data.eval, data.seed, data.holdout) == (before.eval, before.seed, before.holdout)
         is_own_test &= same_test and (data.eval is not None or stored.get("held_out", False))
     if is_own_test:

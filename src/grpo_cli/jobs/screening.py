@@ -1,6 +1,7 @@
 """Leaves out the problems of a source that cannot be trained on, and says so."""
 
 import logging
+import re
 from dataclasses import replace
 
 from grpo_cli.jobs.trial import scores_without_answer
@@ -11,10 +12,12 @@ from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.data.problems import ProblemSet
 
 log = logging.getLogger(__name__)
+_SENTENCE = re.compile(r"[A-Z][a-z]+ [a-z]+ .*\.")
 _ADVICE = {
     "duplicate": "data.duplicates=keep keeps them.",
     "overlong_prompt": "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is full.",
-    "unreadable_answer": "The answer is empty, or the reward cannot match it. Check data.answer_column and reward.",
+    "unreadable_answer": "The answer is empty (or a formula that was never computed), or the reward cannot match it."
+    " Check data.answer_column and reward.",
 }
 
 
@@ -40,9 +43,22 @@ def screen(
         source.drop("unreadable_answer", is_unreadable)
     source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
     source.report(_ADVICE)
+    if any(reward.name == "math" for reward in scorer.built_ins):
+        _doubt_math(source)
     columns = source.columns
     answers = f"answers from {'.'.join(columns.answer)}" if columns.answer else "no answer column"
     log.info("%s: %d problems; prompts from %s, %s.", source.source, len(source.problems), columns.prompt_name, answers)
+
+
+def _doubt_math(source: ProblemSet) -> None:
+    """Warns of answers that `math` can match, but only in a response that no model would write."""
+    first = source.problems[0]
+    if source.columns.options and re.fullmatch("[A-J]", str(first.answer)):
+        log.warning("%s has options, and `math` misses a letter that is not marked. Use reward=choice.", source.source)
+    if sentence := next((each for each in source.problems[:100] if _SENTENCE.fullmatch(str(each.answer))), None):
+        log.warning(
+            "%s: the answer %r is a sentence, which `math` wants word for word.", sentence.place, sentence.answer
+        )
 
 
 def _kind(problem: Problem) -> tuple[str | None, ...]:

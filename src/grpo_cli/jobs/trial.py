@@ -59,7 +59,12 @@ def scores_without_answer(
 
 
 def _right_response(problem: Problem, chat: Chat, scorer: RewardScorer) -> Response:
-    text, rendered = "An example response." if problem.answer is None else str(problem.answer), chat.text(problem)
+    answer = (
+        problem.answer[0]
+        if isinstance(problem.answer, list) and problem.answer and scorer.built_ins
+        else problem.answer
+    )
+    text, rendered = "An example response." if answer is None else str(answer), chat.text(problem)
     for reward in dict.fromkeys(scorer.built_ins):
         text = reward.right_response(problem, text)
     if opens_thinking(problem.prompt, rendered):

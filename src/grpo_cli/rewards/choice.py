@@ -8,7 +8,9 @@ from grpo_cli.rewards.math.spelling import normalise
 
 _CHARACTERS = 400  # of a statement
 _OPTION = re.compile(r"(?<!\S)\(?([A-J])[).:] *(.+?)(?=[,;]? +\(?[A-J][).:] |$)", re.MULTILINE)
-_LEADING = re.compile(r"(?i:option |choice )?\(?([A-J]|[a-j](?=\)|$))(?:$|[).:,]|(?<![AI]) )(.*)", re.DOTALL)
+_LEADING = re.compile(
+    r"(?i:option |choice )?\(?([A-J]|[a-j](?=\)|$))(?:$|[):,]|\.(?![a-z]\.)|(?<![AI]) )(.*)", re.DOTALL
+)
 # "A" and "I" are words where another word follows them.
 _LETTER = r"(?<![\w°'’-])(?:[B-HJ]|[AI](?! (?!is\b|or\b|and\b|too\b|also\b)[a-z]|['’]))(?![\w-])"
 _DENIAL = re.compile(
@@ -44,6 +46,9 @@ def chosen_letter(response: str, finished: bool, options: dict[str, str]) -> str
     text = after_reasoning(response).strip()
     found = final_answer(text, finished)
     stated = list(re.finditer(r"(?i:answer|(?:correct|right|best) (?:option|choice)) is:?\s*([^\n]{1,200})", text))
+    stated = stated or list(
+        re.finditer(r'(?:\bI(?: would)? (?:choose|pick) |"answer": ?")([A-J]\b[^\n"]{0,200})', text)
+    )
     if found and _LEADING.fullmatch(normalise(found.written[:_CHARACTERS])):
         return _only_letter(found.written, text[found.end :], options)
     if found and found.marked:
@@ -66,4 +71,5 @@ def _only_letter(statement: str, rest: str, options: dict[str, str]) -> str | No
     offered = {"".join(groups) for groups in _ANOTHER_OFFER.findall(rest[: 10 * _CHARACTERS])}
     named = {each[0] for each in re.finditer(_LETTER, remark) if not _DENIAL.match(remark[each.end() :])}
     named |= {other.upper() for other in re.findall(r"(?:\bor |/)\(?([a-j])\W*$", remark)}
+    named |= {other for other, own in options.items() if own and own == remark.strip(" .") != options.get(letter)}
     return None if _DENIAL.match(remark) or (offered | named) - {letter} else letter

@@ -86,6 +86,8 @@ def find_checkpoint(folder: RunFolder, which: str) -> Path:
         raise UsageError(f"{folder.path} has no checkpoint {which}. Use last, best or {', '.join(map(str, saved))}.")
     step = step or (saved[-1] if which == "last" else int(which))
     check_checkpoint(folder, step, with_state=False)
+    if which == "last" and (done := max(folder.steps_in("samples", ".jsonl"), default=0)) > step:
+        warn_once(log, f"{folder.checkpoint(done)} is not there, so step-{step} is the last checkpoint.")
     return folder.checkpoint(step)
 
 

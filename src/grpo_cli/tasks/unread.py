@@ -26,7 +26,11 @@ def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str
         read = {plain_name(name) for name in (*(path[0] for path in columns.paths), *read_by_rewards)}
         unread |= dict.fromkeys(name for name in names if plain_name(name) not in read)
     if needed := [name for name in unread if _is_part_of_the_question(name, rows)]:
-        example = "\\n\\n".join(f"{{{name}}}" for name in (*needed, ".".join(source.columns.prompt)))
+        columns = source.columns
+        shown = [name for name, _ in columns.fields] or [".".join(columns.prompt)]
+        options = [".".join(path) for path in columns.options if ".".join(path) not in shown]
+        parts = *(name for name in needed if name not in options), *shown, *options
+        example = "\\n\\n".join(f"{{{name}}}" for name in parts)
         log.warning(
             "%s: the model is not shown the column %s. If it should be, set 'data.prompt_template=%s'",
             *(source.source, ", ".join(needed), example),

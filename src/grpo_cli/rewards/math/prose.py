@@ -49,7 +49,8 @@ _QUALIFIED_BEFORE = re.compile(
     re.I,
 )
 _QUALIFIED_AFTER = re.compile(
-    r"[ *]*(?:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|plus|minus|divided by|multiplied by"
+    r"[ *]*(?:hundred|thousand|[mb]illion|trillion|dozen|thirds?|halves|fifths?|tenths?|squared|cubed|factorial|plus|minus|divided by|multiplied by"
+    r"|(?:hours?|minutes?|feet|foot|dollars?|pounds?|years?),? (?:and )?\d+ (?:min|sec|inch|cent|ounce|month)\w*"
     r"|times \W*\d|to the|and a half|at (?:most|least)|or (?:more|less|fewer|so|greater|higher|lower))\b",
     re.I,
 )
@@ -135,8 +136,11 @@ def is_in_doubt(before: str) -> bool:
 
 def _is_given(text: str, formula: Formula) -> bool:
     """Whether a number only refers to something known, as the second does in "$64 for the 16 glasses"."""
-    is_definite = re.search(r"\b(?:the|all|these|those) $", text[max(formula.start - 7, 0) : formula.start])
-    return bool(is_definite and re.match(r" [a-z]{3}", text[formula.end : formula.end + 4]))
+    before, has_noun = text[max(formula.start - 7, 0) : formula.start], re.match(" [a-z]{3}", text[formula.end :])
+    is_a_rate = formula.text == "1" and re.search(r"\b(?:in|per|for) $", before)
+    return bool(
+        re.search(r"\ball $", before) or (has_noun and (is_a_rate or re.search(r"\b(?:the|these|those) $", before)))
+    )
 
 
 def _is_asserted(text: str, formula: Formula, sentence_start: int) -> bool:

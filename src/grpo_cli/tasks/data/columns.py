@@ -174,7 +174,7 @@ class ColumnFinder:
 
         together = first("options", "choices", taken=[columns.answer] if columns.answer else [])
         options: tuple[Keys, ...] = (together,) if together and shown(value_at(self.row, together)) else ()
-        for prefix in ("", "option_", "choice_") if not options else ():
+        for prefix in ("", "option_", "choice_", "op") if not options else ():
             paths = (_resolve(self.row, prefix + letter) for letter in ascii_uppercase)
             apart = tuple(filter(None, itertools.takewhile(bool, paths)))
             # Columns called a, b and c may just as well hold a sum's operands.

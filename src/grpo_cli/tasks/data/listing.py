@@ -1,11 +1,13 @@
 """Lists the files that a source names: one, a list, a glob, or a folder of shards."""
 
 import glob
+import logging
 import re
 from pathlib import Path
 
 from grpo_cli.errors import UsageError
 
+log = logging.getLogger(__name__)
 JSON_SUFFIXES, CSV_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
 DATA_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".xlsx")
 _COMPRESSED = (".gz", ".bz2", ".xz")
@@ -33,6 +35,9 @@ def parts_of(source: str | list[str], split: str) -> list[str]:
     if folder and _holds_shards(Path(folder)):
         return _shards(Path(folder), named_split, insist=True)
     if not Path(source).exists() and (matches := sorted(glob.glob(source, recursive=True))):
+        splits = {named[1] for match in matches if (named := _SPLIT.search(Path(match).name.lower()))}
+        if len(splits) > 1:
+            log.warning("%s joins files of several splits: %s.", source, ", ".join(sorted(splits)))
         return [match for match in matches if Path(match).is_file()] or matches
     return [source]
 
