@@ -205,7 +205,8 @@ def _sweep(command: str, result: dict[str, Any]) -> Lines:
 
 
 def _export(result: dict[str, Any]) -> Lines:
-    yield f"Wrote {'a merged model' if result['merged'] else 'an adapter'} to {result['path']}, from {result['checkpoint']}"
+    written = "a merged model" if result["merged"] else "an adapter"
+    yield f"Wrote {written} to {result['path']}, from {result['checkpoint']}"
     yield (
         f"Loaded again, its logits are within {result['logit_error']:.2g} of the trained policy's. "
         f"Training moved them by up to {result['logit_change']:.2g}."

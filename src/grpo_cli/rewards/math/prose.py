@@ -49,7 +49,8 @@ _QUALIFIED_BEFORE = re.compile(
     re.I,
 )
 _QUALIFIED_AFTER = re.compile(
-    r"[ *]*(?:hundred|thousand|[mb]illion|trillion|dozen|thirds?|halves|fifths?|tenths?|squared|cubed|factorial|plus|minus|divided by|multiplied by"
+    r"[ *]*(?:hundred|thousand|[mb]illion|trillion|dozen|thirds?|halves|fifths?|tenths?"
+    r"|squared|cubed|factorial|plus|minus|divided by|multiplied by"
     r"|(?:hours?|minutes?|feet|foot|dollars?|pounds?|years?),? (?:and )?\d+ (?:min|sec|inch|cent|ounce|month)\w*"
     r"|times \W*\d|to the|and a half|at (?:most|least)|or (?:more|less|fewer|so|greater|higher|lower))\b",
     re.I,
