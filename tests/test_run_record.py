@@ -120,7 +120,7 @@ def test_another_adapter_of_the_same_name_or_an_edited_scale_is_refused(train, g
     grpo("eval", "a").ok()
     edit_json("a/checkpoints/step-2/adapter_config.json", lora_alpha=8)
     grpo("eval", "a").refused("adapter_config.json is damaged", code=1)
-    train("model.adapter=a/checkpoints/step-2", "--dry-run").refused("adapter_config.json is damaged")
+    assert "adapter_config.json was changed" in train("model.adapter=a/checkpoints/step-2", "--dry-run").ok().err
 
 
 def test_an_evaluation_says_when_the_runs_data_or_last_checkpoint_is_not_what_it_was(train, grpo, tiny):

@@ -12,18 +12,19 @@ from grpo_cli.jobs.rewards import grader_for
 from grpo_cli.rewards.calls import Response
 from grpo_cli.tasks.data.problems import Needs, load_problems
 
-ROWS = 1_000_000
+ROWS, GROUP = 1_000_000, 8
 
 
 def grade_references(sources: list[str]) -> None:
-    """Each reference solution against its own answer, through a worker, in groups of one."""
+    """Each reference solution against its own answer, through one worker, in calls of a group's size."""
     config = compose(["reward.workers=1"])
     problems = [p for source in sources for p in load_problems(source, "train", config.data, Needs()).problems]
     responses = [Response(problem, problem.columns["answer"]) for problem in problems]
     with grader_for(config) as grader:
         start = time.perf_counter()
-        scoring = [grader.submit(grader.scorers[None].score_responses([response])) for response in responses]
-        correct = sum(bool(scores.result()[0].correct) for scores in scoring)
+        calls = [responses[first : first + GROUP] for first in range(0, len(responses), GROUP)]
+        scoring = [grader.submit(grader.scorers[None].score_responses(call)) for call in calls]
+        correct = sum(bool(score.correct) for scores in scoring for score in scores.result())
         rate = len(responses) / (time.perf_counter() - start)
     print(f"{correct:,} of {len(responses):,} correct, {rate:,.0f} a second")
 

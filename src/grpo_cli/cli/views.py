@@ -215,7 +215,7 @@ def _export(result: dict[str, Any]) -> Lines:
         for name in ("system_prompt", "instruction", "prompt_template", "chat_template_kwargs"):
             if prompting[name]:
                 on_task = f" on the task {task}" if task else ""
-                yield f"It was trained{on_task} with data.{name}: {prompting[name]}"
+                yield f"It was trained{on_task} with this {name.replace('_', ' ')}: {prompting[name]}"
     if result["stop"]:
         yield f"Its responses were ended at these strings. Send them to vLLM as `stop`: {json.dumps(result['stop'])}"
         yield "They are in generation_config.json, so transformers' generate needs tokenizer=."

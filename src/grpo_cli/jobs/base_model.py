@@ -8,7 +8,7 @@ from grpo_cli.config.schema import Model
 from grpo_cli.errors import UsageError
 from grpo_cli.model.base_files import identity
 from grpo_cli.model.facts import ModelFacts, read_model_facts
-from grpo_cli.runs.checksums import CHECKSUMS, damage_in
+from grpo_cli.runs.checksums import ADAPTER, ADAPTER_CONFIG, CHECKSUMS, damage_to
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.resuming import changed_base
 
@@ -31,8 +31,10 @@ def base_record(facts: ModelFacts) -> dict[str, Any]:
 def check_origin(adapter: str | None, facts: ModelFacts) -> None:
     """Gives an adapter that is some run's checkpoint the checks that it would get as that run's."""
     if adapter and Path(adapter, CHECKSUMS).is_file():
-        if damage := damage_in(Path(adapter), with_state=False):
+        if damage := damage_to(Path(adapter), ADAPTER):
             raise UsageError(f"model.adapter: {damage}.")
+        if damage_to(Path(adapter), ADAPTER_CONFIG):  # PEFT's users do edit it, as to scale an adapter down
+            log.warning("%s/%s was changed after it was saved. It is read as it is now.", adapter, ADAPTER_CONFIG)
         if (run := RunFolder(Path(adapter).parent.parent)).info_file.is_file():
             check_same_base(run.info_if_readable(), facts, is_named=True)
 

@@ -20,6 +20,8 @@ from grpo_cli.tasks.data.problems import fingerprint
 
 log = logging.getLogger(__name__)
 
+_ROWS_IN_A_CALL = 8
+
 
 def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
     if not file.is_file():
@@ -60,14 +62,25 @@ def _by_problem(rows: list[SavedResponse]) -> list[list[SavedResponse]]:
 
 def _scored(problems: list[list[SavedResponse]], grader: Grader) -> list[list[Group]]:
     """Scores each problem's rows together. Each row is returned as a group of its own, since it has its own columns."""
+    calls: list[list[SavedResponse]] = []
+    for rows in problems:
+        if calls and _may_share_a_call(calls[-1], rows, grader):
+            calls[-1] += rows
+        else:
+            calls.append(list(rows))
     scoring = [
         grader.submit(grader.scorers[rows[0].response.problem.task].score_responses([row.response for row in rows]))
-        for rows in problems
+        for rows in calls
     ]
-    return [
-        [_as_group(row, score) for row, score in zip(rows, scores.result(), strict=True)]
-        for rows, scores in zip(problems, scoring, strict=True)
-    ]
+    scores = (score for call in scoring for score in call.result())
+    return [[_as_group(row, next(scores)) for row in rows] for rows in problems]
+
+
+def _may_share_a_call(earlier: list[SavedResponse], rows: list[SavedResponse], grader: Grader) -> bool:
+    """Built-in rewards grade each response by itself, in less time than a call to a worker takes."""
+    scorer = grader.scorers[task := rows[0].response.problem.task]
+    only_built_ins = len(scorer.built_ins) == len(scorer.pool.rewards)
+    return only_built_ins and earlier[0].response.problem.task == task and len(earlier) < _ROWS_IN_A_CALL
 
 
 def _as_group(row: SavedResponse, score: Score) -> Group:
