@@ -121,6 +121,7 @@ class Episode:
     trained_turns: int = 0  # the turns that an earlier step has trained on, which are now only context
     score: Score = field(default_factory=Score)
     penalty: float = 0.0  # for its length
+    looped: bool = False  # whether it was cut off before the limit, since it repeated itself
 
     @property
     def finished(self) -> bool:
@@ -205,6 +206,8 @@ class Batch:
     rounds: int = 1
     token_budget: int | None = None  # for each update, under C3PO
     metrics: Metrics = field(default_factory=dict)  # of how it was made
+    version: int = 0  # of the policy that will train on it; tokens of an earlier one are stale
+    probe: Group | None = None  # a few fresh tokens, never trained on, for a batch that has none
 
 
 @dataclass(frozen=True, slots=True)

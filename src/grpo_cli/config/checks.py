@@ -98,5 +98,6 @@ def _refusals(config: Config) -> Iterator[str]:
         yield "algo.nll trains on correct responses, but reward.correct is null. Name a reward, or set algo.nll=0."
     if config.train.fsdp and config.sampler.engine != "vllm_server":
         yield "train.fsdp leaves no rank with a whole model to sample from. Add sampler=vllm_server."
-    if config.sampler.overlaps and not (algo.mismatch.cap or algo.mismatch.reuse_logprobs):
-        yield "sampler.server.overlap gives stale samples, which need a correction. Set algo.mismatch.cap=2."
+    if config.staleness and not (algo.mismatch.cap or algo.mismatch.reuse_logprobs):
+        cause = "rollout.staleness" if rollout.staleness else "sampler.server.overlap"
+        yield f"{cause} gives stale samples, which need a correction. Set algo.mismatch.cap=2."

@@ -14,6 +14,7 @@ DEFAULT_PRESETS = {
     "reward": "math",
     "sampler": "auto",
     "logger": "local",
+    "pace": "exact",
 }
 GROUPS = (*DEFAULT_PRESETS, "recipe")
 

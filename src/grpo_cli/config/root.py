@@ -41,6 +41,11 @@ class Config(Section):
         return self.train.updates or min(self.algo.default_updates, self.rollout.prompts)
 
     @property
+    def staleness(self) -> int:
+        """How many steps old a trained token's policy may be."""
+        return self.rollout.staleness or int(self.sampler.overlaps)
+
+    @property
     def has_reference_adapter(self) -> bool:
         """Whether the KL's reference needs an adapter of its own. Otherwise it is the base with the adapter off."""
         return bool(self.algo.kl.beta and (self.model.adapter or self.algo.kl.refresh_every))

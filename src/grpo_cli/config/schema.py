@@ -176,6 +176,8 @@ class Model(Section):
     """The base's type; `auto` is bfloat16 on CUDA. Adapters and log-probs are always float32."""
     fast_path: Annotated[bool, HOUSEKEEPING] = True
     """Use the packed pass where the start-up check allows it."""
+    compile: Annotated[bool, HOUSEKEEPING] = False
+    """Compile the elementwise work of the packed pass. `grpo doctor --full` times what that gains on your GPU."""
     lora: Lora
 
 
@@ -272,9 +274,9 @@ class Server(Section):
     retries: NonNegativeInt = 10
     """Further tries of a failed request, 1, 2, 4 and at most 30 seconds apart."""
     concurrency: PositiveInt = 64
-    """Requests in flight per server and rank."""
+    """Groups in flight per server and rank."""
     overlap: bool = False
-    """Sample the next batch while this one trains, one step stale."""
+    """Means `rollout.staleness=1` where that is 0: servers sample while the trainer updates."""
 
 
 class Sampler(Section):
@@ -302,6 +304,10 @@ class Rollout(Section):
     """For sampling, and for the trainer's log-probs."""
     stop: Annotated[Annotated[list[Annotated[str, MinLen(1)]], _AS_LIST] | None, FREE_TEXT] = None
     """Strings that end a response, in evaluations too. It keeps the token that completes one."""
+    max_repeats: Annotated[int, Ge(2)] | None = None
+    """Cuts a training response off once one run of 8 to 64 tokens stands so many times in a row; null for never."""
+    staleness: NonNegativeInt = 0
+    """How many steps old the policy that sampled a trained token may be. Above 0, batches come from a standing pool."""
 
 
 class Train(Section):

@@ -4,7 +4,7 @@ import asyncio
 import bisect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from grpo_cli.records import TokenIds, Turn
 from grpo_cli.system.concurrency import EventLoop
@@ -42,8 +42,29 @@ class StopStrings:
 
 
 @dataclass(frozen=True)
+class Repetition:
+    """A loop: one run of 8 to 64 tokens, `count` times in a row. A shorter run loops too, as a multiple of itself."""
+
+    count: int
+    run_lengths: ClassVar[range] = range(8, 65)
+
+    def ends(self, ids: Sequence[int]) -> bool:
+        """Whether the latest tokens are a loop."""
+        return any(
+            ids[-1] == ids[-1 - run] and ids[-run * self.count : -run] == ids[-run * (self.count - 1) :]
+            for run in self.run_lengths
+            if run * self.count <= len(ids)
+        )
+
+    def first_end(self, ids: Sequence[int], after: int) -> int | None:
+        """The number of tokens up to the end of the first loop that spans the place `after`, or None if none does."""
+        reach = min(after + self.run_lengths[-1] * self.count, len(ids))
+        return next((end for end in range(after + 1, reach + 1) if self.ends(ids[:end])), None)
+
+
+@dataclass(frozen=True)
 class Request:
-    """Asks for n continuations of one prompt. To continue a paused response, add its tokens to the prompt."""
+    """Asks for n continuations of one prompt, or of a prompt and what an episode has added to it so far."""
 
     prompt_ids: TokenIds
     n: int
@@ -52,6 +73,8 @@ class Request:
     decoding: Decoding
     pausable: bool = False  # vLLM must then report every token as it comes, which costs time
     stop: StopStrings | None = None
+    context: TokenIds = ()  # apart from the prompt, which the other episodes of its group share
+    repetition: Repetition | None = None  # a loop ends a sample, with the finish `length`
 
 
 @dataclass(frozen=True)
@@ -69,12 +92,16 @@ class Usage:
 class Engine(Protocol):
     loop: EventLoop  # on which `generate` runs
     is_repeatable: bool  # whether the same requests at the same passes give the same results, to the last bit
+    has_own_devices: bool  # whether it can sample while the trainer updates
 
     def load(self, version: int) -> None:
         """Samples from now on with the policy's adapter as it is at this call. Nothing may be in flight."""
 
     async def generate(self, request: Request) -> list[Turn]:
         """A turn for each sample, once all have ended. A stop token is included. Requests may come at any time."""
+
+    def room(self) -> int:
+        """How many more rows it could decode at once."""
 
     def pause(self) -> None:
         """Ends every pausable request now. Its unfinished samples return what they have, with the finish `paused`."""

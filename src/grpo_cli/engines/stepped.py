@@ -9,6 +9,9 @@ from grpo_cli.records import Finish, Turn
 from grpo_cli.system import signals
 from grpo_cli.system.concurrency import EventLoop
 
+# A result takes several turns of the event loop to reach the scheduler, whose answer should not miss the next pass.
+_TURNS_TO_REACT = 8
+
 
 @dataclass
 class Sample:
@@ -38,8 +41,10 @@ class Job:
 class SteppedEngine(ABC):
     """Runs passes while any request is in flight. Between two passes the loop runs, so new requests join at once."""
 
-    def __init__(self) -> None:
-        self.loop, self.version = EventLoop(), 0
+    has_own_devices = False
+
+    def __init__(self, max_rows: int) -> None:
+        self.loop, self.version, self.max_rows = EventLoop(), 0, max_rows
         self.jobs: list[Job] = []
         self.usage = Usage()
         self._driver: asyncio.Task[None] | None = None
@@ -64,10 +69,16 @@ class SteppedEngine(ABC):
             self._driver = asyncio.create_task(self._drive())
         return await job.result
 
+    def room(self) -> int:
+        return self.max_rows - sum(not sample.finished for job in self.jobs for sample in job.samples)
+
     def pause(self) -> None:
         paused = [job for job in self.jobs if job.request.pausable]
         self._drop(paused)
         self._hand_over(paused)
+        if self._driver and not self.jobs:  # so that the next passes fall as they would after a resume
+            self._driver.cancel()
+            self._driver = None
 
     def take_usage(self) -> Usage | None:
         usage, self.usage = self.usage, Usage()
@@ -78,8 +89,10 @@ class SteppedEngine(ABC):
             while self.jobs:
                 signals.raise_if_signalled()
                 self._step()
-                self._hand_over([job for job in self.jobs if all(sample.finished for sample in job.samples)])
-                await asyncio.sleep(0)
+                ended = [job for job in self.jobs if all(sample.finished for sample in job.samples)]
+                self._hand_over(ended)
+                for _ in range(_TURNS_TO_REACT if ended and self.jobs else 1):
+                    await asyncio.sleep(0)
         except Exception as error:
             for job in self.jobs:
                 if not job.result.cancelled():

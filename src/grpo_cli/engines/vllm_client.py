@@ -1,6 +1,5 @@
 """Speaks HTTP to one `vllm serve`."""
 
-import asyncio
 import contextlib
 import json
 import math
@@ -12,7 +11,7 @@ import httpx
 
 from grpo_cli.config.schema import Server
 from grpo_cli.engines.stepped import Sample
-from grpo_cli.engines.vllm_terms import server_address
+from grpo_cli.engines.vllm_terms import FINISHES, server_address
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import shorten
 
@@ -41,7 +40,6 @@ class ServerClient:
             **options, timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, 10))
         )
         self._blocking_http = httpx.Client(**options, timeout=2)
-        self.in_flight = asyncio.Semaphore(settings.concurrency)
 
     async def complete(self, body: dict[str, Any], adapter: Path, samples: list[Sample]) -> None:
         """Fills the samples with their tokens as they arrive. A server that lacks the adapter is told to load it."""
@@ -102,8 +100,8 @@ class ServerClient:
                     raise TransientError("its reply has more tokens than were asked for")
                 sample.ids += ids
                 sample.logprobs += logprobs
-                if choice["finish_reason"] in ("stop", "length"):
-                    sample.finish = choice["finish_reason"]
+                if choice["finish_reason"] in FINISHES:
+                    sample.finish = FINISHES[choice["finish_reason"]]
         except (ValueError, KeyError, TypeError, AttributeError):
             raise TransientError(
                 f"its reply is no completion with token ids and log-probs: {shorten(reply, 200)}"

@@ -15,7 +15,7 @@ import torch
 from grpo_cli.config.schema import Vllm
 from grpo_cli.engines.memory_plan import VLLM_PASS_TOKENS, MemoryPlan, engine_dtype
 from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
-from grpo_cli.engines.vllm_terms import sampling_fields, served_rank
+from grpo_cli.engines.vllm_terms import FINISHES, sampling_fields, served_rank
 from grpo_cli.errors import RunError
 from grpo_cli.messages import first_line
 from grpo_cli.model.adapters import write_for_vllm
@@ -60,18 +60,18 @@ def _as_run_error() -> Iterator[None]:
 
 def _extend(sample: Sample, output: Any) -> None:
     """Appends the tokens of one of vLLM's outputs."""
-    if output.finish_reason not in (None, "stop", "length"):
+    if output.finish_reason not in (None, *FINISHES):
         raise RuntimeError(f"a response ended with {output.finish_reason}")
     sample.ids += output.token_ids
     sample.logprobs += [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-    sample.finish = output.finish_reason or "paused"
+    sample.finish = FINISHES.get(output.finish_reason, "paused")
 
 
 class VllmEngine(SteppedEngine):
     is_repeatable = False
 
     def __init__(self, settings: Vllm, facts: ModelFacts, plan: MemoryPlan, policy: Policy, ranks: Ranks) -> None:
-        super().__init__()
+        super().__init__(plan.rows)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
@@ -111,7 +111,7 @@ class VllmEngine(SteppedEngine):
             advice = "`grpo doctor` checks what it needs, and sampler=transformers works without it."
             raise RunError(f"vLLM did not start: {error}\n{advice}") from error
         self.engine, self.policy, self.stop_ids = self.llm.llm_engine, policy, facts.stop_ids
-        self.max_rows, self.sleeps, self.asleep = plan.rows, plan.sleeps, False
+        self.sleeps, self.asleep = plan.sleeps, False
         adapter_bytes = 4 * plan.footprint.adapter_parameters
         self.scratch = _scratch_folder(adapter_bytes)
         self.numbers = itertools.count(_FIRST_ADAPTER_ID)
@@ -133,14 +133,17 @@ class VllmEngine(SteppedEngine):
         self.engine.add_lora(self.adapter)
 
     def _add(self, job: Job) -> None:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
 
         self._wake()
         # An abort returns no tokens, so a request that may be paused must report them as they come.
         kind = RequestOutputKind.DELTA if job.request.pausable else RequestOutputKind.FINAL_ONLY
         fields = sampling_fields(job.request, self.stop_ids)
+        if job.request.repetition:
+            fields["repetition_detection"] = RepetitionDetectionParams(**fields["repetition_detection"])
         params = SamplingParams(**fields, detokenize="stop" in fields, output_kind=kind)
-        prompt, name = {"type": "token", "prompt_token_ids": list(job.request.prompt_ids)}, str(next(self.numbers))
+        prompt = {"type": "token", "prompt_token_ids": [*job.request.prompt_ids, *job.request.context]}
+        name = str(next(self.numbers))
         with _as_run_error():
             self.engine.add_request(name, prompt, params, lora_request=self.adapter)
         self._jobs_by_id[name] = job

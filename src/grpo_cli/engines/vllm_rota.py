@@ -1,9 +1,10 @@
-"""Shares requests among the servers that answer. One that fails is set aside, so that no later step waits for it."""
+"""Gives each request to the server that has least to do. One that fails is set aside, so that no step waits for it."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from grpo_cli.engines.vllm_client import ServerClient
 from grpo_cli.messages import first_line
@@ -12,8 +13,13 @@ log = logging.getLogger(__name__)
 
 
 class Rota:
-    def __init__(self, servers: list[ServerClient], first_turn: int) -> None:
-        self.servers, self._turns = servers, itertools.count(first_turn)
+    def __init__(self, servers: list[ServerClient], capacity: int, first_turn: int) -> None:
+        """`capacity` is the load that one server takes from this rank."""
+        self.servers, self.capacity, self._turns = servers, capacity, itertools.count(first_turn)
+        self._loads = dict.fromkeys(servers, 0)
+        self._queue = asyncio.Lock()  # only the request that has waited longest watches for a place
+        self._changed = asyncio.Event()
+        self._waiting_load = 0
         self.aside: set[ServerClient] = set()
         self._trials: dict[ServerClient, asyncio.Task[None]] = {}
         self._tried: set[ServerClient] = set()  # since the last step began
@@ -22,15 +28,34 @@ class Rota:
     def working(self) -> list[ServerClient]:
         return [server for server in self.servers if server not in self.aside]
 
-    async def take(self) -> ServerClient:
-        """Waits for a place on the next working server, or on any if none works. Release `in_flight` after the use."""
-        while True:
-            choices = self.working or self.servers
-            server = choices[next(self._turns) % len(choices)]
-            await server.in_flight.acquire()
-            if server not in self.aside or not self.working:
-                return server
-            server.in_flight.release()  # it failed while this request was queueing
+    @property
+    def room(self) -> int:
+        """The load that could start at once."""
+        return sum(self.capacity - self._loads[server] for server in self.working or self.servers) - self._waiting_load
+
+    @contextlib.asynccontextmanager
+    async def place(self, load: int) -> AsyncIterator[ServerClient]:
+        """Waits for a place on the working server that has least to do, or on any if none works."""
+        self._waiting_load += load
+        try:
+            async with self._queue:
+                while self._loads[server := self._least_loaded()] >= self.capacity:
+                    self._changed.clear()
+                    await self._changed.wait()
+        finally:
+            self._waiting_load -= load
+        self._loads[server] += load
+        try:
+            yield server
+        finally:
+            self._loads[server] -= load
+            self._changed.set()
+
+    def _least_loaded(self) -> ServerClient:
+        """Servers with equal loads take turns."""
+        choices = self.working or self.servers
+        first = next(self._turns) % len(choices)
+        return min(choices[first:] + choices[:first], key=self._loads.__getitem__)
 
     def note_failure(self, server: ServerClient, error: Exception) -> None:
         if server not in self.aside:
@@ -42,6 +67,7 @@ class Rota:
     def note_success(self, server: ServerClient) -> None:
         if server in self.aside:
             self.aside.remove(server)
+            self._changed.set()
             log.info("The vLLM server %s answers again.", server.url)
 
     def begin_step(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import resource
 import shutil
 import uuid
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ from grpo_cli.system.concurrency import EventLoop
 from grpo_cli.system.ranks import Ranks
 
 _TRANSIENT = (httpx.RequestError, TransientError)
+# Reading an event for every token would keep Python from the trainer. A pause loses the tokens of an unsent event.
+_TOKENS_PER_EVENT = 8
 
 
 @dataclass
@@ -39,16 +42,33 @@ class _Progress:
     version: int
 
 
+def _allow_open_connections(count: int) -> None:
+    """Raises this process's limit on open files, which is often 1,024, as far as it needs and may."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + 1024 if hard == resource.RLIM_INFINITY else min(count + 1024, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 class ServerEngine:
-    is_repeatable = False
+    is_repeatable, has_own_devices = False, True
 
     def __init__(
-        self, settings: Server, facts: ModelFacts, lora_rank: int, policy: Policy, ranks: Ranks, run_dir: Path
+        self,
+        settings: Server,
+        facts: ModelFacts,
+        lora_rank: int,
+        policy: Policy,
+        ranks: Ranks,
+        run_dir: Path,
+        group_size: int = 1,
     ) -> None:
         self.settings, self.policy, self.ranks, self.stop_ids = settings, policy, ranks, facts.stop_ids
         self.loop = EventLoop()
         self.servers = [ServerClient(url, settings, len(policy.head.weight)) for url in settings.urls]
-        self.rota = Rota(self.servers, ranks.rank)
+        # Loads are in rows. A paused group goes on as a request for each row, which together count as one.
+        self.group_size, self.rota = group_size, Rota(self.servers, settings.concurrency * group_size, ranks.rank)
+        _allow_open_connections(settings.concurrency * group_size * len(self.servers))
         # Unique, since runs may share a server, and a reused name would hit a stale prefix cache.
         self.prefix = ranks.on_main(lambda: f"grpo-{uuid.uuid4().hex[:12]}")
         self.folder = Path(settings.adapter_dir or run_dir / "adapters", self.prefix)
@@ -88,6 +108,9 @@ class ServerEngine:
             asking.result()
         return [sample.as_turn(progress.version) for sample in progress.samples]
 
+    def room(self) -> int:
+        return self.rota.room
+
     def pause(self) -> None:
         for asking in self.pausable:
             asking.cancel()  # which closes its connection, and so makes the server abort it
@@ -103,10 +126,9 @@ class ServerEngine:
         )
         try:
             async for attempt in retrying:
-                server = await self.rota.take()
-                with attempt, contextlib.ExitStack() as place:
-                    place.callback(server.in_flight.release)
-                    await self._ask(server, request, progress)
+                async with self.rota.place(request.n if request.pausable else self.group_size) as server:
+                    with attempt:
+                        await self._ask(server, request, progress)
         except _TRANSIENT as error:
             message = f"The vLLM server {server.url} failed {tries} times: {first_line(error)}\n{self.how_to_serve}"
             raise RunError(message) from None
@@ -119,7 +141,10 @@ class ServerEngine:
     async def _ask(self, server: ServerClient, request: Request, progress: _Progress) -> None:
         assert self.adapter
         progress.samples, progress.version = [Sample() for _ in range(request.n)], self.version
-        body = sampling_fields(request, self.stop_ids) | {"prompt": request.prompt_ids, "stream": request.pausable}
+        prompt = request.prompt_ids + request.context
+        body = sampling_fields(request, self.stop_ids) | {"prompt": prompt, "stream": request.pausable}
+        if request.pausable:
+            body["stream_interval"] = _TOKENS_PER_EVENT
         try:
             await server.complete(body, self.adapter, progress.samples)
         except _TRANSIENT as error:

@@ -5,7 +5,9 @@ from typing import Any
 
 from grpo_cli.engines.protocol import Request
 from grpo_cli.errors import UsageError
+from grpo_cli.records import Finish
 
+FINISHES: dict[str, Finish] = {"stop": "stop", "length": "length", "repetition": "length"}  # ours, by vLLM's reasons
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -19,10 +21,13 @@ def sampling_fields(request: Request, stop_ids: list[int]) -> dict[str, Any]:
     decoding = request.decoding
     # Stop strings are sought in the text that our own decoding gives.
     as_we_decode = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-    stop = (
-        {"stop": list(request.stop.strings), "include_stop_str_in_output": True} | as_we_decode if request.stop else {}
-    )
-    return stop | {
+    endings: dict[str, Any] = {}
+    if request.stop:
+        endings |= {"stop": list(request.stop.strings), "include_stop_str_in_output": True} | as_we_decode
+    if loop := request.repetition:
+        sizes = {"min_pattern_size": loop.run_lengths[0], "max_pattern_size": loop.run_lengths[-1]}
+        endings["repetition_detection"] = sizes | {"min_count": loop.count}
+    return endings | {
         "n": request.n,
         "seed": request.seed,
         "max_tokens": request.max_tokens,

@@ -1,5 +1,6 @@
 """Builds the parts of a run from its config: the policy, the engine, the batch rule, the trainer and the evaluator."""
 
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from grpo_cli.config.root import Config
 from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, Algo, Plugin
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.memory_plan import MemoryPlan
-from grpo_cli.engines.protocol import Decoding, Engine
+from grpo_cli.engines.protocol import Decoding, Engine, Repetition
 from grpo_cli.engines.vllm_local import VllmEngine
 from grpo_cli.evaluation.evaluator import Evaluator
 from grpo_cli.jobs.memory import engine_for
@@ -20,19 +21,25 @@ from grpo_cli.jobs.rewards import judged_tasks
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.loading import PolicyOptions, load_policy
 from grpo_cli.model.policy import Policy, Role
-from grpo_cli.rollout.rounds import Dynamic, Plain, Refill, TokenBudget
+from grpo_cli.rollout.feed import BatchFeed, Feed
+from grpo_cli.rollout.pool import Pool
+from grpo_cli.rollout.pool_feed import PoolFeed
+from grpo_cli.rollout.rounds import Dynamic, InRounds, Plain, Refill, TokenBudget
 from grpo_cli.rollout.rules import BatchRule, Prompts
 from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.rollout.turn_loop import Sampling
 from grpo_cli.rollout.windowed import Windowed
 from grpo_cli.settings import build_part
 from grpo_cli.system.ranks import Ranks
-from grpo_cli.tasks.selection import Selector
+from grpo_cli.tasks.selection import Selector, Shuffled
 from grpo_cli.training.actor import Actor
+from grpo_cli.training.checkpoints import Progress
 from grpo_cli.training.critic import Critic, value_head_rate
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.optimiser import Optimiser
 from grpo_cli.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 
 def build_policy(config: Config, facts: ModelFacts, ranks: Ranks, training: bool = True) -> Policy:
@@ -46,7 +53,12 @@ def build_policy(config: Config, facts: ModelFacts, ranks: Ranks, training: bool
         roles.append("critic")
     train = config.train
     options = PolicyOptions(
-        config.seed, config.rollout.temperature, tuple(roles), train.activation_checkpointing, train.fsdp
+        config.seed,
+        config.rollout.temperature,
+        tuple(roles),
+        train.activation_checkpointing,
+        train.fsdp,
+        config.model.compile,
     )
     return load_policy(config.model, facts, options, ranks)
 
@@ -60,7 +72,8 @@ def build_engine(
         case "vllm_server":
             from grpo_cli.engines.vllm_server import ServerEngine  # the only one that needs an HTTP client
 
-            return ServerEngine(config.sampler.server, facts, plan.footprint.lora_rank, policy, ranks, run)
+            rank, group_size = plan.footprint.lora_rank, config.rollout.group_size
+            return ServerEngine(config.sampler.server, facts, rank, policy, ranks, run, group_size)
         case _:
             return EmbeddedEngine(policy, facts.stop_ids, plan.rows)
 
@@ -71,6 +84,7 @@ def training_sampling(config: Config) -> Sampling:
         config.rollout.max_new_tokens,
         config.algo.overlong,
         stop=config.stop_strings,
+        repetition=Repetition(config.rollout.max_repeats) if config.rollout.max_repeats else None,
     )
 
 
@@ -92,6 +106,24 @@ def build_rule(config: Config, selector: Selector, saved: dict[str, Any], saved_
             return TokenBudget(prompts, algo.budget, algo.rounds.max, config.updates, algo.overlong, saved)
         case "windowed":
             return Windowed(prompts, algo.window or math.ceil(config.rollout.max_new_tokens / 3), saved, saved_step)
+
+
+def build_feed(config: Config, scheduler: Scheduler, progress: Progress) -> Feed:
+    """Where the batches come from: a standing pool if tokens may be stale, in the state that a checkpoint has saved."""
+    saved, sampling, last_step = progress.collector, training_sampling(config), config.train.steps
+    selector = Shuffled(scheduler.tasks.values(), config.seed, saved)
+    rule = build_rule(config, selector, saved, progress.step)
+    if config.staleness and isinstance(rule, InRounds):
+        return PoolFeed(scheduler, Pool(rule, config.staleness, progress.step + 1), sampling, last_step, saved)
+    if held := saved.get("pool", {}).get("groups"):
+        log.warning(
+            "Without sampler.server.overlap, the %d groups that were sampled ahead are too stale to train on. "
+            "Their prompts come again in the next epoch.",
+            len(held),
+        )
+    # T-PPO's windows keep an engine full by themselves, and only servers gain by sampling them ahead.
+    ahead = min(config.staleness, 1) if scheduler.engine.has_own_devices else 0
+    return BatchFeed(scheduler, selector, rule, sampling, last_step, ahead)
 
 
 def build_objective(algo: Algo) -> Objective:

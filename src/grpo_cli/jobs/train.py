@@ -18,7 +18,6 @@ from grpo_cli.reporting.health import Circumstances, Health
 from grpo_cli.reporting.wandb_log import WandbLog
 from grpo_cli.rewards.builtin import BUILT_IN
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.rollout.feed import BatchFeed
 from grpo_cli.runs import history
 from grpo_cli.runs.checksums import ADAPTER, check_checkpoint, damage_in
 from grpo_cli.runs.folder import RunFolder
@@ -26,7 +25,6 @@ from grpo_cli.runs.resuming import check_same_run
 from grpo_cli.runs.rolling_back import roll_back
 from grpo_cli.system.files import file_hash
 from grpo_cli.system.plugins import source_file
-from grpo_cli.tasks.selection import Shuffled
 from grpo_cli.training import checkpoints
 from grpo_cli.training.loop import Loop
 from grpo_cli.training.recorder import Recorder
@@ -136,10 +134,7 @@ def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int) -> N
     elif config.algo.has_critic and config.algo.critic.init:
         model.policy.load_weights("critic", checkpoints.read_critic(config.algo.critic.init, prepared.adapter_shapes))
 
-    selector = Shuffled(prepared.tasks.values(), config.seed, progress.collector)
-    rule = assembly.build_rule(config, selector, progress.collector, step)
-    staleness = 1 if config.sampler.overlaps else 0
-    feed = BatchFeed(scheduler, selector, rule, assembly.training_sampling(config), config.train.steps, staleness)
+    feed = assembly.build_feed(config, scheduler, progress)
     already_evaluated = ranks.on_main(
         lambda: bool(history.summary_at(folder, step) and history.verdicts_at(folder, step))
     )
@@ -150,7 +145,7 @@ def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int) -> N
 
 
 def _recorder(config: Config, folder: RunFolder, trainer: Trainer, facts: ModelFacts) -> Recorder:
-    circumstances = Circumstances(config.algo.has_critic, config.sampler.overlaps)
+    circumstances = Circumstances(config.algo.has_critic)
     health = Health(circumstances, history.metrics(folder))
     wandb = WandbLog(config.logger, resolved_settings(config), folder)
     tokenizer = facts.tokenizer if facts.has_adapters_tokenizer else None

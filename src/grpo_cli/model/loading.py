@@ -15,7 +15,7 @@ from grpo_cli.model.adapters import load_adapter, lora_config, read_adapter
 from grpo_cli.model.base_files import load_base
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.forward.families import depends_on_batch_length, why_not_packed
-from grpo_cli.model.forward.self_check import choose_path
+from grpo_cli.model.forward.self_check import choose_path, compile_if_right
 from grpo_cli.model.kernels.linear import FusedLinear
 from grpo_cli.model.policy import ADAPTER_NAMES, Policy, Role
 from grpo_cli.seeds import derive_seed
@@ -31,6 +31,7 @@ class PolicyOptions:
     roles: tuple[Role, ...] = ("policy",)  # the adapters to add
     activation_checkpointing: bool = False
     sharded: bool = False
+    compiles: bool = False
 
 
 def base_dtype(settings: Model, has_bfloat16: bool) -> torch.dtype:
@@ -72,6 +73,8 @@ def load_policy(settings: Model, facts: ModelFacts, options: PolicyOptions, rank
         elif isinstance(module, FusedLinear) and not policy.sharded:
             module.store_transposed()
     choose_path(policy, facts.tokenizer, why_plain(settings, facts), ranks)
+    if options.compiles:
+        compile_if_right(policy, facts.tokenizer, ranks)
     return policy
 
 

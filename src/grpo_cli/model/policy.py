@@ -12,6 +12,7 @@ from grpo_cli.model.forward.packed import PackedForward
 from grpo_cli.model.forward.plain import PlainForward
 from grpo_cli.model.kernels import attention
 from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
+from grpo_cli.model.kernels.elementwise import set_compiled
 from grpo_cli.model.kernels.linear import set_fused
 from grpo_cli.model.memory import to_device
 from grpo_cli.model.network import Network
@@ -31,7 +32,7 @@ class Policy:
         self.decoder, self.head, self.dtype = self.network.decoder, self.network.head, self.network.dtype
         self._plain = PlainForward(self.network, temperature, may_pad)
         self.forward: PlainForward | PackedForward = self._plain
-        self.sharded = False
+        self.sharded = self.compiles = False
         self.value_head: nn.Linear | None = None
         if self.has("critic"):
             self.value_head = nn.Linear(self.head.in_features, 1, device=device)
@@ -65,11 +66,14 @@ class Policy:
         """The packed pass's attention kernel, or None on the plain path."""
         return self.forward.layout if isinstance(self.forward, PackedForward) else None
 
-    def use_layout(self, layout: type[SdpaLayout | VarlenLayout] | None) -> None:
+    def use_layout(self, layout: type[SdpaLayout | VarlenLayout] | None, compiles: bool = False) -> None:
         """Switches to the packed pass with this attention kernel, or with None to the plain one."""
-        self.forward = PackedForward(self.network, self.temperature, layout) if layout else self._plain
+        self.forward = PackedForward(self.network, self.temperature, layout, compiles) if layout else self._plain
         self.base.set_attn_implementation(attention.IMPLEMENTATION if layout else self._plain_attention)
-        set_fused(self.base, layout is not None)
+        set_fused(self.base, layout is not None, compiles)
+        if compiles != self.compiles:
+            set_compiled(self.base, compiles)
+        self.compiles = compiles
 
     @contextmanager
     def acting_as(self, role: Role) -> Iterator[None]:

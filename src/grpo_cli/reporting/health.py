@@ -20,7 +20,6 @@ class Circumstances:
     """What the advice depends on."""
 
     has_critic: bool = False
-    overlaps: bool = False
 
 
 def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, str]]:
@@ -35,8 +34,10 @@ def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, 
 
     gap = history[-1].get(GAP) or 0.0
     if gap > GAP_WARNING or level(GAP) > max(3 * start(GAP), GAP_WARNING / 2):
-        advice = "Turn sampler.server.overlap off" if run.overlaps else "Try sampler=transformers"
-        yield "gap", f"The sampler's log-probs are {gap:.3f} from the trainer's. {advice}, or lower train.lr."
+        yield (
+            "gap",
+            f"The sampler's log-probs are {gap:.3f} from the trainer's. Try sampler=transformers, or lower train.lr.",
+        )
     if len(history) < WINDOW:
         return
     if all(row["reward"] is None and row["grading/unscored"] for row in recent):
@@ -58,7 +59,8 @@ def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, 
     if (tied := level("frac_reward_zero_std")) > 0.8 and not constant and not run.has_critic:
         advice = f"Raise rollout.group_size, or use {'harder' if level('accuracy') > 0.5 else 'easier'} data.train."
         yield "tied", f"{tied:.0%} of groups have equal rewards, and so no gradient. {advice}"
-    if (cut_off := level("completions/clipped_ratio")) > 0.5:
+    # Where the two shares sum to well over 1, responses that are cut off are right too, so the limit suits the task.
+    if (cut_off := level("completions/clipped_ratio")) > 0.5 and cut_off + level("accuracy") < 1.1:
         yield "cut_off", f"{cut_off:.0%} of responses are cut off. Raise rollout.max_new_tokens."
     if 0 < level("entropy") < 0.1 * start("entropy"):
         advice = "Lower train.lr, or raise algo.entropy or algo.clip.high."

@@ -22,7 +22,7 @@ class Stopwatch:
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.phases[phase] = time.perf_counter() - start
+        self.phases[phase] = self.phases.get(phase, 0.0) + time.perf_counter() - start
 
     def split(self, phase: str, part: str, seconds: float) -> None:
         """Books some of a phase's time under another name."""
@@ -35,7 +35,7 @@ class Stopwatch:
 
 
 def sampled_tokens(batch: Batch) -> int:
-    """The tokens that this step sampled, in the groups that it discarded too."""
+    """The tokens that were sampled for this step, in the groups that it discarded too."""
     return sum(len(turn.ids) for group in batch.sampled for episode in group.episodes for turn in episode.fresh_turns)
 
 
@@ -61,6 +61,7 @@ def _group_metrics(sampled: Sequence[Group], kept: Sequence[Group]) -> Metrics:
         "accuracy": _accuracy(sampled),
         "completions/mean_length": mean(episode.length for episode in finished),
         "completions/clipped_ratio": mean(episode.finish == "length" for episode in finished),
+        "completions/looped": sum(episode.looped for episode in finished),
         "completions/carried": len(episodes) - len(finished),
         "frac_reward_zero_std": mean(group.tied for group in sampled if len(group.scored) > 1),
         "groups/sampled": len(sampled),

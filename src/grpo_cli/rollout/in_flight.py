@@ -15,7 +15,7 @@ from grpo_cli.tasks.task import Task
 
 
 class InFlight:
-    """Groups are known by their place in the step's order."""
+    """Groups are known by their place in the step's order, or in a pool by their ids."""
 
     def __init__(
         self,
@@ -31,6 +31,16 @@ class InFlight:
         self.grading_seconds = 0.0  # spent waiting for scores, with nothing being sampled
         self._sampling: set[asyncio.Task[None]] = set()
         self._scoring: dict[int, concurrent.futures.Future[Group]] = {}
+        self._unscored: dict[int, Group] = {}  # those that are being scored, and those that a halt has ended
+        self._is_halted = False
+
+    @property
+    def being_sampled(self) -> int:
+        return sum(not task.done() for task in self._sampling)
+
+    @property
+    def being_scored(self) -> list[int]:
+        return list(self._scoring)
 
     def start(self, place: int, assignment: Assignment) -> None:
         self._started += 1
@@ -45,6 +55,10 @@ class InFlight:
         most = int(share * len(self._sampling))
         while len(self._sampling) > most:
             await self._until_one_is_done(set(self._sampling))
+        return self.wait_for_scores()
+
+    def wait_for_scores(self) -> dict[int, Group]:
+        """The groups that have ended, scored. The loop, and with it the engine, stands still meanwhile."""
         began = time.perf_counter()
         concurrent.futures.wait(self._scoring.values(), return_when=concurrent.futures.FIRST_EXCEPTION)
         self.grading_seconds += time.perf_counter() - began
@@ -60,6 +74,23 @@ class InFlight:
             self.grading_seconds += time.perf_counter() - began
         return self._take_scored()
 
+    async def after_turns(self, count: int) -> None:
+        """Lets the loop turn so often, which for an engine in this process is a number of passes and not a time."""
+        for _ in range(count):
+            await asyncio.sleep(0)
+        if done := {task for task in self._sampling if task.done()}:
+            await self._until_one_is_done({*done})
+
+    async def halt(self) -> dict[int, Group]:
+        """Stops all sampling, and returns the groups without scores as far as they have come. Scoring goes on."""
+        self._is_halted = True
+        self.engine.pause()
+        while self._sampling:
+            await self._until_one_is_done(set(self._sampling))
+        self._is_halted, self._started = False, 0
+        unscored, self._unscored = self._unscored, {place: self._unscored[place] for place in self._scoring}
+        return unscored
+
     async def _until_one_is_done(self, awaited: set[asyncio.Future[Any]], seconds: float | None = None) -> None:
         done, _ = await asyncio.wait(awaited, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         for future in done:
@@ -69,23 +100,28 @@ class InFlight:
 
     def _take_scored(self) -> dict[int, Group]:
         done = [place for place, scoring in self._scoring.items() if scoring.done()]
+        for place in done:
+            del self._unscored[place]
         return {place: self._scoring.pop(place).result() for place in done}
 
     async def _sample(self, place: int, assignment: Assignment) -> None:
         task = self.tasks[assignment.problem.task]
-        group = await TurnLoop(self.engine, task, assignment, self.sampling).run()
-        self._scoring[place] = self.grader.submit(self._scored(task, group))
+        group = await TurnLoop(self.engine, task, assignment, self.sampling, lambda: self._is_halted).run()
+        self._unscored[place] = group
+        if not self._is_halted or all(episode.finished for episode in group.episodes):
+            self._scoring[place] = self.grader.submit(self._scored(task, group, self.step))
 
-    async def _scored(self, task: Task, group: Group) -> Group:
+    async def _scored(self, task: Task, group: Group, step: int) -> Group:
         """The group with a score, and a length penalty, on each episode that has finished."""
         finished = tuple(episode for episode in group.episodes if episode.finished)
-        scores = iter(await task.scorer.score(replace(group, episodes=finished), self.step))
+        scores = iter(await task.scorer.score(replace(group, episodes=finished), step))
         episodes = []
         for episode in group.episodes:
             if episode.finished:
                 episode = replace(episode, score=next(scores))
             if episode.reward is not None:
-                penalty = self.sampling.overlong.penalty(episode.length, self.sampling.max_new_tokens)
+                limit = self.sampling.max_new_tokens
+                penalty = self.sampling.overlong.penalty(limit if episode.looped else episode.length, limit)
                 episode = replace(episode, penalty=penalty)
             episodes.append(episode)
         return replace(group, episodes=tuple(episodes))

@@ -38,6 +38,19 @@ class InRounds(ABC):
     def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
         """Chooses the groups to train on."""
 
+    @abstractmethod
+    def worth(self, groups: Sequence[Group]) -> float:
+        """How far these groups go toward a batch from a standing pool, which is full at `rollout.prompts`."""
+
+    @abstractmethod
+    def pooled_batch(self, step: int, groups: Sequence[Group]) -> Batch:
+        """The batch of groups that a standing pool has chosen. It leaves out none that has something to teach."""
+
+    @property
+    def knows_its_size(self) -> bool:
+        """Whether a pool may sample beyond the first batch yet."""
+        return True
+
     def wanted(self, step: int, started: Started) -> list[Assignment]:
         rounds: list[Started] = []
         needed = 0
@@ -71,6 +84,12 @@ class Plain(InRounds):
     def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
         return Batch(_joined(rounds), _joined(rounds))
 
+    def worth(self, groups: Sequence[Group]) -> float:
+        return len(groups)
+
+    def pooled_batch(self, step: int, groups: Sequence[Group]) -> Batch:
+        return self.batch_of(step, [groups])
+
 
 class Dynamic(InRounds):
     """DAPO's dynamic sampling (Yu et al., 2025): keeps only groups with both right and wrong episodes."""
@@ -101,9 +120,19 @@ class Dynamic(InRounds):
     def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
         self.useful_share, sampled = self._share_after(rounds), _joined(rounds)
         kept = tuple(group for group in sampled if group.outcome == "mixed")[: self.prompts.per_step]
-        batch = Batch(sampled, kept, len(rounds))
-        if len(kept) < self.prompts.per_step:
-            _explain_shortfall(step, f"{len(kept)} of {self.prompts.per_step} groups are mixed", batch)
+        return self._explained(step, Batch(sampled, kept, len(rounds)))
+
+    def worth(self, groups: Sequence[Group]) -> float:
+        """The mixed groups. It is full too with as many groups as the most rounds could have."""
+        largest_round = MAX_ROUND if self.settings.adaptive else 1
+        return max(_count_mixed(groups), len(groups) / (self.settings.max * largest_round))
+
+    def pooled_batch(self, step: int, groups: Sequence[Group]) -> Batch:
+        return self._explained(step, Batch(tuple(groups), tuple(each for each in groups if each.outcome == "mixed")))
+
+    def _explained(self, step: int, batch: Batch) -> Batch:
+        if len(batch.kept) < self.prompts.per_step:
+            _explain_shortfall(step, f"{len(batch.kept)} of {self.prompts.per_step} groups are mixed", batch)
         return batch
 
     def state(self) -> dict[str, Any]:
@@ -128,8 +157,20 @@ class Refill(InRounds):
     def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
         replacements = (group for group in _joined(rounds[1:]) if not group.tied)
         kept = tuple(next(replacements, group) if group.tied else group for group in rounds[0])
-        batch = Batch(_joined(rounds), kept, len(rounds))
-        if not self._has_enough(rounds):
+        return self._explained(step, Batch(_joined(rounds), kept, len(rounds)))
+
+    def worth(self, groups: Sequence[Group]) -> float:
+        """The groups, but no more of them than their useful ones make up for."""
+        useful, least = sum(not group.tied for group in groups), self.settings.min_useful
+        return max(min(len(groups), useful / least if least else math.inf), len(groups) / self.settings.max)
+
+    def pooled_batch(self, step: int, groups: Sequence[Group]) -> Batch:
+        tied = [group.id for group in groups if group.tied]
+        left_out = set(tied[::-1][: max(len(groups) - self.prompts.per_step, 0)])
+        return self._explained(step, Batch(tuple(groups), tuple(each for each in groups if each.id not in left_out)))
+
+    def _explained(self, step: int, batch: Batch) -> Batch:
+        if not self._has_enough([batch.sampled]):
             _explain_shortfall(step, "fewer groups are useful than algo.rounds.min_useful asks", batch)
         return batch
 
@@ -177,6 +218,20 @@ class TokenBudget(InRounds):
             log.warning("Step %d has %d of the %d tokens that its budgets need. %s", step, tokens, needed, advice)
         return Batch(_joined(rounds), _joined(rounds), len(rounds), self.budget)
 
+    @property
+    def knows_its_size(self) -> bool:
+        return self.budget is not None
+
+    def worth(self, groups: Sequence[Group]) -> float:
+        """By their share of the tokens that the updates need."""
+        if self.budget is None:
+            return len(groups)
+        share = self._tokens([groups]) / (self.budget * self.updates)
+        return max(share * self.prompts.per_step, len(groups) / self.max_rounds)
+
+    def pooled_batch(self, step: int, groups: Sequence[Group]) -> Batch:
+        return self.batch_of(step, [groups])
+
     def state(self) -> dict[str, Any]:
         return {"token_budget": self.budget}
 
@@ -192,7 +247,8 @@ def _count_mixed(groups: Started) -> int:
 def _explain_shortfall(step: int, shortfall: str, batch: Batch) -> None:
     shares = outcome_shares(batch.sampled)
     log.warning(
-        f"Step {step}: {shortfall} after {batch.rounds} rounds (algo.rounds.max), so it trains on what there is. "
+        f"Step {step}: {shortfall} among the {len(batch.sampled)} that algo.rounds.max allows, so it trains on what "
+        "there is. "
         f"Groups: {shares['all_wrong']:.0%} all wrong, {shares['all_right']:.0%} all right. "
         f"Responses: {shares['cut_off']:.0%} cut off. {doubt_about_correctness(batch.sampled) or ''}"
     )

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
-from grpo_cli.engines.protocol import Engine, Usage
-from grpo_cli.records import Batch, Group, Metrics, TaskName
+from grpo_cli.engines.protocol import Engine, Request, Usage
+from grpo_cli.records import Batch, Episode, Group, Metrics, TaskName
 from grpo_cli.rewards.failures import FailureWatch
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rollout.in_flight import InFlight
@@ -21,6 +22,8 @@ from grpo_cli.system.concurrency import in_daemon_thread
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.task import Task
 
+T = TypeVar("T")
+_PROBE_TOKENS = 8
 _NEWS_SECONDS = 0.1  # how often a rank with no news of its own asks for the others'
 
 
@@ -74,7 +77,24 @@ class Scheduler:
                 for place, group in share.items():
                     started[place] = group
         self.failures.observe(groups)
-        return groups, _usage_metrics(self.ranks.gather(self.engine.take_usage())) | {"time/grade": own.grading_seconds}
+        return groups, await self.metrics(own)
+
+    async def metrics(self, own: InFlight) -> Metrics:
+        """How the engines and the rewards fared since the sampling of this batch began."""
+        return _usage_metrics(await self.gather(self.engine.take_usage())) | {"time/grade": own.grading_seconds}
+
+    async def gather(self, value: T) -> list[T]:
+        """Every rank's value. The engine goes on meanwhile, unless its passes must not depend on any timing."""
+        if self.ranks.size == 1 or self.engine.is_repeatable:
+            return self.ranks.gather(value)
+        return await asyncio.wrap_future(in_daemon_thread(partial(self.ranks.gather, value)))
+
+    async def with_probe(self, batch: Batch, sampling: Sampling) -> Batch:
+        """Adds a few tokens of the engine's present adapter, so that the sampler's gap can be read on a stale batch."""
+        group, tokens = batch.sampled[0], min(_PROBE_TOKENS, sampling.max_new_tokens)
+        request = Request(group.prompt_ids, 1, group.id, tokens, sampling.decoding)
+        turns = (await self.gather(await self.engine.generate(request) if self.ranks.is_main else []))[0]
+        return replace(batch, probe=replace(group, episodes=(Episode(tuple(turns)),)))
 
     async def _news(self, own: InFlight, asks_once: bool) -> list[dict[int, Group]]:
         """The groups that each rank has scored since the last call. All ranks make the same number of calls."""
@@ -85,10 +105,7 @@ class Scheduler:
             # scores, which is brief unless a reward waits for a server: those are waited for once a round.
             mostly_waits = any(task.scorer.mostly_waits for task in self.tasks.values() if task.weight)
             return self.ranks.gather(await own.when_share_is_left(0 if mostly_waits else 0.5))
-        if self.ranks.size == 1:
-            return [await own.when_any_is_scored(None)]
-        scored = await own.when_any_is_scored(_NEWS_SECONDS)
-        return await asyncio.wrap_future(in_daemon_thread(partial(self.ranks.gather, scored)))
+        return await self.gather(await own.when_any_is_scored(None if self.ranks.size == 1 else _NEWS_SECONDS))
 
 
 def _usage_metrics(by_rank: Sequence[Usage | None]) -> Metrics:

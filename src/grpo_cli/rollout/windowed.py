@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from grpo_cli.records import Batch, Episode, Group, Turn
+from grpo_cli.records import Batch, Episode, Group
 from grpo_cli.rollout.rules import Prompts, Started
+from grpo_cli.rollout.stored import restored_episode, stored_episode
 from grpo_cli.rollout.turn_loop import Assignment
 
 
@@ -17,7 +18,7 @@ class Windowed:
 
     def __init__(self, prompts: Prompts, window: int, saved: dict[str, Any], saved_step: int) -> None:
         self.prompts, self.window = prompts, window
-        self.carried = [(each["group"], _restored(each, saved_step)) for each in saved.get("carried", [])]
+        self.carried = [(each["group"], restored_episode(each, saved_step)) for each in saved.get("carried", [])]
         self.queued: int = saved.get("queued", 0)  # episodes of the latest group that still wait for a slot
         self.latest_group: int = saved.get("position", 0) - 1
 
@@ -52,24 +53,6 @@ class Windowed:
 
     def state(self) -> dict[str, Any]:
         return {
-            "carried": [{"group": group} | _stored(episode) for group, episode in self.carried],
+            "carried": [{"group": group} | stored_episode(episode) for group, episode in self.carried],
             "queued": self.queued,
         }
-
-
-def _stored(episode: Episode) -> dict[str, Any]:
-    return {
-        "ids": episode.ids,
-        "logprobs": [logprob for turn in episode.turns for logprob in turn.logprobs or ()],
-        "turns": [[len(turn.ids), turn.version, turn.finish] for turn in episode.turns],
-        "messages": episode.messages,
-    }
-
-
-def _restored(stored: dict[str, Any], step: int) -> Episode:
-    """A checkpoint without `turns` has only sampled tokens, which become one turn of the step that saved them."""
-    ids, logprobs, turns = iter(stored["ids"]), iter(stored["logprobs"]), []
-    for length, version, finish in stored.get("turns", [[len(stored["ids"]), step - 1, "length"]]):
-        sampled = None if version is None else tuple(itertools.islice(logprobs, length))
-        turns.append(Turn(tuple(itertools.islice(ids, length)), sampled, version, finish))
-    return Episode(tuple(turns), messages=stored.get("messages", []))

@@ -65,6 +65,8 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
     }
     if len({turn.version for turn in sampled}) > 1:
         row["adapter_versions"] = [turn.version for turn in episode.turns for _ in turn.ids]
+    if episode.looped:
+        row["looped"] = True
     if opens_thinking(problem.prompt, group.rendered_prompt):
         row["thinking_opened"] = True
     return row | _exchange(episode) if episode.messages else row

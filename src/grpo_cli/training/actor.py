@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
 from grpo_cli.algorithms.objectives import Tokens
 from grpo_cli.algorithms.policy_loss import LossInputs, PolicyLoss
@@ -30,17 +31,19 @@ class Actor:
         """Takes one optimiser step for each of the updates that has any example."""
         tally, rate, policy = Tally(), self.optimiser.rate_at(step - self.idle_steps), self.model.policy
         taken, norms = [update for update in updates.policy if update], []
+        # With the sampler's log-probs as the old ones, only the first update's pass runs on the policy that sampled.
+        compared = taken[:1] if self.loss.mismatch.reuse_logprobs else taken
+        if (probe := updates.probe) and not any(each.has_fresh_targets for update in compared for each in update):
+            [logprobs] = self.model.logprobs("policy", [probe.sequence])
+            _add_gap(tally, [probe], logprobs - probe.sampler_logprobs)
         for number, update in enumerate(taken):
             for places in self.model.own_batches([each.sequence for each in update]):
                 self._backward([update[place] for place in places], tally, is_first=number == 0)
             norms.append(self.optimiser.apply(rate))
-        if not taken:
-            [logprobs] = self.model.logprobs("policy", [updates.probe.sequence])
-            tally.add(GAP, (logprobs - updates.probe.sampler_logprobs).abs())
         if self.loss.kl.refreshes_after(step):
             policy.load_weights("reference", policy.weights("policy"))
 
-        metrics = {"loss": None, "entropy": None} | tally.means(self.model.ranks)
+        metrics = {"loss": None, "entropy": None, GAP: None} | tally.means(self.model.ranks)
         if metrics["loss"] is not None:
             metrics["loss"] /= len(taken)
         _check_gap(metrics.get(GAP))
@@ -78,15 +81,21 @@ class Actor:
         for name, values in figures.items():
             tally.add(name, values)
         if not self.loss.mismatch.reuse_logprobs:
-            tally.add(GAP, (old - sampled).abs())
-        elif is_first:  # the only pass that the trainer has made with the policy that sampled
-            tally.add(GAP, (logprobs.detach() - sampled).abs())
+            _add_gap(tally, examples, old - sampled)
+        elif is_first:
+            _add_gap(tally, examples, logprobs.detach() - sampled)
+
+
+def _add_gap(tally: Tally, examples: list[Example], differences: Tensor) -> None:
+    """Only fresh tokens count. A stale one's log-prob has moved since the policy has learnt, which is no fault."""
+    is_fresh = torch.cat([torch.arange(len(each.sequence)) >= each.stale_targets for each in examples])
+    if count := sum(max(len(each.sequence) - each.stale_targets, 0) for each in examples):
+        tally.add(GAP, differences.abs() * to_device(is_fresh, differences.device), count)
 
 
 def _check_gap(gap: float | None) -> None:
     if gap is not None and not gap <= GAP_LIMIT:
         raise RunError(
             f"The sampler's log-probs differ from the trainer's by {gap:.2f} a token, so its samples are not the "
-            "policy's. Check that a server runs the same model, turn sampler.server.overlap off, "
-            "or use sampler=transformers."
+            "policy's. Check that a server runs the same model, or use sampler=transformers."
         )

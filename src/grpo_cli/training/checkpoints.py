@@ -32,7 +32,7 @@ class Progress:
 
     step: int = 0
     num_tokens: int = 0  # sampled
-    collector: dict[str, Any] = field(default_factory=dict)  # the state of the selector and of the batch rule
+    collector: dict[str, Any] = field(default_factory=dict)  # the state of the selector, the batch rule and any pool
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ def save(snapshot: Snapshot, target: Path, policy: Policy, tokenizer: Any = None
     partial = target.with_name(f".{target.name}.partial")
     try:
         write_adapter(partial, policy, snapshot.weights["policy"])
-        files.write_json(partial / PROGRESS, {"format_version": FORMAT} | vars(snapshot.progress))
+        # On one line, since it may hold a million tokens of a standing pool.
+        files.write_rows(partial / PROGRESS, [{"format_version": FORMAT} | vars(snapshot.progress)])
         for role, tensors in snapshot.weights.items():
             if role != "policy":
                 save_tensors(tensors, partial / _FILES[role])

@@ -24,13 +24,19 @@ class Example:
     nll_weight: float = 0.0
     old_logprobs: Tensor | None = None  # None where the update's own pass gives them
     reference_logprobs: Tensor | None = None
+    stale_targets: int = 0  # the first so many were sampled by an earlier policy than the one that trains on them
 
     @classmethod
-    def of(cls, group: Group, place: int) -> "Example":
+    def of(cls, group: Group, place: int, version: int) -> "Example":
         episode = group.episodes[place]
         sequence = Sequence.of(group.id, group.prompt_ids, episode.ids, episode.sampled_places(episode.trained_turns))
         logprobs = torch.tensor([logprob for turn in episode.fresh_turns for logprob in turn.logprobs or ()])
-        return cls((group.id, place), episode, sequence, logprobs)
+        stale = sum(len(turn.ids) for turn in episode.fresh_turns if turn.version != version)
+        return cls((group.id, place), episode, sequence, logprobs, stale_targets=stale)
+
+    @property
+    def has_fresh_targets(self) -> bool:
+        return self.stale_targets < len(self.sequence)
 
     def cut_to(self, count: int) -> "Example":
         """The example with only its first targets."""
@@ -58,6 +64,6 @@ class Updates:
 
     policy: list[list[Example]]
     critic: list[list[ValueExample]]
-    probe: Example  # on which to compare the sampler with the trainer if no example is trained
+    probe: Example | None  # on which to compare the sampler with the trainer, if no trained token is fresh
     advantages: dict[EpisodeKey, float]  # each episode's mean, for the saved samples
     metrics: Metrics

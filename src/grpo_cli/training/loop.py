@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from grpo_cli.evaluation.evaluator import Evaluator
 from grpo_cli.reporting.metrics import Stopwatch, batch_metrics, sampled_tokens
-from grpo_cli.rollout.feed import BatchFeed
+from grpo_cli.rollout.feed import Feed
 from grpo_cli.system import signals
 from grpo_cli.training.checkpoints import Progress
 from grpo_cli.training.recorder import Recorder
@@ -13,7 +13,7 @@ from grpo_cli.training.trainer import Trainer
 
 @dataclass
 class Loop:
-    feed: BatchFeed
+    feed: Feed
     trainer: Trainer
     evaluator: Evaluator
     recorder: Recorder | None  # rank 0's alone
@@ -33,7 +33,11 @@ class Loop:
             with timed("update"):
                 metrics = self.trainer.update(updates, step)
 
-            progress = Progress(step, progress.num_tokens + sampled_tokens(batch), self.feed.state)
+            with timed("sample"):
+                position = self.feed.after_update(step, may_sample=step < self.steps and not self._evaluates_at(step))
+            progress = Progress(
+                step, progress.num_tokens + sampled_tokens(batch) + position.tokens_ahead, position.state
+            )
             if self.recorder:
                 timed.split("sample", "grade", batch.metrics["time/grade"] or 0.0)
                 metrics = batch_metrics(batch) | metrics

@@ -21,11 +21,18 @@ AnyExample = TypeVar("AnyExample", Example, ValueExample)
 def trainable_examples(batch: Batch, overlong: Overlong) -> list[Example]:
     """An example for each episode of the kept groups that enters the loss."""
     return [
-        Example.of(group, place)
+        Example.of(group, place, batch.version)
         for group in batch.kept
         for place, episode in enumerate(group.episodes)
         if overlong.is_trainable(episode)
     ]
+
+
+def fresh_example(batch: Batch) -> Example | None:
+    """Any example with tokens that the present policy sampled, whether or not it enters the loss."""
+    groups = [*batch.sampled, *filter(None, [batch.probe])]
+    examples = (Example.of(group, place, batch.version) for group in groups for place in range(len(group.episodes)))
+    return next((each for each in examples if each.has_fresh_targets), None)
 
 
 def group_advantages(groups: Iterable[Group], advantage: GroupAdvantage, rescale: bool) -> dict[EpisodeKey, float]:

@@ -32,7 +32,7 @@ class Trainer:
         algo, loss, budget = self.algo, self.actor.loss, batch.token_budget
         examples, for_critic = self._with_advantages(stages.trainable_examples(batch, algo.overlong), batch, step)
         critic_updates = stages.split_by_group(for_critic, batch, self.updates_per_step)
-        probe = Example.of(batch.sampled[0], 0)
+        probe = stages.fresh_example(batch)
         if step <= algo.pretrain_steps:
             return Updates([], critic_updates, probe, {}, {})
         if algo.whiten:

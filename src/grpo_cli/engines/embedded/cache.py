@@ -45,21 +45,31 @@ class GroupCache:
             )
         self.prompts[layer][:, slot, :, : len(key)] = torch.stack([key, value]).transpose(1, 2)
 
+    def store_context(self, layer: int, rows: slice, key: Tensor, value: Tensor) -> None:
+        """What an episode holds after its prompt goes where the tokens that it samples next will follow."""
+        self.responses[layer][:, rows, :, : len(key)] = torch.stack([key, value]).transpose(1, 2)[:, None]
+
     def move_rows(self, sources: list[int], targets: list[int], length: int) -> None:
         for cache in self.responses.values():
             cache[:, targets, :, :length] = cache[:, sources, :, :length]
 
 
 class Prefill(SdpaLayout):
-    """Prompts end to end, whose keys and values are stored on the way."""
+    """Prompts and contexts end to end, whose keys and values are stored on the way."""
 
-    def __init__(self, cache: GroupCache, slots: list[int], lengths: list[int]) -> None:
-        super().__init__([Block(length, is_prompt=True) for length in lengths], cache.device)
-        self.cache, self.slots = cache, slots
+    def __init__(self, cache: GroupCache, blocks: list[Block], homes: list[int | slice]) -> None:
+        """`homes` has a slot for each prompt's block, and the rows for each context's."""
+        super().__init__(blocks, cache.device)
+        self.cache, self.homes = cache, homes
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        for slot, k, v in zip(self.slots, key.split(self.sizes), value.split(self.sizes), strict=True):
-            self.cache.store_prompt(layer, slot, k, v)
+        parts = list(zip(key.split(self.sizes), value.split(self.sizes), strict=True))
+        prefix_key, prefix_value = parts.pop(0) if self.blocks[0].is_prefix else (key[:0], value[:0])
+        for home, (k, v) in zip(self.homes, parts, strict=True):
+            if isinstance(home, slice):
+                self.cache.store_context(layer, home, k, v)
+            else:
+                self.cache.store_prompt(layer, home, torch.cat([prefix_key, k]), torch.cat([prefix_value, v]))
         return super().attend(layer, query, key, value, scale)
 
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from grpo_cli.engines.embedded.cache import CacheSize, DecodeStep, GroupCache, Prefill
+from grpo_cli.engines.embedded.merged import MergedModel, TrainersModel
 from grpo_cli.engines.embedded.rows import Row
-from grpo_cli.model.forward.packed import hidden_states
-from grpo_cli.model.kernels.linear import product
+from grpo_cli.model.forward.packing import Block, shared_prefix
 from grpo_cli.model.policy import Policy
+from grpo_cli.records import TokenIds
 
 PREFILL_TOKENS = 1024
 Waiting = deque[list[Row]]
@@ -19,23 +20,19 @@ Waiting = deque[list[Row]]
 class PackedDecoder:
     """Continuous batching: finished rows leave the batch, and waiting groups take their places."""
 
-    def __init__(self, policy: Policy, max_rows: int) -> None:
-        self.policy, self.max_rows = policy, max_rows
+    def __init__(self, model: MergedModel | TrainersModel, device: torch.device, max_rows: int) -> None:
+        self.model, self.max_rows = model, max_rows
         self.rows: list[Row] = []
-        self.cache = GroupCache(policy.device)
+        self.cache = GroupCache(device)
 
     def next_logits(self, waiting: Waiting) -> Tensor:
         """Admits the waiting groups that fit, and gives each row's logits for its next token, [rows, vocabulary]."""
         states = [self._advance()] if self.rows else []
         if waiting and len(self.rows) + len(waiting[0]) <= self.max_rows:
             self.cache.grow_to(self._size_for(waiting))
-        size = self.cache.size
-        free_slots = sorted(set(range(size.prompts)) - {row.slot for row in self.rows})
-        while admitted := _admit(waiting, free_slots, size.rows - len(self.rows)):
-            states.append(self._prefill(admitted))
-            self.rows += [row for group in admitted for row in group]
-        head = self.policy.head
-        return product(torch.cat(states).to(self.policy.dtype), head.weight, head.bias)
+            while admitted := self._admit(waiting):
+                states.append(self._prefill(admitted))
+        return self.model.logits(torch.cat(states))
 
     def keep(self, stays: list[bool]) -> None:
         """Removes the other rows, by moving the last that stay into their places."""
@@ -43,48 +40,78 @@ class PackedDecoder:
         gaps = [place for place in range(len(staying)) if not stays[place]]
         movers = staying[len(staying) - len(gaps) :]
         if gaps:
-            self.cache.move_rows(movers, gaps, max(len(self.rows[place].sample.ids) for place in movers))
+            self.cache.move_rows(movers, gaps, max(self.rows[place].length for place in movers))
         source = dict(zip(gaps, movers, strict=True))
         self.rows = [self.rows[source.get(place, place)] for place in range(len(staying))]
 
     def _size_for(self, waiting: Waiting) -> CacheSize:
-        """Room for all that is known, up to the limit on rows. Few prompts outlive half of their rows for long."""
+        """Room for all that is known, up to the limit on rows.
+
+        In one wave of groups, few prompts outlive half of their rows for long. In a standing pool many do.
+        """
+        requests = [group[0].request for group in waiting]
         rows = min(self.max_rows, len(self.rows) + sum(map(len, waiting)))
-        prompts = len({row.slot for row in self.rows}) + len(waiting)
+        prompts = min(len({row.slot for row in self.rows}) + len({each.prompt_ids for each in requests}), rows)
+        if not requests[0].pausable:
+            prompts = min(prompts, 2 * rows // min(map(len, waiting)))
         return CacheSize(
-            prompts=min(prompts, rows, 2 * rows // min(map(len, waiting))),
-            prompt_length=max(len(group[0].request.prompt_ids) for group in waiting),
+            prompts=prompts,
+            prompt_length=max(len(each.prompt_ids) for each in requests),
             rows=rows,
-            response_length=max(group[0].request.max_tokens for group in waiting),
+            response_length=max(len(each.context) + each.max_tokens for each in requests),
         )
 
-    def _prefill(self, groups: list[list[Row]]) -> Tensor:
-        """Runs each group's prompt once, and gives its last state to each of the group's rows."""
-        prompts = [group[0].request.prompt_ids for group in groups]
-        layout = Prefill(self.cache, [group[0].slot for group in groups], [len(prompt) for prompt in prompts])
-        ids, positions = [t for prompt in prompts for t in prompt], [i for p in prompts for i in range(len(p))]
-        states = hidden_states(self.policy.network, ids, positions, layout).split(layout.sizes)
-        return torch.cat([state[-1:].expand(len(group), -1) for state, group in zip(states, groups, strict=True)])
+    def _admit(self, waiting: Waiting) -> dict[int, list[list[Row]]]:
+        """Takes the waiting groups that fit the free rows and one prefill, by slot. Equal prompts share a slot."""
+        slots = {row.request.prompt_ids: row.slot for row in self.rows}
+        free_slots = sorted(set(range(self.cache.size.prompts)) - set(slots.values()))
+        admitted: dict[int, list[list[Row]]] = {}
+        room, tokens = self.cache.size.rows - len(self.rows), 0
+        while waiting and len(waiting[0]) <= room and tokens < PREFILL_TOKENS:
+            request = waiting[0][0].request
+            if request.prompt_ids not in slots:
+                if not free_slots:
+                    break
+                slots[request.prompt_ids] = free_slots.pop(0)
+            group, slot = waiting.popleft(), slots[request.prompt_ids]
+            for row in group:
+                row.slot = slot
+            tokens += len(request.context) if slot in admitted else len(request.prompt_ids) + len(request.context)
+            room -= len(group)
+            admitted.setdefault(slot, []).append(group)
+        return admitted
+
+    def _prefill(self, admitted: dict[int, list[list[Row]]]) -> Tensor:
+        """Adds the rows to the batch. Each prompt and context runs once, and a row gets the last state of its own."""
+        prompts = [groups[0][0].request.prompt_ids for groups in admitted.values()]
+        prefix = shared_prefix(prompts)
+        ids, positions = list(prefix), list(range(len(prefix)))
+        blocks = [Block(len(prefix), is_prefix=True)] if prefix else []
+        homes: list[int | slice] = []
+        last_places: list[int] = []
+
+        def add(tokens: TokenIds, start: int, home: int | slice) -> int:
+            ids.extend(tokens)
+            positions.extend(range(start, start + len(tokens)))
+            blocks.append(Block(len(tokens), is_prompt=isinstance(home, int)))
+            homes.append(home)
+            return len(ids) - 1
+
+        for prompt, (slot, groups) in zip(prompts, admitted.items(), strict=True):
+            prompt_end = add(prompt[len(prefix) :], len(prefix), slot)
+            for group in groups:
+                context, rows = group[0].request.context, slice(len(self.rows), len(self.rows) + len(group))
+                last_places += [add(context, len(prompt), rows) if context else prompt_end] * len(group)
+                self.rows += group
+        return self.model.states(ids, positions, Prefill(self.cache, blocks, homes))[last_places]
 
     def _advance(self) -> Tensor:
         """Runs each row's latest token."""
         rows = self.rows
-        lengths, places = [len(row.request.prompt_ids) for row in rows], [len(row.sample.ids) - 1 for row in rows]
+        lengths, places = [len(row.request.prompt_ids) for row in rows], [row.length - 1 for row in rows]
         positions = [length + place for length, place in zip(lengths, places, strict=True)]
         layout = DecodeStep(self.cache, [row.slot for row in rows], lengths, places)
-        return hidden_states(self.policy.network, [row.sample.ids[-1] for row in rows], positions, layout)
-
-
-def _admit(waiting: Waiting, free_slots: list[int], room: int) -> list[list[Row]]:
-    """Takes the waiting groups that fit the free rows and one pass over their prompts, and gives each a slot."""
-    admitted, tokens = [], 0
-    while waiting and free_slots and len(waiting[0]) <= room and tokens < PREFILL_TOKENS:
-        group, slot = waiting.popleft(), free_slots.pop(0)
-        for row in group:
-            row.slot = slot
-        admitted.append(group)
-        room, tokens = room - len(group), tokens + len(group[0].request.prompt_ids)
-    return admitted
+        return self.model.states([row.sample.ids[-1] for row in rows], positions, layout)
 
 
 class PlainDecoder:
@@ -101,9 +128,9 @@ class PlainDecoder:
         device = self.policy.device
         if not self.rows:  # the prompt runs once, and its cache is then repeated
             self.rows, self._cache = waiting.popleft(), None
-            ids, cache_rows = [list(self.rows[0].request.prompt_ids)], [0] * len(self.rows)
+            ids, cache_rows = [self.rows[0].all_ids], [0] * len(self.rows)
         elif self._cache is None:  # a model that keeps none
-            ids, cache_rows = [[*row.request.prompt_ids, *row.sample.ids] for row in self.rows], self._cache_rows
+            ids, cache_rows = [row.all_ids for row in self.rows], self._cache_rows
         else:
             self._cache.reorder_cache(torch.tensor(self._cache_rows, dtype=torch.long, device=device))
             ids, cache_rows = [row.sample.ids[-1:] for row in self.rows], list(range(len(self.rows)))

@@ -6,25 +6,30 @@ from collections import deque
 import torch
 
 from grpo_cli.engines.embedded.decoders import PackedDecoder, PlainDecoder
+from grpo_cli.engines.embedded.merged import MergedModel, TrainersModel, may_merge
 from grpo_cli.engines.embedded.rows import Row, extend_rows
 from grpo_cli.engines.stepped import Job, SteppedEngine
 from grpo_cli.model.policy import Policy
+
+SHORTEST_MERGED_RESPONSE = 12  # making the copy costs about what it saves in this many passes
 
 
 class EmbeddedEngine(SteppedEngine):
     is_repeatable = True
 
     def __init__(self, policy: Policy, stop_ids: list[int], max_rows: int) -> None:
-        super().__init__()
-        self.policy, self.stop_ids, self.max_rows = policy, set(stop_ids), max_rows
+        super().__init__(max_rows)
+        self.policy, self.stop_ids, self.merges = policy, set(stop_ids), may_merge(policy)
         self._waiting: deque[list[Row]] = deque()  # each entry shares a prompt, and fits the batch
         self._decoder: PackedDecoder | PlainDecoder | None = None
+        self._merged: MergedModel | None = None
 
     def load(self, version: int) -> None:
-        self.version = version
+        self.version, self._merged = version, None
 
     def rest(self) -> None:
-        """The cache is already freed when the last row ends."""
+        """Frees the merged copy. The cache is already freed when the last row ends."""
+        self._merged = None
 
     def close(self, failed: bool = False) -> None:
         self.loop.close()
@@ -37,15 +42,22 @@ class EmbeddedEngine(SteppedEngine):
     @torch.inference_mode()
     def _step(self) -> None:
         if self._decoder is None:
-            self._decoder = (
-                PackedDecoder(self.policy, self.max_rows) if self.policy.layout else PlainDecoder(self.policy)
-            )
+            self._decoder = self._new_decoder()
             self.policy.model.eval()  # while it trains with checkpointing, a model keeps no cache
         logits = self._decoder.next_logits(self._waiting)
         rows = self._decoder.rows
         extend_rows(rows, logits, self.stop_ids)
         self.usage = self.usage.with_pass(len(rows))
         self._keep([not row.sample.finished for row in rows])
+
+    def _new_decoder(self) -> PackedDecoder | PlainDecoder:
+        """Whether it merges follows from the requests and not from a timing, so that a resumed run rounds alike."""
+        if not self.policy.layout:
+            return PlainDecoder(self.policy)
+        model: MergedModel | TrainersModel = TrainersModel(self.policy)
+        if self.merges and max(job.request.max_tokens for job in self.jobs) >= SHORTEST_MERGED_RESPONSE:
+            model = self._merged = self._merged or MergedModel(self.policy)
+        return PackedDecoder(model, self.policy.device, self.max_rows)
 
     @torch.inference_mode()
     def _drop(self, jobs: list[Job]) -> None:

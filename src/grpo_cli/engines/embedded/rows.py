@@ -20,6 +20,15 @@ class Row:
     draws: random.Random  # its own, so that its neighbours in the batch change nothing
     slot: int = 0  # of its prompt in the cache
 
+    @property
+    def length(self) -> int:
+        """The number of its tokens after the prompt."""
+        return len(self.request.context) + len(self.sample.ids)
+
+    @property
+    def all_ids(self) -> list[int]:
+        return [*self.request.prompt_ids, *self.request.context, *self.sample.ids]
+
 
 def extend_rows(rows: list[Row], logits: Tensor, stop_ids: Collection[int]) -> None:
     """Adds a token to each row, from its line of the logits, and marks the rows that this finishes."""
@@ -33,7 +42,7 @@ def extend_rows(rows: list[Row], logits: Tensor, stop_ids: Collection[int]) -> N
             sample.logprobs.append(logprob)
             if token in stop_ids or (request.stop and request.stop.end_with(sample.ids)):
                 sample.finish = "stop"
-            elif len(sample.ids) == request.max_tokens:
+            elif len(sample.ids) == request.max_tokens or (request.repetition and request.repetition.ends(sample.ids)):
                 sample.finish = "length"
 
 

@@ -27,6 +27,7 @@ class PackedForward:
     network: Network
     temperature: float
     layout: type[SdpaLayout | VarlenLayout]
+    compiles: bool = False
 
     def states(self, sequences: list[Sequence]) -> Tensor:
         """The hidden state that predicts each target."""
@@ -35,7 +36,8 @@ class PackedForward:
         return states.index_select(0, to_device(packed.predictors, device))
 
     def logprobs(self, sequences: list[Sequence], tokens: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
-        return chunked_logprobs(self.states(sequences), self.network.head, tokens, self.temperature, entropy_gradient)
+        states, head = self.states(sequences), self.network.head
+        return chunked_logprobs(states, head, tokens, self.temperature, entropy_gradient, self.compiles)
 
     def fixed_logprobs(self, sequences: list[Sequence], tokens: Tensor) -> Tensor:
         return chunked_fixed_logprobs(self.states(sequences), self.network.head, tokens, self.temperature)

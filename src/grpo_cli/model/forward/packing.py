@@ -5,16 +5,19 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from grpo_cli.records import Sequence
+from grpo_cli.records import Sequence, TokenIds
+
+_SHORTEST_PREFIX = 8  # a shorter one saves less than its own call of the attention costs
 
 
 @dataclass(frozen=True)
 class Block:
-    """A prompt, or `count` responses of one length that follow it."""
+    """The prefix that all prompts share, the rest of a prompt, or `count` responses of one length that follow it."""
 
     length: int
     count: int = 1
     is_prompt: bool = False
+    is_prefix: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,20 +37,30 @@ def _by_group(sequences: list[Sequence]) -> list[list[int]]:
     return [sorted(indices, key=lambda index: len(sequences[index].ids)) for indices in members.values()]
 
 
+def shared_prefix(prompts: list[TokenIds]) -> TokenIds:
+    """The tokens that all prompts begin with, such as a system prompt or solved examples. Each keeps its last token."""
+    alike = itertools.takewhile(
+        lambda tokens: len(set(tokens)) == 1, zip(*(each[:-1] for each in prompts), strict=False)
+    )
+    prefix = tuple(tokens[0] for tokens in alike)
+    return prefix if len(prompts) > 1 and len(prefix) >= _SHORTEST_PREFIX else ()
+
+
 def pack(sequences: list[Sequence]) -> Packed:
-    """Lays the sequences end to end, each group's behind one copy of its prompt.
+    """Lays the sequences end to end, each group's behind one copy of its prompt, and all behind their shared prefix.
 
     A response's last token predicts nothing, so it is not run. Its first is predicted by the prompt's last.
     """
-    ids: list[int] = []
-    positions: list[int] = []
-    blocks = []
+    groups = _by_group(sequences)
+    prefix = shared_prefix([sequences[members[0]].prompt_ids for members in groups])
+    ids, positions = list(prefix), list(range(len(prefix)))
+    blocks = [Block(len(prefix), is_prefix=True)] if prefix else []
     predictors: list[list[int]] = [[] for _ in sequences]
-    for members in _by_group(sequences):
+    for members in groups:
         prompt = sequences[members[0]].prompt_ids
-        ids += prompt
-        positions += range(len(prompt))
-        blocks.append(Block(len(prompt), is_prompt=True))
+        ids += prompt[len(prefix) :]
+        positions += range(len(prefix), len(prompt))
+        blocks.append(Block(len(prompt) - len(prefix), is_prompt=True))
         prompt_end = len(ids) - 1
         for index in members:
             inputs = sequences[index].ids[:-1]

@@ -86,10 +86,11 @@ def kernel_error(layout: type[SdpaLayout | VarlenLayout], device: torch.device, 
 
     In bfloat16 a whole model's noise would hide a kernel with a wrong backward pass.
     """
-    blocks = [Block(9, is_prompt=True), Block(3), Block(5, count=2), Block(4, is_prompt=True), Block(7)]
-    segment = torch.tensor([0] * 9 + [1] * 3 + [2] * 5 + [3] * 5 + [4] * 4 + [5] * 7, device=device)
+    blocks = [Block(6, is_prefix=True), Block(9, is_prompt=True), Block(3), Block(5, count=2)]
+    blocks += [Block(4, is_prompt=True), Block(7)]
+    segment = torch.tensor([-1] * 6 + [0] * 9 + [1] * 3 + [2] * 5 + [3] * 5 + [4] * 4 + [5] * 7, device=device)
     prompt = torch.where(segment < 4, 0, 4)
-    visible = ((segment == segment[:, None]) | (segment == prompt[:, None])).tril()
+    visible = ((segment == segment[:, None]) | (segment == prompt[:, None]) | (segment == -1)).tril()
     generator = torch.Generator().manual_seed(0)
     *inputs, weights = (torch.randn(len(segment), n, 64, generator=generator).to(device, dtype) for n in (4, 2, 2, 4))
 
@@ -133,3 +134,24 @@ def choose_path(policy: Policy, tokenizer: Any, why_not_packed: str | None, rank
         log.warning("Using the plain path, which is several times slower. `grpo doctor --full` checks the kernels.")
     if policy.sharded:
         raise UsageError("train.fsdp needs the fast path, which this model does not take. Set train.fsdp=false.")
+
+
+def compile_if_right(policy: Policy, tokenizer: Any, ranks: Ranks) -> None:
+    """Compiles the packed pass's elementwise work, if that changes its results only by rounding, on every rank."""
+    if not (layout := policy.layout):
+        log.warning("model.compile has no effect on the plain path.")
+        return
+    log.info("Compiling the update's elementwise work.")
+    sequences, fault = probe_sequences(tokenizer), None
+    try:
+        eager = measure(policy, sequences)
+        allowed = tolerance(policy, sequences, eager)
+        policy.use_layout(layout, compiles=True)
+        if not (found := difference(measure(policy, sequences), eager)).within(allowed):
+            fault = f"it moves {found}, and rounding at most {allowed}"
+    except Exception as error:
+        fault = first_line(error)
+    policy.model.zero_grad()
+    if faults := [fault for fault in ranks.gather(fault) if fault]:
+        log.warning("model.compile failed its check (%s). Training goes on without it.", faults[0])
+        policy.use_layout(layout)

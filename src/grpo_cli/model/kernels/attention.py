@@ -46,15 +46,20 @@ class SdpaLayout:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         outputs = []
+        prefix: tuple[Tensor, Tensor] | None = None
+        prompt: tuple[Tensor, Tensor] | None = None
         # split, not slices: the backward pass of each slice would fill a tensor of the whole packed length.
         for block, *parts in zip(self.blocks, *(t.split(self.sizes) for t in (query, key, value)), strict=True):
             q, k, v = (part.unflatten(0, (block.count, block.length)).transpose(1, 2) for part in parts)
-            if block.is_prompt:
-                prompt_k, prompt_v, mask = k, v, None
-            else:
-                k = torch.cat([prompt_k.expand(block.count, -1, -1, -1), k], dim=2)
-                v = torch.cat([prompt_v.expand(block.count, -1, -1, -1), v], dim=2)
+            mask = None
+            if earlier := prefix if block.is_prompt else prompt:
+                k = torch.cat([earlier[0].expand(block.count, -1, -1, -1), k], dim=2)
+                v = torch.cat([earlier[1].expand(block.count, -1, -1, -1), v], dim=2)
                 mask = causal_lower_right(block.length, k.shape[2])  # is_causal would align with the first key
+            if block.is_prefix:
+                prefix = k, v
+            elif block.is_prompt:
+                prompt = k, v
             output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs)
@@ -65,12 +70,16 @@ class VarlenLayout:
 
     def __init__(self, blocks: list[Block], device: torch.device) -> None:
         query_lengths, key_lengths, keys, place = [], [], [], 0
+        prefix: list[int] = []
+        prompt: list[int] = []
         for block in blocks:
             for _ in range(block.count):
                 own = list(range(place, place + block.length))
-                if block.is_prompt:
-                    prompt = own
-                visible = own if block.is_prompt else prompt + own
+                visible = (prefix if block.is_prompt else prompt) + own
+                if block.is_prefix:
+                    prefix = visible
+                elif block.is_prompt:
+                    prompt = visible
                 keys += visible
                 query_lengths.append(len(own))
                 key_lengths.append(len(visible))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_cli.model.kernels.elementwise import compiled, softmax_terms
 from grpo_cli.model.kernels.linear import product
 
 # Logits per chunk. The CPU's fit below the size at which malloc maps fresh pages for every tensor.
@@ -32,7 +33,13 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: torch.nn.Linear, targets: Tensor, temperature: float, entropy_gradient: bool
+        ctx: Any,
+        hidden: Tensor,
+        head: torch.nn.Linear,
+        targets: Tensor,
+        temperature: float,
+        entropy_gradient: bool,
+        compiles: bool,
     ) -> tuple[Tensor, Tensor]:
         weight, differentiate = head.weight, ctx.needs_input_grad[0]
         logprobs, entropy = torch.empty(2, len(hidden), device=hidden.device)
@@ -54,8 +61,16 @@ class _ChunkedHead(torch.autograd.Function):
                 p.scatter_(1, chosen, logprobs[rows, None].expm1())
                 logprob_slope[rows] = -product(p.to(weight.dtype), weight.T)
 
+        def fill_compiled(rows: slice, slope: Tensor) -> None:
+            logits = product(hidden[rows].to(weight.dtype), weight, head.bias)
+            logprobs[rows], entropy[rows], p = compiled(softmax_terms)(logits, targets[rows], temperature)
+            slope[rows] = -product(p, weight.T)
+
         for rows in _chunks(hidden, head):
-            fill(rows)
+            if compiles and logprob_slope is not None and entropy_slope is None:
+                fill_compiled(rows, logprob_slope)
+            else:
+                fill(rows)
         ctx.save_for_backward(logprob_slope, entropy_slope)
         ctx.temperature = temperature
         return logprobs.clone(), entropy.clone()
@@ -66,14 +81,19 @@ class _ChunkedHead(torch.autograd.Function):
         gradient = logprob_slope * logprob_gradient[:, None]
         if entropy_slope is not None:
             gradient += entropy_slope * entropy_gradient[:, None]
-        return gradient / ctx.temperature, None, None, None, None
+        return gradient / ctx.temperature, None, None, None, None, None
 
 
 def chunked_logprobs(
-    hidden: Tensor, head: torch.nn.Linear, targets: Tensor, temperature: float, entropy_gradient: bool
+    hidden: Tensor,
+    head: torch.nn.Linear,
+    targets: Tensor,
+    temperature: float,
+    entropy_gradient: bool,
+    compiles: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """[tokens, hidden] -> float32 log-probs of `targets` and entropies, each [tokens]."""
-    logprobs, entropy = _ChunkedHead.apply(hidden, head, targets, temperature, entropy_gradient)
+    logprobs, entropy = _ChunkedHead.apply(hidden, head, targets, temperature, entropy_gradient, compiles)
     return logprobs, entropy if entropy_gradient else entropy.detach()
 
 

@@ -1,6 +1,7 @@
 """The linear layers of the fast path: a frozen product and a LoRA product as one autograd node."""
 
 import platform
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor
 
+from grpo_cli.model.kernels.elementwise import compiled, gated, gated_gradients
+
+_USUAL_ROWS = 32  # of a decoding pass
 _GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -29,12 +33,33 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return F.linear(inputs, weight, bias)
 
 
+def prepacked(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """`product` with this weight, which is copied into the blocks that oneDNN would otherwise make at every call."""
+    if not uses_onednn(weight):
+        return lambda inputs, bias: F.linear(inputs, weight, bias)
+    blocks = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    return lambda inputs, bias: torch.ops.mkldnn._linear_pointwise.default(inputs, blocks, bias, "none", [], "")
+
+
 def _forward(
-    x: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    scale: float,
+    compiles: bool,
 ) -> tuple[Tensor, Tensor]:
-    inputs = x if gate is None else F.silu(gate).mul_(x)
+    inputs = _input(x, gate, compiles)
     low_rank = F.linear(inputs, a)
     return product(inputs, weight, bias).addmm_(low_rank, b.T, alpha=scale), low_rank
+
+
+def _input(x: Tensor, gate: Tensor | None, compiles: bool) -> Tensor:
+    if gate is None:
+        return x
+    return compiled(gated)(x.detach(), gate.detach()) if compiles else gated(x, gate)
 
 
 class _LoraProduct(torch.autograd.Function):
@@ -45,7 +70,7 @@ class _LoraProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        x, gate, weight, _, a, b, ctx.scale = arguments
+        x, gate, weight, _, a, b, ctx.scale, ctx.compiles = arguments
         output, low_rank = _forward(*arguments)
         ctx.save_for_backward(x, gate, weight, a, b, low_rank)
         return output
@@ -53,23 +78,23 @@ class _LoraProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, weight, a, b, low_rank = ctx.saved_tensors
-        gradient, opening = gradient.contiguous(), None if gate is None else F.silu(gate)
+        gradient = gradient.contiguous()
         through_b = (gradient @ b).mul_(ctx.scale)
-        a_gradient = through_b.T @ (x if opening is None else opening * x)
+        a_gradient = through_b.T @ _input(x, gate, ctx.compiles)
         b_gradient = (low_rank.T @ gradient).mul_(ctx.scale).T
         x_gradient = gate_gradient = None
         if any(ctx.needs_input_grad[:2]):
             x_gradient = product(gradient, weight.T).addmm_(through_b, a)
-            if opening is not None:
-                gate_gradient = torch.ops.aten.silu_backward(x_gradient * x, gate)
-                x_gradient.mul_(opening)
-        return x_gradient, gate_gradient, None, None, a_gradient, b_gradient, None
+            if gate is not None:
+                through_gate = compiled(gated_gradients) if ctx.compiles else gated_gradients
+                x_gradient, gate_gradient = through_gate(x_gradient, x.detach(), gate.detach())
+        return x_gradient, gate_gradient, None, None, a_gradient, b_gradient, None, None
 
 
 class FusedLinear(lora.Linear):
     """PEFT's layer, with its parameters and its state. It is PEFT's own forward pass until `fused` is set."""
 
-    fused = False
+    fused = compiles = False
 
     def forward(self, x: Tensor, *args: Any, gate: Tensor | None = None, **kwargs: Any) -> Tensor:
         if not self.fused:
@@ -79,10 +104,10 @@ class FusedLinear(lora.Linear):
         rows = x.reshape(-1, x.shape[-1]).to(weight.dtype)
         gate = None if gate is None else gate.reshape(rows.shape).to(weight.dtype)
         if self.disable_adapters:  # the reference, which never needs a gradient
-            output = product(rows if gate is None else F.silu(gate) * rows, weight, base.bias)
+            output = product(_input(rows, gate, self.compiles), weight, base.bias)
         else:
             a, b = self.lora_A[name].weight.to(weight.dtype), self.lora_B[name].weight.to(weight.dtype)
-            arguments = (rows, gate, weight, base.bias, a, b, self.scaling[name])
+            arguments = (rows, gate, weight, base.bias, a, b, self.scaling[name], self.compiles)
             output = _LoraProduct.apply(*arguments) if torch.is_grad_enabled() else _forward(*arguments)[0]
         return output.view(*x.shape[:-1], -1)
 
@@ -93,13 +118,13 @@ class FusedLinear(lora.Linear):
             weight.data = weight.data.T.contiguous().T
 
 
-def set_fused(model: Any, fused: bool) -> None:
+def set_fused(model: Any, fused: bool, compiles: bool = False) -> None:
     """Switches between the fused layers and the model's own, which the start-up check compares them with."""
     uses_silu = getattr(model.config, "hidden_act", None) == "silu"
     for module in model.modules():
         children = dict(module.named_children())
         if isinstance(module, FusedLinear):
-            module.fused = fused
+            module.fused, module.compiles = fused, compiles
         elif uses_silu and set(children) == _GATED_MLP and isinstance(children["down_proj"], FusedLinear):
             module.forward = MethodType(_gated_mlp if fused else type(module).forward, module)
 

@@ -1,7 +1,7 @@
 """Numbered rows from one file, saved folder or hub set."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line, nearest
 from grpo_cli.tasks.data.csv_rows import csv_rows
+from grpo_cli.tasks.data.generated import GENERATED
 from grpo_cli.tasks.data.json_rows import check_limits, json_rows
 from grpo_cli.tasks.data.listing import CSV_SUFFIXES, DATA_SUFFIXES, JSON_SUFFIXES, format_suffix
 from grpo_cli.tasks.data.repeats import Repeat, RepeatFinder
@@ -16,7 +17,6 @@ from grpo_cli.tasks.data.rows import Rows, TableRow
 from grpo_cli.tasks.data.sheet_rows import sheet_rows
 from grpo_cli.tasks.data.text import detect_encoding, first_bytes, read_lines
 
-ARITHMETIC = "generated:arithmetic"
 _BATCH_ROWS = 1024
 _HUB = re.compile(r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
 
@@ -33,8 +33,8 @@ def read_rows(
     With `repeats`, a table may give a `Repeat` in place of a row.
     """
     repeats = repeats or RepeatFinder()
-    if source == ARITHMETIC:
-        return enumerate(_arithmetic(), 1)
+    if source in GENERATED:
+        return enumerate(GENERATED[source](), 1)
     path, (folder, _, named_split) = Path(source), source.rpartition("@")
     if path.is_file():
         return _file_rows(path, split, encoding, names, repeats)
@@ -52,14 +52,6 @@ def read_rows(
             advice = "Write a list in brackets, as in 'data.train=[a.jsonl,b.jsonl]', or add -m to sweep."
         raise UsageError(f"There is no file {source}. {advice}")
     return _dataset_rows(_hub_dataset(hub["id"], hub["config"], hub["split"] or split), hub["id"], repeats)
-
-
-def _arithmetic() -> Iterator[dict[str, str]]:
-    for a in range(30):
-        for b in range(30):
-            yield {"question": f"What is {a} + {b}?", "answer": str(a + b)}
-            if a >= b:
-                yield {"question": f"What is {a} - {b}?", "answer": str(a - b)}
 
 
 def _file_rows(path: Path, split: str, encoding: str | None, names: Collection[str], repeats: RepeatFinder) -> Rows:
