@@ -155,7 +155,9 @@ def test_the_whole_examination_on_a_cpu(grpo, nvidia_smi, monkeypatch):
     checks = {check["name"]: check for check in ran.json["checks"]}
     assert "no NVIDIA GPU" in checks["driver"]["summary"]
     longer = {part.name: checks[part.name]["status"] for part in (*parts.FULL, *parts.ON_RANKS)}
-    assert longer == dict.fromkeys(longer, "ok") | {"attention_varlen": "skipped", "vllm_memory": "skipped"}
+    assert longer == dict.fromkeys(longer, "ok") | dict.fromkeys(
+        ["attention_varlen", "vllm_memory", "compile"], "skipped"
+    )
     assert [line.split()[1] for line in ran.err.splitlines() if not line.startswith(" ")] == list(checks)
     assert checks["vllm_swaps"]["figures"]["gap"] < 1e-4 < checks["vllm_swaps"]["figures"]["adapter_effect"]
     assert all(0 < checks[name]["figures"]["share_of_limit"] < 1 for name in ("update", "sampling", "vllm_sampling"))

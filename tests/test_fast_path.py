@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from grpo_cli.model.memory import to_host
 from grpo_cli.records import Sequence
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.tally import Tally
+from grpo_cli.training.teacher import Teacher
 from support import plain
 from support.tiny import CPU, VOCABULARY, build_model, load, tokenizer
 
@@ -28,8 +30,8 @@ def sequences_of(rollout):
     return [Sequence.of(g.id, g.prompt_ids, c.ids, c.places[c.start :]) for g in rollout.kept for c in g.completions]
 
 
-def assert_equals_plain(policy, folder, temperature, limit=1000):
-    sequences = sequences_of(plain.random_rollout(3, "t_ppo"))
+def assert_equals_plain(policy, folder, temperature, limit=1000, prefix=()):
+    sequences = [replace(s, prompt_ids=prefix + s.prompt_ids) for s in sequences_of(plain.random_rollout(3, "t_ppo"))]
     stock = plain.PlainModel(folder, policy.weights("policy"), temperature)
     expected = [[part[list(s.targets)] for part in stock.logprobs(s.prompt_ids, s.ids)] for s in sequences]
     for batch in filter(None, micro_batches(sequences, limit)):
@@ -56,6 +58,13 @@ def test_logprobs_and_gradients_equal_the_plain_pass(kind, onednn, tiny, models,
         assert_equals_plain(policy, models[kind], 0.6, limit)
 
 
+def test_what_all_prompts_begin_with_runs_once_and_changes_no_gradient(tiny, models):
+    prefix = tuple(range(30, 42))
+    assert_equals_plain(load(tiny)[1], models["qwen2"], 1.0, prefix=prefix)
+    sequences = [Sequence.of(group, (*prefix, group), (7, 8)) for group in range(3)]
+    assert pack(sequences).ids == [*prefix, 0, 7, 1, 7, 2, 7]
+
+
 def stock_tables(folder, policy, temperature):
     stock = {
         role: plain.PlainModel(folder, policy.weights(role), temperature) for role in ("policy", "reference", "critic")
@@ -64,7 +73,7 @@ def stock_tables(folder, policy, temperature):
     def tables(prompt, ids):
         lp, entropy = stock["policy"].logprobs(prompt, ids)
         row = {"lp": lp, "old": lp.detach(), "entropy": entropy}
-        row["reference"] = stock["reference"].logprobs(prompt, ids)[0].detach()
+        row["reference"] = row["teacher"] = stock["reference"].logprobs(prompt, ids)[0].detach()
         if policy.has("critic"):
             row["values"] = stock["critic"].values(prompt, ids)
             row["old_values"] = row["values"].detach()
@@ -75,7 +84,9 @@ def stock_tables(folder, policy, temperature):
 
 def check_against_separate_models(tiny, folder, algo, *overrides, beta=None, limits=(1, 20, 1000), observations=False):
     updates, step = 1 if algo == "gpg" else 2, 51
-    config, policy = load(tiny, f"algo={algo}", f"train.updates={updates}", "rollout.temperature=0.7", *overrides)
+    overrides += ("rollout.temperature=0.7", *plain.TWO_REWARDS)
+    config, policy = load(tiny, f"algo={algo}", f"train.updates={updates}", *overrides)
+    teacher = Teacher(partial(MicroBatcher(policy, CPU, 20).logprobs, "reference"))
     rollout, (stock, tables) = (
         plain.random_rollout(5, algo, observations=observations),
         stock_tables(folder, policy, 0.7),
@@ -85,7 +96,7 @@ def check_against_separate_models(tiny, folder, algo, *overrides, beta=None, lim
             c.logprobs = (tables(group.prompt_ids, c.ids)["old"] + 0.03).tolist()
     expected = dict(zip(("policy", "critic"), plain.losses(algo, rollout, tables, updates, 6, step, beta), strict=True))
     for limit in limits:
-        trainer = build_trainer(config, MicroBatcher(policy, CPU, limit, plain_tokens=limit))
+        trainer = build_trainer(config, MicroBatcher(policy, CPU, limit, plain_tokens=limit), teacher)
         ours, metrics = plain.capture_gradients(trainer, rollout, step)
         for role, role_losses in expected.items():
             for gradient, loss in zip(ours[role], role_losses, strict=True):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -20,8 +21,10 @@ from grpo_cli.algorithms.objectives import Tokens
 from grpo_cli.algorithms.reductions import fill_budgets, token_weights
 from grpo_cli.config.compose import compose
 from grpo_cli.config.schema import GROUP_ADVANTAGES
-from grpo_cli.jobs.assembly import build_group_advantage, build_objective, build_trainer
+from grpo_cli.errors import RunError
+from grpo_cli.jobs.assembly import build_group_advantage, build_group_baseline, build_objective, build_trainer
 from grpo_cli.training.micro_batches import MicroBatcher
+from grpo_cli.training.teacher import Teacher
 from support import plain
 from support.tiny import CPU
 
@@ -103,6 +106,7 @@ class Tabular:
                     "old_values": old_values,
                     "values": (old_values + column(lambda: draw.uniform(-0.5, 0.5))).requires_grad_(),
                 }
+                table["teacher"] = old - table["entropy"].detach() * 2 + 0.5
                 centre = (table["lp"].detach() + old) / 2
                 c.logprobs = (centre + column(lambda: draw.choice([0.0, 0.1, -0.1, -0.8]))).tolist()
 
@@ -144,10 +148,12 @@ class Tabular:
 def test_value_and_gradient_equal_the_transcription(algo, observations, seed, monkeypatch):
     monkeypatch.setattr("grpo_cli.training.actor.GAP_LIMIT", math.inf)  # these log-probs are far apart on purpose
     updates, step = 1 if algo == "gpg" else 2, 51
-    config = configured(f"algo={algo} train.updates={updates} rollout.max_new_tokens=6")
+    config = configured(f"algo={algo} train.updates={updates} rollout.max_new_tokens=6 {' '.join(plain.TWO_REWARDS)}")
     rollout = plain.random_rollout(seed, algo, observations=observations)
     policy = Tabular(rollout, seed)
-    ours, metrics = plain.capture_gradients(build_trainer(config, MicroBatcher(policy, CPU, 16)), rollout, step)
+    teacher = Teacher(lambda sequences: [policy._read("teacher", [each]) for each in sequences])
+    trainer = build_trainer(config, MicroBatcher(policy, CPU, 16), teacher)
+    ours, metrics = plain.capture_gradients(trainer, rollout, step)
 
     expected = plain.losses(algo, rollout, lambda prompt, ids: policy.tables[prompt[0], tuple(ids)], updates, 6, step)
     assert metrics["loss"] == pytest.approx(sum(loss.item() for loss in expected[0]) / updates, rel=1e-5, abs=1e-6)
@@ -165,6 +171,27 @@ def planned(arguments, rollout, step=1):
 @pytest.mark.parametrize("name", GROUP_ADVANTAGES)
 def test_equal_rewards_give_exactly_zero(name, size):
     assert not GROUP_ADVANTAGES[name]()(torch.full((size,), 0.7)).any()
+
+
+def test_maxrl_by_hand():
+    relative = GROUP_ADVANTAGES["relative"]()
+    assert relative(double([1, 0, 0, 0])).tolist() == [3, -1, -1, -1]
+    assert relative(double([0, 0])).tolist() == [0, 0]
+    with pytest.raises(RunError, match=r"reward -0\.5"):
+        relative(double([1, -0.5]))
+
+
+def test_gdpo_tells_apart_what_a_sum_of_rewards_ties_and_weighs_a_penalty_as_a_reward():
+    rollout = plain.random_rollout(0, "gdpo", sizes=(2,))
+    for response, parts in zip(rollout.kept[0].completions, [(1, 0), (0, 2)], strict=True):
+        response.reward, response.parts = 1.0, dict(zip(("math", "length"), parts, strict=True))
+    [group] = plain.as_batch(rollout).kept
+    options = f"algo=gdpo {' '.join(plain.TWO_REWARDS)}"
+    advantages = build_group_baseline(configured(options)).advantages([group])
+    assert list(advantages.values()) == pytest.approx([0.5, -0.5], 1e-4)
+    group = replace(group, episodes=(replace(group.episodes[0], penalty=-0.01), group.episodes[1]))
+    advantages = build_group_baseline(configured(f"{options} algo.overlong.factor=0.25")).advantages([group])
+    assert list(advantages.values()) == pytest.approx([0.25, -0.25], 1e-3)
 
 
 def test_gae_by_hand():

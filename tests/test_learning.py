@@ -14,6 +14,11 @@ from support.plain import ALGORITHMS, WITH_CRITIC
 from support.tiny import read_jsonl
 
 
+@pytest.fixture
+def train(train, models):
+    return lambda *options: train(*options, *[f"algo.teacher={models.teacher}"] * ("algo=distill" in options))
+
+
 def reward_gain(train, algo, *overrides):
     # The reward is for the first token. T-PPO's first window ends before it is paid, so all rests on its critic.
     pretrain, steps = (8, 20) if algo == "t_ppo" else (2, 12)

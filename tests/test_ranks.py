@@ -17,16 +17,17 @@ from grpo_cli.system.ranks import torchrun_options
 from support import processes
 from support.plain import ALGORITHMS, WITH_CRITIC
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
-from support.runs import assert_same_step, copies
+from support.runs import POOL, assert_identical, assert_pool_was_sound, assert_same_step, copies
 from support.tiny import read_jsonl, two_tasks
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
-def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, tiny, wandb_home):
+def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, tiny, models, wandb_home):
     """Three prompts, so the ranks' work is unequal; and one prompt, so that a rank has none."""
     cases = {algo: [f"algo={algo}", "rollout.prompts=3"] for algo in ALGORITHMS}
+    cases["distill"].append(f"algo.teacher={models.teacher}")
     cases["idle"] = ["algo=ppo", "rollout.prompts=1", "algo.kl.beta=0.1"]
     cases["mix"] = ["algo=dapo", "rollout.prompts=3", "rollout.group_size=3", *two_tasks(tiny)]
     # T-PPO has no gradient until a rewarded sequence has finished, which takes three windows.
@@ -44,11 +45,17 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, t
     grpo("eval", "mix-one", *evaluation[2:], "run.dir=eval-mix-one").ok()
     on_two.append(["eval", "mix-one", *evaluation[2:], "run.dir=eval-mix-two"])
     on_two += [[*evaluation, "run.dir=eval-two"], ["train", "--config", str(tiny), "logger=wandb", "run.dir=logged"]]
+    pooled = ["train", "--config", str(tiny), *POOL, "algo=dapo", "rollout.prompts=3"]
+    for folder, last in ("pool-whole", 5), ("pool-resumed", 2), ("pool-resumed", 5):
+        on_two.append([*pooled, f"train.steps={last}", f"run.dir={folder}"])
     processes.run([*TORCHRUN, TESTS / "support/many_on_ranks.py", json.dumps(on_two)])
 
     for name in cases:
         roles = ["policy"] + ["critic"] * (name in (*WITH_CRITIC, "idle"))
         assert_same_step(f"{name}-one", f"{name}-two", steps[name], roles)
+    assert_identical("pool-whole", "pool-resumed", 5)
+    grpo(*pooled, "train.steps=7", "run.dir=pool-resumed").ok()  # on one rank
+    assert_pool_was_sound("pool-resumed", 7)
     assert len(list(Path("logged/wandb").glob("offline-run-*/*.wandb"))) == 1
     for name in ("eval", "eval-mix"):
         assert Path(f"{name}-one/summary.json").read_text() == Path(f"{name}-two/summary.json").read_text()

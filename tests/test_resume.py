@@ -38,6 +38,7 @@ def status(run):
         "t_ppo algo.critic.pretrain_steps=1",
         "c3po",
         "dapo TWO_TASKS",
+        "dapo TWO_TASKS pace=fast rollout.max_new_tokens=20 rollout.group_size=4 sampler.max_rows=24",
         "t_ppo algo.critic.pretrain_steps=1 TWO_TASKS",
     ],
 )

@@ -8,6 +8,7 @@ from grpo_cli.config.compose import compose
 from grpo_cli.engines import checks as engines
 from grpo_cli.engines.cards import named_card
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
+from grpo_cli.engines.embedded.merged import TrainersModel
 from grpo_cli.engines.embedded.rows import pick_tokens
 from grpo_cli.engines.protocol import Decoding, Request, generate_all
 from grpo_cli.engines.vllm_terms import served_rank
@@ -126,3 +127,38 @@ def test_auto_on_cuda_says_what_to_install(monkeypatch):
 
 def test_a_rank_is_rounded_up_to_one_that_vllm_serves():
     assert [served_rank(rank) for rank in (1, 4, 32, 300)] == [1, 8, 32, 320]
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "llama"])
+def test_the_merged_copy_samples_as_the_trainers_layers_do_and_follows_each_new_adapter(kind, tiny, models):
+    _, policy = load(tiny, f"model.name={models[kind]}")
+    engine, unmerged = EmbeddedEngine(policy, STOPS, 16), EmbeddedEngine(policy, STOPS, 16)
+    unmerged.merges = False
+    for version in 1, 2:
+        for weight in policy.weights("policy").values():
+            weight.data.mul_(1.5)
+        engine.load(version)
+        merged, own = (sum(generate_all(each, REQUESTS), []) for each in (engine, unmerged))  # noqa: RUF017
+        assert engine._merged and not unmerged._merged
+        assert [turn.ids for turn in merged] == [turn.ids for turn in own]
+        assert all(a.logprobs == pytest.approx(b.logprobs, abs=5e-5) for a, b in zip(merged, own, strict=True))
+    assert not EmbeddedEngine(load(tiny, "model.dtype=bfloat16")[1], STOPS, 16).merges
+
+
+def test_a_merged_copy_that_fails_its_check_is_not_used(tiny, monkeypatch, caplog):
+    monkeypatch.setattr("grpo_cli.engines.embedded.merged._merged_weight", lambda layer: layer.weight)
+    assert not EmbeddedEngine(load(tiny)[1], STOPS, 16).merges and "failed its check" in caplog.text
+
+
+def test_a_shared_prefix_and_equal_rows_run_once_and_change_no_logprob(tiny, monkeypatch):
+    config, policy = load(tiny)
+    requests = [Request((*range(20, 32), *range(n + 1)), 8, 10 * n, 5, Decoding(0.3)) for n in range(3)]
+    run, states = [], TrainersModel.states
+    engine = EmbeddedEngine(policy, [], 64)
+    monkeypatch.setattr(TrainersModel, "states", lambda self, ids, *rest: run.extend(ids) or states(self, ids, *rest))
+    groups, stock = generate_all(engine, requests), PlainModel(config.model.name, policy.weights("policy"), 0.3)
+    distinct = {(n, turn.ids[:count]) for n, group in enumerate(groups) for turn in group for count in range(1, 5)}
+    assert len(run) == 12 + 1 + 2 + 3 + len(distinct) and len(distinct) < 3 * 8 * 4
+    for request, group in zip(requests, groups, strict=True):
+        for c in group:
+            assert list(c.logprobs) == pytest.approx(stock.logprobs(request.prompt_ids, c.ids)[0].tolist(), abs=1e-4)

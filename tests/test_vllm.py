@@ -10,8 +10,8 @@ from statistics import fmean
 from grpo_cli.reporting.metrics import GAP
 from support import processes
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
-from support.runs import assert_ends_at_stop_strings
-from support.tiny import peft_adapter, read_jsonl
+from support.runs import POOL, assert_ends_at_loops, assert_ends_at_stop_strings, assert_pool_was_sound
+from support.tiny import peft_adapter, read_jsonl, variant
 
 ENGINE = "sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.1"
 
@@ -29,6 +29,14 @@ def test_training_learns_through_vllm(tiny):
     assert json.loads(done.stdout)["eval_after"]["accuracy"] == 1
     assert fmean(row["accuracy"] for row in metrics[-2:]) > metrics[0]["accuracy"] + 0.3
     assert all(row[GAP] < 1e-4 for row in metrics)
+
+
+def test_a_standing_pool_on_two_ranks_continues_rows_and_ends_loops(tiny, models):
+    looping = variant(models["qwen2"], "looping", likes=["2"], strength=2.1)
+    options = *POOL, f"model.name={looping}", "rollout.max_repeats=2", "train.steps=5", "train.lr=1e-3", "run.dir=run"
+    processes.run([*GRPO, "train", "--config", tiny, *ENGINE, *options, "--nproc", "2"])
+    assert_pool_was_sound("run", 5)
+    assert_ends_at_loops([row for file in Path("run/samples").iterdir() for row in read_jsonl(file)], limit=20)
 
 
 def test_stop_strings_an_adapter_with_several_ranks_beside_its_base_and_a_killed_runs_leftovers(tiny, models):

@@ -19,8 +19,8 @@ from support import processes
 from support.pausing import assert_pauses_and_continues
 from support.processes import GRPO, started, steps_done, wait_until
 from support.proxy import proxy_to
-from support.runs import assert_ends_at_stop_strings, assert_same_step, copies
-from support.tiny import CPU, build_model, load, peft_adapter, read_jsonl, two_tasks
+from support.runs import POOL, assert_ends_at_stop_strings, assert_pool_was_sound, assert_same_step, copies
+from support.tiny import CPU, build_model, load, peft_adapter, read_jsonl, two_tasks, variant, words
 
 KEY = "a-test-key"
 
@@ -99,9 +99,30 @@ def test_training_learns_and_survives_the_servers_restart(server, tiny):
 
 def test_overlapped_sampling_is_one_step_stale_and_learns(server, train):
     train(*server.options, "sampler.server.overlap=true", "train.steps=12", "eval.every=5", "run.dir=run").ok()
-    assert max(row[GAP] for row in assert_learnt("run")) > 1e-3
-    versions = [{row["adapter_version"] for row in read_jsonl(f"run/samples/step-{n}.jsonl")} for n in range(1, 13)]
-    assert versions == [{max(step - 2, 0)} for step in range(1, 13)]
+    metrics = assert_learnt("run")
+    assert max(row["sampling/staleness/max"] for row in metrics) == 1 and max(row[GAP] for row in metrics) < 1e-4
+
+
+def test_a_server_samples_on_while_two_ranks_update_and_a_killed_run_keeps_its_groups(server, train, tiny, models):
+    options = *server.options, *POOL, "algo=dapo", "rollout.max_new_tokens=40", "train.save_every=1", "run.dir=run"
+    with started([*GRPO, "train", "--config", tiny, *options, "train.steps=999", "--nproc", "2"], "log") as launcher:
+        wait_until(lambda: steps_done("run") >= 5, launcher)
+    last = steps_done("run") + 2
+    assert "Resuming from step" in train(*options, f"train.steps={last}").ok().err
+    assert_pool_was_sound("run", last)
+
+
+def test_a_served_teacher_gives_the_advantages_of_the_same_one_in_the_process(server, train, models, dead_url):
+    options = "algo=distill", f"model.name={models.teacher}", "train.steps=1"
+    train(*options, f"algo.teacher={models['qwen2']}", "run.dir=own").ok()
+    train(*options, f"algo.teacher={server.url}/v1", "run.dir=served").ok()
+    own, served = ([row["advantage"] for row in read_jsonl(f"{run}/samples/step-1.jsonl")] for run in ("own", "served"))
+    assert served == pytest.approx(own, abs=1e-4) and fmean(own) < -0.1
+    train(*options, f"algo.teacher={server.url}", "rollout.max_new_tokens=300").refused("--max-model-len")
+    train(*options, f"algo.teacher={dead_url}").refused("The teacher at", "vllm serve", code=1)
+    train(*options, f"algo.teacher={server.url}", "train.steps=2", "run.dir=own").refused("algo.teacher:")
+    other = variant(models["qwen2"], "other", words(special=["<extra>"]))
+    train("algo=distill", f"model.name={other}", f"algo.teacher={server.url}").refused("another tokenizer")
 
 
 def test_a_response_is_paused_and_continued_under_a_new_adapter(server, tiny, tmp_path):

@@ -45,7 +45,7 @@ def write_questions(source: str, count: int, target: Path) -> Path:
 
 def measure(command: list[str], folder: Path) -> Measurement:
     """Peak memory is the process's own peak resident size, plus the largest total seen for its children."""
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
         children = 0
@@ -60,7 +60,7 @@ def measure(command: list[str], folder: Path) -> Measurement:
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     for step, previous in zip(steps, [{"num_tokens": 0}, *steps], strict=False):
         step["tokens"] = step["num_tokens"] - previous["num_tokens"]
-        step["update"] = step["step_time"] - step["time/sample"] - step.get("time/grade", 0)
+        step["update"] = step["step_time"] - step.get("time/sample", 0) - step.get("time/grade", 0)
     return Measurement(steps, (ended[2].ru_maxrss * 1024 + children) / 2**30)
 
 

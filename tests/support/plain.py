@@ -28,8 +28,14 @@ ALGORITHMS = (
     "sapo",
     "rloo",
     "reinforce_pp",
+    "dppo",
+    "maxrl",
+    "gdpo",
+    "distill",
     *WITH_CRITIC,
 )
+
+TWO_REWARDS = "reward.fn=[math,length]", "reward.weights=[1,0.5]"  # those of a made-up response, for gdpo
 
 
 class PlainModel:
@@ -81,6 +87,7 @@ class Response:
     logprobs: list = field(default_factory=list)  # one for each id
     observed: tuple = ()  # the places of tokens that were not sampled
     start: int = 0  # the sampled tokens of earlier windows
+    parts: dict = field(default_factory=dict)
 
     @property
     def places(self):
@@ -109,6 +116,8 @@ def random_rollout(seed, algo, sizes=(4, 3, 3, 4), observations=False):
             ids = [draw.randrange(256) for _ in range(draw.randint(1, 6))]
             reward = 0.7 if number == 1 else [1.0, 0.0, draw.choice([1.0, 0.0, 0.3]), None][place]
             response = Response(ids, reward, None if reward is None else reward >= 1)
+            if algo == "gdpo":
+                response.parts = {"math": reward, "length": draw.choice([None, -draw.random(), -9.0])}
             if observations:
                 response.observed = tuple(t for t in range(1, len(ids) - 1) if draw.random() < 0.5)
             if algo == "t_ppo":
@@ -131,7 +140,7 @@ def as_batch(rollout):
             logprobs = tuple(c.logprobs[t] if c.logprobs else -1.0 for t in places)
             turns.append(Turn(tuple(c.ids[t] for t in places), *(() if observed else (logprobs, 0))))
             trained += old
-        return Episode(tuple(turns), c.finish, trained_turns=trained, score=Score(c.reward, c.correct))
+        return Episode(tuple(turns), c.finish, trained_turns=trained, score=Score(c.reward, c.correct, parts=c.parts))
 
     groups = tuple(
         Group(g.id, Problem("q", "1", {}, "made up", g.id), tuple(g.prompt_ids), tuple(map(episode, g.completions)))
@@ -156,7 +165,18 @@ def _group_advantages(algo, rewards):
         return [reward - (sum(rewards) - reward) / (len(rewards) - 1) for reward in rewards]
     if algo in ("dr_grpo", "gpg", "reinforce_pp"):
         return [reward - mean for reward in rewards]
+    if algo == "maxrl":
+        return [reward / mean - 1 for reward in rewards]
     return [(reward - mean) / (std + 1e-6) for reward in rewards]
+
+
+def _decoupled_advantages(members, weights):
+    total = [0.0] * len(members)
+    for name, weight in weights.items():
+        given = [c.parts[name] for c in members if c.parts[name] is not None]
+        own = iter(_group_advantages("grpo", given) if given else [])
+        total = [t + (0 if c.parts[name] is None else weight * next(own)) for t, c in zip(total, members, strict=True)]
+    return total
 
 
 def _term(algo, lp, old, sequence_ratio, advantage):
@@ -165,6 +185,10 @@ def _term(algo, lp, old, sequence_ratio, advantage):
         return lp * advantage
     if algo == "cispo":
         return min(ratio.item(), 5.0) * advantage * lp
+    if algo == "dppo":
+        pi, mu = lp.exp(), math.exp(old)
+        is_masked = (advantage > 0 and pi - mu > 0.2) or (advantage < 0 and pi - mu < -0.2)
+        return 0 * lp if is_masked else advantage * pi / mu
     if algo == "sapo":
         tau = 1.0 if advantage > 0 else 1.05
         return 4 / tau / (1 + (-tau * (ratio - 1)).exp()) * advantage
@@ -177,13 +201,14 @@ def _term(algo, lp, old, sequence_ratio, advantage):
 def losses(algo, rollout, tables, updates, limit, step, beta=None):
     """The policy's and the critic's loss for each update.
 
-    `tables(prompt, ids)` gives a response's lp, entropy, old, reference, values and old_values.
+    `tables(prompt, ids)` gives a response's lp, entropy, old, reference, teacher, values and old_values.
     """
     beta = {"r1": 0.001, "c3po": 0.001}.get(algo, 0.0) if beta is None else beta
     rows = []
     for place, group in enumerate(rollout.kept):
-        members = [c for c in group.completions if c.reward is not None or c.finish == "paused"]
-        shared = [] if algo in WITH_CRITIC else _group_advantages(algo, [c.reward for c in members])
+        members = [c for c in group.completions if c.reward is not None or c.finish == "paused" or algo == "distill"]
+        shared = [] if algo in (*WITH_CRITIC, "distill") else _group_advantages(algo, [c.reward for c in members])
+        shared = _decoupled_advantages(members, {"math": 1, "length": 0.5}) if algo == "gdpo" else shared
         for position, c in enumerate(members):
             row, length = {name: v[c.places] for name, v in tables(group.prompt_ids, c.ids).items()}, len(c.places)
             row |= {"c": c, "update": place * updates // len(rollout.kept), "mu": [c.logprobs[t] for t in c.places]}
@@ -197,6 +222,8 @@ def losses(algo, rollout, tables, updates, limit, step, beta=None):
                 row["A"] = [None] * c.start + gae(rewards[c.start :], values[c.start :], lam, finished)
                 returns = [sum(rewards[t:]) for t in range(len(rewards))]
                 row["targets"] = [a + v for a, v in zip(row["A"], values, strict=True)] if algo == "ppo" else returns
+            elif algo == "distill":
+                row["A"] = [float(teacher) - mu for teacher, mu in zip(row["teacher"], row["mu"], strict=True)]
             else:
                 row["A"] = [shared[position]] * length
             rows.append(row)
@@ -206,7 +233,7 @@ def losses(algo, rollout, tables, updates, limit, step, beta=None):
     std = math.sqrt(sum((a - mean) ** 2 for a in everything) / len(everything))
     for row in rows:
         for t in row["tokens"]:
-            if algo in (*WITH_CRITIC, "reinforce_pp"):
+            if algo in (*WITH_CRITIC, "reinforce_pp", "gdpo"):
                 row["A"][t] = (row["A"][t] - mean) / (std + 1e-6)
             if algo == "gpg":
                 row["A"][t] *= len(rows) / (len(rows) - sum(other["tied"] for other in rows))
@@ -229,9 +256,11 @@ def _policy_loss(algo, batch, on_policy, limit, budget, beta):
     for row in batch:
         lp, length = row["lp"], len(row["tokens"])
         old = lp.detach() if on_policy and not (beta and algo in WITH_CRITIC[:3]) else row["old"]
+        old = torch.tensor(row["mu"], dtype=torch.float64) if algo == "dppo" else old
         sequence_ratio = (sum(lp[t] - old[t] for t in row["tokens"]) / length).exp()
         denominator = {"c3po": budget, "dr_grpo": len(batch) * limit, "r1": len(batch), "rloo": len(batch)}.get(algo)
-        denominator = len(batch) * length if algo in ("grpo", "gspo", "sapo") else denominator or all_tokens
+        is_mean_of_means = algo in ("grpo", "gspo", "sapo", "dppo", "maxrl", "gdpo")
+        denominator = len(batch) * length if is_mean_of_means else denominator or all_tokens
         for t in row["tokens"]:
             gain = min(math.exp(old[t] - row["mu"][t]), 2.0) * _term(algo, lp[t], old[t], sequence_ratio, row["A"][t])
             if beta and algo not in WITH_CRITIC[:3]:

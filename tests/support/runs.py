@@ -1,13 +1,17 @@
 """Comparisons between run folders."""
 
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
+from grpo_cli.reporting.metrics import GAP
 from support.plain import assert_equal_gradients
-from support.tiny import NO_TEXT, read_jsonl, tokenizer
+from support.tiny import NO_TEXT, STOPS, read_jsonl, tokenizer
+
+POOL = "rollout.staleness=2", "rollout.max_new_tokens=20", "rollout.group_size=4"
 
 
 def assert_identical(first, second, step):
@@ -31,6 +35,24 @@ def assert_identical(first, second, step):
         for run in (first, second)
     ]
     assert metrics[0] == metrics[1] and [row["step"] for row in metrics[0]] == list(range(1, step + 1))
+
+
+def assert_pool_was_sound(run, last_step, staleness=2, group_size=4):
+    """Each group that was begun is in one step, whole, or in the last checkpoint. No token is too old or uncounted."""
+    steps = [read_jsonl(f"{run}/samples/step-{step}.jsonl") for step in range(1, last_step + 1)]
+    metrics = read_jsonl(f"{run}/metrics.jsonl")
+    [progress] = read_jsonl(f"{run}/checkpoints/step-{last_step}/state/progress.json")
+    held, rows = progress["collector"]["pool"]["groups"], [row for own in steps for row in own]
+    seen = [group for own in steps for group in {row["group"] for row in own}] + [each["group"] for each in held]
+    assert sorted(seen) == list(range(progress["collector"]["position"]))
+    assert set(Counter(row["group"] for row in rows).values()) == {group_size}
+    for step, (own, figures) in enumerate(zip(steps, metrics, strict=True), 1):
+        versions = [version for row in own for version in row.get("adapter_versions", [row["adapter_version"]])]
+        assert step - 1 - min(versions) == figures["sampling/staleness/max"] <= staleness and max(versions) < step
+        assert figures[GAP] < 1e-4
+    assert any("adapter_versions" in row for row in rows)
+    waiting = sum(len(episode["ids"]) for each in held for episode in each["episodes"])
+    assert metrics[-1]["num_tokens"] == waiting + sum(len(row["completion_ids"]) for row in rows)
 
 
 def gradient(run, step, role):
@@ -69,3 +91,17 @@ def assert_ends_at_stop_strings(rows, strings):
             assert row["completion_ids"][-1] != NO_TEXT
             spanning += 1
     assert spanning > 2
+
+
+def assert_ends_at_loops(rows, limit):
+    """Under rollout.max_repeats=2, a response ends exactly where a run of 8 or more tokens first stands twice."""
+
+    def is_loop(ids):
+        return any(ids[-run:] == ids[-2 * run : -run] for run in range(8, len(ids) // 2 + 1))
+
+    for row in rows:
+        ids = row["completion_ids"]
+        assert not any(is_loop(ids[:count]) for count in range(len(ids)))
+        assert row.get("looped", False) == (is_loop(ids) and len(ids) < limit)
+        assert (row["finish"] == "length") == (ids[-1] not in STOPS)
+    assert 0 < sum("looped" in row for row in rows) < len(rows)

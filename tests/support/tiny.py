@@ -88,6 +88,12 @@ class Models:
         folder = self.root / kind
         return folder if folder.exists() else build_model(folder, kind)
 
+    @property
+    def teacher(self):
+        """A model that likes the token 1, and so is better at the tiny task."""
+        folder = self.root / "teacher"
+        return folder if folder.exists() else variant(self["qwen2"], folder, likes=["1"], strength=2)
+
 
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -155,10 +161,10 @@ def words(template=None, special=(), eos=None):
     return made
 
 
-def variant(base, name, own_words=None, likes=(), **config):
+def variant(base, name, own_words=None, likes=(), strength=1.3, **config):
     """A copy of a model with another tokenizer or config, which leans toward some more tokens."""
     folder, model, own_words = Path(name).absolute(), AutoModelForCausalLM.from_pretrained(base), own_words or words()
-    model.lm_head.weight.data[own_words.convert_tokens_to_ids(list(likes)), 0] = 1.3
+    model.lm_head.weight.data[own_words.convert_tokens_to_ids(list(likes)), 0] = strength
     model.save_pretrained(folder)
     own_words.save_pretrained(folder)
     edit_json(folder / "config.json", **config)

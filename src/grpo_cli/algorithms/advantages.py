@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from grpo_cli.errors import RunError
 from grpo_cli.settings import Section
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class GroupAdvantage(Section):
     """Turns one group's rewards, [episodes], into its advantages. A subclass's fields are keys under `algo`."""
 
     name: ClassVar[str]
+    takes_negative_rewards: ClassVar[bool] = True
 
     def __call__(self, rewards: Tensor) -> Tensor:
         raise NotImplementedError
@@ -73,3 +75,21 @@ class LeaveOneOut(GroupAdvantage):
 
     def __call__(self, rewards: Tensor) -> Tensor:
         return centre(rewards) * len(rewards) / max(len(rewards) - 1, 1)
+
+
+class Relative(GroupAdvantage):
+    """MaxRL (Tajwar et al., 2026): the reward's distance from the group's mean, as a share of that mean.
+
+    It follows the gradient of the logarithm of the pass rate, so a prompt that is seldom solved weighs most.
+    """
+
+    name = "relative"
+    takes_negative_rewards = False
+
+    def __call__(self, rewards: Tensor) -> Tensor:
+        if rewards.min() < 0:
+            raise RunError(
+                f"A response has the reward {float(rewards.min()):g}, and algo.advantage={self.name} divides by the "
+                "mean reward, so none may be negative. Shift the reward to start at 0, or use algo=grpo."
+            )
+        return centre(rewards) / rewards.mean() if rewards.any() else rewards

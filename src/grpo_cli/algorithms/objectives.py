@@ -50,6 +50,10 @@ class Objective(Section):
     def __call__(self, tokens: Tokens) -> Tensor:
         raise NotImplementedError
 
+    def is_clipped(self, tokens: Tokens) -> Tensor | None:
+        """The tokens at which a trust region acts, for the log. None for an objective without a hard one."""
+        return None
+
 
 class Clip(Section):
     low: Annotated[float, Interval(ge=0, le=1), KnownAs("epsilon")] = 0.2
@@ -75,7 +79,6 @@ class Clipped(Objective):
         return (ratio * tokens.advantages).minimum(self.clip.bound(ratio) * tokens.advantages)
 
     def is_clipped(self, tokens: Tokens) -> Tensor:
-        """The tokens at which the clip acts, for the log."""
         ratio, advantages = self.ratio(tokens), tokens.advantages
         return (ratio > 1 + self.clip.high) & (advantages > 0) | (ratio < 1 - self.clip.low) & (advantages < 0)
 
@@ -100,6 +103,24 @@ class ClippedWeight(Clipped):
 
     def is_clipped(self, tokens: Tokens) -> Tensor:
         return self.clip.bound(tokens.ratio) != tokens.ratio
+
+
+class ShiftMasked(Objective):
+    """DPPO (Qi et al., 2026): the ratio times the advantage, and nothing for a token that has moved far enough.
+
+    It bounds the probability itself. A bound on the ratio is too tight for rare tokens, and too loose for likely ones.
+    """
+
+    name = "shift_masked"
+    max_shift: Annotated[float, Interval(gt=0, le=1)] = 0.2
+    """A token has no gradient once its probability has moved this far in the direction of its advantage."""
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return (tokens.ratio * tokens.advantages).masked_fill(self.is_clipped(tokens), 0.0)
+
+    def is_clipped(self, tokens: Tokens) -> Tensor:
+        shift = tokens.logprobs.exp() - tokens.old_logprobs.exp()
+        return shift * tokens.advantages.sign() > self.max_shift
 
 
 class Gate(Section):

@@ -28,6 +28,7 @@ class Overlong(Section):
 
         A paused episode does enter it: it has no reward yet, but a critic gives it advantages.
         """
-        if not episode.finished:
-            return True
-        return episode.reward is not None and not (self.mask and episode.finish == "length")
+        return (episode.reward is not None or not episode.finished) and not self.masks(episode)
+
+    def masks(self, episode: Episode) -> bool:
+        return self.mask and episode.finish == "length"

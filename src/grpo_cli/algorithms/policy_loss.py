@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from annotated_types import Ge
 
 from grpo_cli.algorithms.kl import Kl
-from grpo_cli.algorithms.objectives import Clipped, Objective, Tokens
+from grpo_cli.algorithms.objectives import Objective, Tokens
 from grpo_cli.settings import ReplacedBy, Section
 
 if TYPE_CHECKING:
@@ -62,6 +62,6 @@ class PolicyLoss:
                 gain = gain - self.kl.beta * figures["kl"]
         if self.entropy_weight:
             gain = gain + self.entropy_weight * inputs.entropy
-        if isinstance(self.objective, Clipped):
-            figures["clip_ratio/region_mean"] = self.objective.is_clipped(tokens)
+        if (is_clipped := self.objective.is_clipped(tokens)) is not None:
+            figures["clip_ratio/region_mean"] = is_clipped
         return -(inputs.weights * gain + inputs.nll_weights * tokens.logprobs).sum(), figures

@@ -1,5 +1,6 @@
 """Checks settings: each against its declaration, and then for the combinations that make no sense."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from grpo_cli.algorithms.objectives import Clipped, Objective
 from grpo_cli.config.keys import PLUGIN_KEYS, setting_of
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import OBJECTIVES, Algo, Plugin
+from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, Algo, Plugin
 from grpo_cli.config.trees import Settings, nest
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
@@ -49,7 +50,7 @@ def check_evaluation(config: Config) -> None:
 
 def check_training(config: Config) -> None:
     """Refuses a mix of parts that makes no sense, and warns of one that does less than it seems to."""
-    if reason := next(_refusals(config), None):
+    if reason := next(itertools.chain(_refusals(config), _refusals_of_rewards(config)), None):
         raise UsageError(reason)
     algo = config.algo
     off_policy = config.updates > 1 or algo.mismatch.reuse_logprobs
@@ -65,7 +66,7 @@ def _objective(algo: Algo) -> type[Objective]:
 
 def _refusals(config: Config) -> Iterator[str]:
     algo, rollout, objective = config.algo, config.rollout, _objective(config.algo)
-    compares = not algo.has_critic and isinstance(algo.advantage, str)
+    compares = algo.compares_responses and isinstance(algo.advantage, str)
     if rollout.group_size < 2 and (compares or algo.collector in ("dynamic", "refill")):
         yield "This algorithm compares responses to one prompt. Set rollout.group_size to 2 or more, or use algo=ppo."
     if config.updates > rollout.prompts and algo.collector != "budget":
@@ -76,8 +77,8 @@ def _refusals(config: Config) -> Iterator[str]:
         yield "The sequence clip is narrower than the sampler's noise. Set algo.mismatch.reuse_logprobs=false."
     if algo.mismatch.reuse_logprobs and not objective.has_ratio:
         yield f"algo.objective={objective.name} reads no old log-probs. Set algo.mismatch.reuse_logprobs=false."
-    if objective.has_one_ratio_per_response and algo.has_critic:
-        yield f"algo.objective={objective.name} needs one advantage per response, and gae gives one per token."
+    if objective.has_one_ratio_per_response and not algo.compares_responses:
+        yield f"algo.objective={objective.name} needs one advantage per response, not {algo.advantage}'s per token."
     if algo.reduction == "budget" and algo.collector != "budget":
         yield "algo.reduction=budget divides by a token budget, which only algo.collector=budget has."
     if algo.collector == "windowed" and not algo.has_critic:
@@ -94,10 +95,28 @@ def _refusals(config: Config) -> Iterator[str]:
         yield "algo.whiten would undo algo.rescale. Turn one of them off."
     if algo.kl.is_in_reward and (not algo.has_critic or algo.collector == "windowed"):
         yield "A KL term in the reward needs a critic and whole responses. Set algo.kl.placement=loss."
-    if algo.nll and all(task.reward.correct is None for task in config.trained_tasks.values()):
+    if algo.nll and not any(task.reward.judges_correctness for task in config.trained_tasks.values()):
         yield "algo.nll trains on correct responses, but reward.correct is null. Name a reward, or set algo.nll=0."
     if config.train.fsdp and config.sampler.engine != "vllm_server":
         yield "train.fsdp leaves no rank with a whole model to sample from. Add sampler=vllm_server."
     if config.staleness and not (algo.mismatch.cap or algo.mismatch.reuse_logprobs):
         cause = "rollout.staleness" if rollout.staleness else "sampler.server.overlap"
         yield f"{cause} gives stale samples, which need a correction. Set algo.mismatch.cap=2."
+
+
+def _refusals_of_rewards(config: Config) -> Iterator[str]:
+    """Where the way in which advantages are made does not suit the rewards."""
+    algo, rewards = config.algo, [task.reward for task in config.trained_tasks.values()]
+    if algo.has_teacher and not algo.teacher:
+        yield "This algorithm learns from a teacher. Set algo.teacher to a model, an adapter or a vLLM server's URL."
+    if algo.has_teacher and (algo.overlong.factor or algo.rescale):
+        key = "algo.rescale" if algo.rescale else "algo.overlong.factor"
+        yield f"{key} acts through the rewards, which a teacher's advantages do not read. Leave it out."
+    needs_rewards = not algo.has_teacher or algo.collector != "plain"
+    if needs_rewards and not all(reward.fn for reward in rewards):
+        yield "reward.fn is empty, which only algo=distill with its plain collector allows. Name a reward."
+    if algo.per_reward and not algo.compares_responses:
+        yield f"algo.per_reward needs an advantage from a group, not {algo.advantage}. Set algo.per_reward=false."
+    part = GROUP_ADVANTAGES.get(algo.advantage) if isinstance(algo.advantage, str) else None
+    if part and not part.takes_negative_rewards and algo.overlong.factor:
+        yield f"algo.advantage={part.name} takes no negative rewards, and so no penalty. Set algo.overlong.factor=0."

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     ObjectiveName = str
     AdvantageName = str
 else:
-    ObjectiveName, AdvantageName = Literal[*OBJECTIVES], Literal[*GROUP_ADVANTAGES, "gae"]
+    ObjectiveName, AdvantageName = Literal[*OBJECTIVES], Literal[*GROUP_ADVANTAGES, "gae", "teacher"]
 
 Share = Annotated[float, Interval(ge=0, le=1)]
 _AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -130,6 +130,10 @@ class Algo(Section):
     """How tokens are weighted in an update."""
     default_updates: Annotated[PositiveInt, HOUSEKEEPING] = 4
     """The default of `train.updates`, at most one per prompt."""
+    teacher: Annotated[str | None, PATH_OR_HUB_ID, MAY_CHANGE, ReadBy("algo.advantage", ("teacher",))] = None
+    """The model to learn from: a hub id, a folder, a PEFT adapter, or the URL of a `vllm serve`."""
+    per_reward: bool = False
+    """Take the advantage of each reward by itself, and add those by `reward.weights`."""
     whiten: bool = False
     """Standardise the advantages over all tokens of the batch."""
     rescale: bool = False
@@ -151,6 +155,19 @@ class Algo(Section):
     @property
     def has_critic(self) -> bool:
         return self.advantage == "gae"
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.advantage == "teacher"
+
+    @property
+    def teacher_is_served(self) -> bool:
+        return "://" in (self.teacher or "")
+
+    @property
+    def compares_responses(self) -> bool:
+        """Whether advantages come from a group's rewards, and not from a critic or a teacher."""
+        return not (self.has_critic or self.has_teacher)
 
     @property
     def pretrain_steps(self) -> int:
@@ -222,8 +239,8 @@ class Data(Section):
 
 @with_settings_of(BUILT_IN)
 class Reward(Section):
-    fn: Annotated[Names, FUNCTION] = field(default_factory=lambda: ["math"])
-    """One or a list of built-in names, `file.py:name` or `module:name`."""
+    fn: Annotated[list[str], _AS_LIST, FUNCTION] = field(default_factory=lambda: ["math"])
+    """One or a list of built-in names, `file.py:name` or `module:name`. With a teacher it may be `[]`."""
     weights: Annotated[list[float], _AS_LIST] | None = None
     """A weight for each; null for 1."""
     correct: str | None = "first"
@@ -242,6 +259,10 @@ class Reward(Section):
     """Calls in flight for each async reward, per rank and task."""
     max_failure_rate: Annotated[Share, HOUSEKEEPING] = 0.25
     """The run stops when a larger share of recent responses fails or times out."""
+
+    @property
+    def judges_correctness(self) -> bool:
+        return bool(self.fn) and self.correct is not None
 
 
 class TaskSettings(Section):

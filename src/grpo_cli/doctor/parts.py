@@ -50,6 +50,7 @@ FULL = (
     Part("vllm_sampling", "grpo_cli.doctor.samplers:check_vllm_speed", 150, _VLLM, "vllm"),
     Part("vllm_memory", "grpo_cli.doctor.samplers:check_vllm_memory", 150, _VLLM, "vllm"),
     Part("vllm_sleep", "grpo_cli.doctor.samplers:check_vllm_sleep", 150, _VLLM, "vllm"),
+    Part("compile", "grpo_cli.doctor.trainer:check_compile", 240, own_process=True),
 )
 ON_RANKS = (
     Part("nccl", "grpo_cli.doctor.several_ranks:check_all_reduce", 100, own_process=True),

@@ -1,5 +1,7 @@
 """The checks of the trainer: its attention kernels, the update's speed and memory, and a short training."""
 
+import os
+import time
 from statistics import fmean
 from typing import Any
 
@@ -18,6 +20,7 @@ from grpo_cli.records import Sequence
 from grpo_cli.reporting.metrics import GAP
 from grpo_cli.system.files import read_rows
 
+_WORTH_COMPILING = 1.05
 _REWARD = """
 def low_ids(completion_ids, **_):
     return [sum(token < {half} for token in ids) / len(ids) for ids in completion_ids]
@@ -116,6 +119,28 @@ def check_update_memory(bench: Bench) -> Finding:
         f"The plan is too small here. Set train.micro_batch_tokens below {plan.micro_batch_tokens}. {REPORT_IT}",
         {"peak_gib": peak / GIB, "planned_gib": planned / GIB, "micro_batch_tokens": plan.micro_batch_tokens},
     )
+
+
+def check_compile(bench: Bench) -> Finding:
+    """Times an update with `model.compile` and without, after the check that training makes of it."""
+    policy, work, plan = bench.policy, _update_work(bench), bench.plan("sampler=transformers")
+    if not (layout := policy.layout):
+        return Finding("skipped", "model.compile needs the packed path.")
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return Finding("skipped", "TORCHDYNAMO_DISABLE=1 turns torch.compile off.")
+    eager, began = _speed(bench, lambda: bench.update(work, plan), work), time.perf_counter()
+    try:
+        if fault := self_check.try_compiling(policy, bench.ragged_groups(2, bench.response_limit // 8)):
+            return Finding("warning", f"model.compile fails its check: {fault}", "Leave it off. Training needs none.")
+        seconds = time.perf_counter() - began
+        fused = _speed(bench, lambda: bench.update(work, plan), work)
+    finally:
+        policy.use_layout(layout)
+    gain = fused["tokens_per_second"] / eager["tokens_per_second"]
+    advice = "Set model.compile=true for long runs." if gain > _WORTH_COMPILING else "Leave model.compile off."
+    summary = f"A compiled update runs at {gain:.2f} times the speed, after {seconds:.0f} s of compiling. {advice}"
+    figures = {"gain": round(gain, 3), "compiling_seconds": round(seconds, 1), "eager": eager, "compiled": fused}
+    return Finding("ok", summary, figures=figures)
 
 
 def training_arguments(bench: Bench, name: str, steps: int) -> list[str]:

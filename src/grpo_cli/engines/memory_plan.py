@@ -35,6 +35,7 @@ class Workload:
     longest_prompt: int
     response_limit: int
     sequence_limit: int  # what the settings allow a prompt and its response together
+    is_pooled: bool = False  # in a standing pool, each row may be the last one of its prompt
 
     @property
     def longest_sequence(self) -> int:
@@ -129,7 +130,7 @@ def _with_embedded(
 ) -> MemoryPlan:
     """Its cache is float32, has room for every row's longest response, and is freed before the update."""
     shape = footprint.shape
-    prompts_per_row = min(2 / work.group_size, 1)
+    prompts_per_row = 1 if work.is_pooled else min(2 / work.group_size, 1)
     cache_per_row = int(4 * shape.cache_per_token * (work.response_limit + prompts_per_row * work.longest_prompt))
     per_row = cache_per_row + _SAMPLING_BYTES_PER_LOGIT * shape.vocabulary
     if rows is None:

@@ -26,20 +26,32 @@ class AdapterRefused(TransientError):
     """The server answers, but does not load the adapter."""
 
 
+def http_options(url: str, settings: Server) -> dict[str, Any]:
+    """The options of an HTTP client for a server's /v1."""
+    key = os.environ.get(settings.api_key_env)
+    return {
+        "base_url": f"{url}/v1",
+        "headers": {"Authorization": f"Bearer {key}"} if key else {},
+        "follow_redirects": True,
+        "limits": httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS),
+        "timeout": httpx.Timeout(settings.timeout, connect=min(settings.timeout, 10)),
+    }
+
+
+def check_status(reply: httpx.Response, url: str, key_variable: str) -> None:
+    if reply.status_code in (401, 403):
+        raise UsageError(f"The vLLM server {url} refused the API key. Put it in ${key_variable}.")
+    if reply.is_server_error or reply.status_code in (408, 429):
+        raise TransientError(f"{reply.status_code} {shorten(reply.text, 400)}")
+    if not reply.is_success:
+        raise UsageError(f"The vLLM server {url} refused a request: {shorten(reply.text, 400)}")
+
+
 class ServerClient:
     def __init__(self, url: str, settings: Server, vocabulary: int) -> None:
         self.url, self.key_variable, self.vocabulary = server_address(url), settings.api_key_env, vocabulary
-        key = os.environ.get(settings.api_key_env)
-        options: dict[str, Any] = {
-            "base_url": f"{self.url}/v1",
-            "headers": {"Authorization": f"Bearer {key}"} if key else {},
-            "follow_redirects": True,
-            "limits": httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS),
-        }
-        self._http = httpx.AsyncClient(
-            **options, timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, 10))
-        )
-        self._blocking_http = httpx.Client(**options, timeout=2)
+        options = http_options(self.url, settings)
+        self._http, self._blocking_http = httpx.AsyncClient(**options), httpx.Client(**options)
 
     async def complete(self, body: dict[str, Any], adapter: Path, samples: list[Sample]) -> None:
         """Fills the samples with their tokens as they arrive. A server that lacks the adapter is told to load it."""
@@ -56,7 +68,7 @@ class ServerClient:
 
     def unload(self, adapter: Path) -> None:
         with contextlib.suppress(httpx.RequestError):  # a server that is down holds nothing
-            self._blocking_http.post("unload_lora_adapter", json={"lora_name": adapter.name})
+            self._blocking_http.post("unload_lora_adapter", json={"lora_name": adapter.name}, timeout=2)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -72,19 +84,11 @@ class ServerClient:
                 await reply.aread()
                 if reply.status_code == 404:
                     return False
-                self._check_status(reply)
+                check_status(reply, self.url, self.key_variable)
                 self._add_choices(reply.text, samples, body["max_tokens"])
         if lacking := sum(not (sample.finished and sample.ids) for sample in samples):
             raise TransientError(f"its reply lacks {lacking} of {len(samples)} whole responses")
         return True
-
-    def _check_status(self, reply: httpx.Response) -> None:
-        if reply.status_code in (401, 403):
-            raise UsageError(f"The vLLM server {self.url} refused the API key. Put it in ${self.key_variable}.")
-        if reply.is_server_error or reply.status_code in (408, 429):
-            raise TransientError(f"{reply.status_code} {shorten(reply.text, 400)}")
-        if not reply.is_success:
-            raise UsageError(f"The vLLM server {self.url} refused a request: {shorten(reply.text, 400)}")
 
     def _add_choices(self, reply: str, samples: list[Sample], max_tokens: int) -> None:
         """Appends the tokens of a whole reply, or of one event of a stream. Nothing unsound may be trained on."""

@@ -43,8 +43,8 @@ def sampling_fields(request: Request, stop_ids: list[int]) -> dict[str, Any]:
     }
 
 
-def server_address(url: str) -> str:
+def server_address(url: str, key: str = "sampler.server.urls") -> str:
     """A server's address, without the /v1 that OpenAI's clients want."""
     if not re.fullmatch(r"https?://(?:[^\s/@]+@)?(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?(?:/\S*)?", url):
-        raise UsageError(f"sampler.server.urls={url} is no address. Write it as http://HOST:PORT.")
+        raise UsageError(f"{key}={url} is no address. Write it as http://HOST:PORT.")
     return url.rstrip("/").removesuffix("/v1")

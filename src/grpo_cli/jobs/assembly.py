@@ -10,14 +10,14 @@ from grpo_cli.algorithms.objectives import Objective
 from grpo_cli.algorithms.policy_loss import PolicyLoss
 from grpo_cli.algorithms.users_parts import UsersAdvantage, UsersFunction, UsersObjective
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, Algo, Plugin
+from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, Algo, Plugin, Train
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.engines.protocol import Decoding, Engine, Repetition
 from grpo_cli.engines.vllm_local import VllmEngine
 from grpo_cli.evaluation.evaluator import Evaluator
 from grpo_cli.jobs.memory import engine_for
-from grpo_cli.jobs.rewards import judged_tasks
+from grpo_cli.jobs.rewards import judged_tasks, reward_weights
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.loading import PolicyOptions, load_policy
 from grpo_cli.model.policy import Policy, Role
@@ -35,8 +35,10 @@ from grpo_cli.tasks.selection import Selector, Shuffled
 from grpo_cli.training.actor import Actor
 from grpo_cli.training.checkpoints import Progress
 from grpo_cli.training.critic import Critic, value_head_rate
+from grpo_cli.training.group_baseline import GroupBaseline
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.optimiser import Optimiser
+from grpo_cli.training.teacher import Teacher
 from grpo_cli.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -133,30 +135,44 @@ def build_objective(algo: Algo) -> Objective:
 
 
 def build_group_advantage(algo: Algo) -> GroupAdvantage | None:
-    """None where a critic gives the advantages."""
+    """None where a critic or a teacher gives the advantages."""
     if isinstance(algo.advantage, Plugin):
         return UsersAdvantage(function=_users_function(algo.advantage))
-    return None if algo.has_critic else build_part(GROUP_ADVANTAGES[algo.advantage], algo)
+    return build_part(GROUP_ADVANTAGES[algo.advantage], algo) if algo.compares_responses else None
+
+
+def build_group_baseline(config: Config) -> GroupBaseline | None:
+    algo, advantage = config.algo, build_group_advantage(config.algo)
+    weights = reward_weights(config) if algo.per_reward else None
+    return GroupBaseline(advantage, algo.rescale, weights, algo.overlong.factor) if advantage else None
 
 
 def _users_function(plugin: Plugin) -> UsersFunction:
     return UsersFunction(plugin.target, plugin.model_extra or {})
 
 
-def build_trainer(config: Config, model: MicroBatcher) -> Trainer:
+def build_trainer(config: Config, model: MicroBatcher, teacher: Teacher | None = None) -> Trainer:
     algo, train = config.algo, config.train
-
     loss = PolicyLoss(build_objective(algo), algo.kl, algo.mismatch, algo.entropy)
     optimiser = Optimiser(model.policy, "policy", model.ranks, train, train.lr, train.max_grad_norm)
     actor = Actor(model, loss, optimiser, algo.pretrain_steps)
-    baseline: GroupAdvantage | Critic | None = build_group_advantage(algo)
-    if baseline is None:
-        rate, head_rate = algo.critic.lr or train.lr, algo.critic.head_lr
-        if isinstance(head_rate, str):
-            head_rate = None if algo.critic.lr else max(rate, value_head_rate(model))
-        optimiser = Optimiser(model.policy, "critic", model.ranks, train, rate, algo.critic.max_grad_norm, head_rate)
-        baseline = Critic(model, algo.gae, optimiser, algo.critic.clip, algo.pretrain_steps)
+    baseline: GroupBaseline | Critic | Teacher
+    if of_groups := build_group_baseline(config):
+        baseline = of_groups
+    elif algo.has_teacher:
+        assert teacher
+        baseline = teacher
+    else:
+        baseline = _critic(algo, train, model)
     return Trainer(algo, actor, baseline, config.updates, config.rollout.max_new_tokens, config.seed)
+
+
+def _critic(algo: Algo, train: Train, model: MicroBatcher) -> Critic:
+    rate, head_rate = algo.critic.lr or train.lr, algo.critic.head_lr
+    if isinstance(head_rate, str):
+        head_rate = None if algo.critic.lr else max(rate, value_head_rate(model))
+    optimiser = Optimiser(model.policy, "critic", model.ranks, train, rate, algo.critic.max_grad_norm, head_rate)
+    return Critic(model, algo.gae, optimiser, algo.critic.clip, algo.pretrain_steps)
 
 
 def build_evaluator(config: Config, scheduler: Scheduler) -> Evaluator:

@@ -12,21 +12,31 @@ from grpo_cli.tasks.data.listing import parts_of, source_name
 from grpo_cli.tasks.data.sources import read_rows
 
 
+def _download(name: str | None, revision: str | None) -> list[str]:
+    """The name, if it is that of a model on the hub, which is then in the cache."""
+    if not name or Path(name).exists():
+        return []
+    try:
+        # Only the top folder: repositories often carry the same weights again in other formats.
+        wanted = [file for file in list_repo_files(name, revision=revision) if "/" not in file]
+        if any(file.endswith(".safetensors") for file in wanted):
+            wanted = [file for file in wanted if not file.endswith((".bin", ".h5", ".msgpack", ".gguf", ".pth"))]
+        snapshot_download(name, revision=revision, allow_patterns=wanted)
+    except Exception as error:
+        raise UsageError(f"{name} could not be downloaded: {first_line(error)}") from None
+    return [name]
+
+
 def fetch(config: Config) -> dict[str, Any]:
     fetched = []
     for name, revision in (config.model.name, config.model.revision), (config.model.adapter, None):
-        if name and not Path(name).exists():
-            try:
-                # Only the top folder: repositories often carry the same weights again in other formats.
-                wanted = [file for file in list_repo_files(name, revision=revision) if "/" not in file]
-                if any(file.endswith(".safetensors") for file in wanted):
-                    wanted = [
-                        file for file in wanted if not file.endswith((".bin", ".h5", ".msgpack", ".gguf", ".pth"))
-                    ]
-                snapshot_download(name, revision=revision, allow_patterns=wanted)
-            except Exception as error:
-                raise UsageError(f"{name} could not be downloaded: {first_line(error)}") from None
-            fetched.append(name)
+        fetched += _download(name, revision)
+    if (teacher := config.algo.teacher) and not config.algo.teacher_is_served:
+        from grpo_cli.model.adapters import base_of  # which needs torch
+
+        fetched += _download(teacher, None)
+        if base := base_of(teacher):
+            fetched += _download(base["name"], base["revision"])
     for data in (task.data for task in config.mix.values()):
         for source, split in (data.train, "train"), (data.eval, "test"):
             if source:

@@ -76,6 +76,7 @@ def _workload(command: str, config: Config, facts: ModelFacts, demand: Demand, r
         return math.ceil(prompts / ranks) * samples
 
     rollout, algo = config.rollout, config.algo
+    is_pooled = command == "train" and config.staleness > 0 and algo.collector != "windowed"
     evaluated = per_rank(demand.eval_problems, config.eval.samples)
     if command == "eval":
         rows, most_rows, group_size, limit = evaluated, evaluated, config.eval.samples, config.eval_max_new_tokens
@@ -87,6 +88,8 @@ def _workload(command: str, config: Config, facts: ModelFacts, demand: Demand, r
             rollout.max_new_tokens,
         )
         most_rows = max(per_rank(MAX_ROUND * rollout.prompts, group_size) if grows else rows, evaluated)
+        if is_pooled:  # one step's rows would save few passes where most responses come near the limit
+            most_rows = max(most_rows, 2 * rows)
     prompt_limit = max(task.data.max_prompt_tokens for task in config.mix.values())
     return Workload(
         rows=rows,
@@ -96,6 +99,7 @@ def _workload(command: str, config: Config, facts: ModelFacts, demand: Demand, r
         longest_prompt=demand.longest_prompt,
         response_limit=limit,
         sequence_limit=min(prompt_limit + config.longest_response + 1, facts.context),
+        is_pooled=is_pooled,
     )
 
 

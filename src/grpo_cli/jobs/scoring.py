@@ -24,7 +24,6 @@ from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.moving import stored_layer
 from grpo_cli.runs.samples import sample_rows
 from grpo_cli.tasks.selection import Shuffled
-from grpo_cli.training.stages import group_advantages
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +42,8 @@ def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = N
             groups = sorted(batch.sampled, key=lambda group: (group.problem.task or "", group.problem.row))
             if doubt := doubt_about_correctness(groups):
                 log.warning("%s", doubt)
-            advantage = assembly.build_group_advantage(config.algo)
-            advantages = group_advantages(groups, advantage, config.algo.rescale) if advantage else {}
+            baseline = assembly.build_group_baseline(config)
+            advantages = baseline.advantages(groups) if baseline else {}
             summary = summarise(groups, judged_tasks(config)) | _prospects(groups, config.algo)
             for task, own in summary.get("tasks", {}).items():
                 own |= _prospects(by_task(groups)[task], config.algo)
@@ -54,10 +53,10 @@ def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = N
 
 
 def _prospects(groups: Sequence[Group], algo: Algo) -> dict[str, Any]:
-    """What the groups say of training. `useful` is the share that would give a gradient, which with a critic all do."""
+    """What the groups say of training. `useful` is the share that would give a gradient, where not all do."""
     useful = mean(group.outcome == "mixed" if algo.collector == "dynamic" else not group.tied for group in groups)
     return {
-        "shares": outcome_shares(groups) | {"useful": None if algo.has_critic else useful},
+        "shares": outcome_shares(groups) | {"useful": useful if algo.compares_responses else None},
         "pass_rates": [mean(episode.score.correct for episode in group.episodes) for group in groups],
     }
 

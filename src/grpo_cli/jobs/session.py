@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,6 +22,7 @@ from grpo_cli.jobs.failures import ending_together
 from grpo_cli.jobs.memory import Demand, describe, engine_for, plan_for
 from grpo_cli.jobs.preflight import Prepared
 from grpo_cli.jobs.rewards import failure_watch, grader_for
+from grpo_cli.jobs.teacher import FoundTeacher
 from grpo_cli.model.base_files import fault_in_weights
 from grpo_cli.model.loading import why_plain
 from grpo_cli.reporting.console import sampling_bar
@@ -77,7 +78,9 @@ class Session:
                 raise
         ranks.gather(None)  # no rank leaves, and makes torchrun end rank 0, before all is written
 
-    def plan_memory(self, prepared: Prepared, dry: DryRun | None = None) -> MemoryPlan:
+    def plan_memory(
+        self, prepared: Prepared, dry: DryRun | None = None, teacher: FoundTeacher | None = None
+    ) -> MemoryPlan:
         """The memory plan. All ranks must split an update alike, so it is made for the fullest of their cards."""
         config, count = self.config, max(self.ranks.size, dry.ranks if dry else 1)
         if dry and dry.card:
@@ -86,6 +89,8 @@ class Session:
             cards = self.ranks.gather(card_of(self.ranks.device))
             card = min(filter(None, cards), key=lambda card: card.free, default=None)
             check_installed(engine_for(config, card), on_gpu=card is not None)
+        if card and teacher and (taken := teacher.bytes_on_card(card.has_bfloat16)):
+            card = replace(card, name=f"{card.name}, beside the teacher", free=max(card.free - taken, 0))
         self._check_model_and_servers(prepared, count, dry)
         if self.command != "eval" and count > config.rollout.prompts:
             log.warning("Only %d of %d ranks will sample. Raise rollout.prompts.", config.rollout.prompts, count)

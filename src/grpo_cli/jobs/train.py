@@ -13,6 +13,7 @@ from grpo_cli.jobs import assembly, dry_run, first_release
 from grpo_cli.jobs.base_model import base_record
 from grpo_cli.jobs.preflight import Prepared, prepare
 from grpo_cli.jobs.session import DryRun, Session, open_session
+from grpo_cli.jobs.teacher import FoundTeacher, find_teacher
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.reporting.health import Circumstances, Health
 from grpo_cli.reporting.wandb_log import WandbLog
@@ -40,8 +41,11 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
         prepared = prepare(config, session.grader, "train", stored)
         _check_parts(config, prepared, session.grader, is_new=not stored)
         facts = _data_facts(config, prepared, stored) | _code_facts(config, session.grader)
+        teacher = find_teacher(config, prepared, stored, ranks, session.cleanup, is_dry=bool(dry))
         session.lock_folder(dry)
         if stored or not dry:
+            if teacher:
+                facts["teacher"] = ranks.on_main(teacher.record)
             facts["base_model"] = ranks.on_main(lambda: base_record(prepared.facts))
         step = ranks.on_main(lambda: _resume_point(folder, config, facts))
         is_finished = step >= config.train.steps and stored.get("status") == "finished"
@@ -50,17 +54,17 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
         if step and (not is_finished or damage_in(folder.checkpoint(step), with_state=False)):
             ranks.on_main(lambda: check_checkpoint(folder, step, with_state=True))
         if dry:
-            plan = session.plan_memory(prepared, dry)
+            plan = session.plan_memory(prepared, dry, teacher)
             return dry_run.plan("train", config, prepared, plan) | {"resumes_from": step or None}
         if is_finished:
             log.info("%s already has %d steps. Raise train.steps to extend it.", folder.path, step)
         else:
-            plan = session.plan_memory(prepared)
+            plan = session.plan_memory(prepared, teacher=teacher)
             if step and "base_model" not in stored:
                 first_release.explain_corrections()
             ranks.on_main(lambda: roll_back(folder, step))
             with session.running(**facts):
-                _run(session, prepared, plan, step)
+                _run(session, prepared, plan, step, teacher)
         if ranks.is_main and config.logger.report and not (is_finished and _has_its_report(folder)):
             _write_report(folder)
         return _result(folder) if ranks.is_main else {}
@@ -119,7 +123,7 @@ def _resume_point(folder: RunFolder, config: Config, facts: dict[str, Any]) -> i
     return step
 
 
-def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int) -> None:
+def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int, found: FoundTeacher | None) -> None:
     config, folder, ranks = session.config, session.folder, session.ranks
     if ranks.is_main:
         folder.metrics_file.touch()
@@ -127,7 +131,8 @@ def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int) -> N
     ranks.on_main(lambda: folder.update_info(forward="packed" if model.policy.layout else "plain"))
     if ranks.is_main and not folder.info()["base_model"]["weights"]:  # they have only now been downloaded
         folder.update_info(base_model=base_record(prepared.facts))
-    trainer, progress = assembly.build_trainer(config, model), checkpoints.Progress()
+    teacher = found.load(ranks, plan.micro_batch_tokens) if found else None
+    trainer, progress = assembly.build_trainer(config, model, teacher), checkpoints.Progress()
     if step:
         log.info("Resuming from step %d.", step)
         progress = checkpoints.restore(folder.checkpoint(step), trainer)
@@ -145,7 +150,7 @@ def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int) -> N
 
 
 def _recorder(config: Config, folder: RunFolder, trainer: Trainer, facts: ModelFacts) -> Recorder:
-    circumstances = Circumstances(config.algo.has_critic)
+    circumstances = Circumstances(config.algo.has_critic, config.algo.has_teacher)
     health = Health(circumstances, history.metrics(folder))
     wandb = WandbLog(config.logger, resolved_settings(config), folder)
     tokenizer = facts.tokenizer if facts.has_adapters_tokenizer else None

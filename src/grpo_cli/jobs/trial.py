@@ -28,7 +28,7 @@ def try_rewards(problems: list[Problem], group_size: int, chat: Chat, scorer: Re
         text = response.text
         scores = grader.submit(scorer.score_responses([response] * group_size, retry=False)).result()
         if sound := [score for score in scores if score.error is None]:
-            if sound[0].reward is None:
+            if sound[0].reward is None and scorer.combination.labels:
                 log.warning("Every reward gave None for the trial response at %s, so it has no score.", problem.place)
             return Trial(text, sound[0])
     raise UsageError(

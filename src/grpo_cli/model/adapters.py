@@ -13,9 +13,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from grpo_cli.config.schema import Model
+from grpo_cli.config.schema import Lora, Model
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
+from grpo_cli.model.facts import file_of
 from grpo_cli.model.policy import ADAPTER_NAMES, Policy
 
 # vLLM cannot serve these, and they would make the policy's adapter more than its LoRA matrices.
@@ -46,6 +47,19 @@ def lora_config(model: Model) -> Any:
         )
     config.lora_dropout, config.inference_mode, config.init_lora_weights = 0.0, False, True
     return config
+
+
+def base_of(source: str) -> dict[str, Any] | None:
+    """The settings of the model that an adapter belongs on, or None if the folder or hub id holds no adapter."""
+    if not (file := file_of(source, "adapter_config.json")):
+        return None
+    try:
+        stored = json.loads(file.read_bytes())
+        name = source if file_of(source, "config.json") else str(stored["base_model_name_or_path"])
+        revision = None if name == source or Path(name).is_dir() else stored.get("revision")
+        return {"name": name, "revision": revision, "lora": Lora(rank=stored["r"], alpha=stored["lora_alpha"])}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{file} is no LoRA adapter's: {first_line(error)}") from None
 
 
 def largest_rank(model: Model) -> int:

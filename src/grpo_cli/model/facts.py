@@ -57,7 +57,7 @@ def read_model_facts(settings: Model, revision: str | None = None, as_first_rele
             "Check model.name. For a machine without internet, run `grpo fetch` on one that has it."
         ) from None
     _check_unquantised(name, config)
-    if revision and not settings.adapter and not as_first_release and _file(name, "adapter_config.json", revision):
+    if revision and not settings.adapter and not as_first_release and file_of(name, "adapter_config.json", revision):
         raise UsageError(f"{name} holds an adapter beside its weights. To start from it, add model.adapter={name}")
     # Zeroed here, since eval() would also turn activation checkpointing off.
     for key, value in vars(config.get_text_config()).items():
@@ -76,7 +76,7 @@ def read_model_facts(settings: Model, revision: str | None = None, as_first_rele
     return ModelFacts(name, config, tokenizer, sorted(ids), folder, revision, own is not None)
 
 
-def _file(source: str, name: str, revision: str | None = None) -> Path | None:
+def file_of(source: str, name: str, revision: str | None = None) -> Path | None:
     """One of a folder's files, or of a hub repository's, if it has it."""
     try:
         found = cached_file(source, name, revision=revision)
@@ -103,9 +103,9 @@ def _check_unquantised(name: str, config: Any) -> None:
 
 def _adapters_tokenizer(adapter: str, base: Any, config: Any) -> Any:
     """The tokenizer that an adapter was trained with, if it saved one, or the base's with its template and stop."""
-    template, described = _file(adapter, "chat_template.jinja"), _file(adapter, "tokenizer_config.json")
+    template, described = file_of(adapter, "chat_template.jinja"), file_of(adapter, "tokenizer_config.json")
     try:
-        if any(_file(adapter, name) for name in _VOCABULARY_FILES):
+        if any(file_of(adapter, name) for name in _VOCABULARY_FILES):
             own = AutoTokenizer.from_pretrained(adapter, config=config)
             own.chat_template = own.chat_template or base.chat_template
         elif template or described:

@@ -22,6 +22,7 @@ _COLUMNS = (
     ("cut off", "completions/clipped_ratio", ".0%"),
     ("tied", "frac_reward_zero_std", ".0%"),
     ("entropy", "entropy", ".2f"),
+    ("teacher kl", "teacher/kl", ".3f"),
     ("explained", "critic/explained_variance", ".2f"),
 )
 
@@ -91,4 +92,4 @@ def show_evaluation(step: int, summary: dict[str, Any]) -> None:
     parts = {f"eval at step {step}": summary} | {f"  {task}": own for task, own in summary.get("tasks", {}).items()}
     for title, part in parts.items():
         shown = (f"{name} {part[name]:.3f}" for name in ("accuracy", "reward") if part[name] is not None)
-        log.info("%s: %s on %d problems", title, ", ".join(shown), part["problems"])
+        log.info("%s: %s on %d problems", title, ", ".join(shown) or "no reward", part["problems"])

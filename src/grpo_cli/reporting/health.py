@@ -20,6 +20,7 @@ class Circumstances:
     """What the advice depends on."""
 
     has_critic: bool = False
+    has_teacher: bool = False
 
 
 def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, str]]:
@@ -40,7 +41,7 @@ def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, 
         )
     if len(history) < WINDOW:
         return
-    if all(row["reward"] is None and row["grading/unscored"] for row in recent):
+    if not run.has_teacher and all(row["reward"] is None and row["grading/unscored"] for row in recent):
         yield "unscored", f"No response has had a score for {WINDOW} steps. Make reward.fn return numbers, not None."
     for name in history[-1]:
         is_silent = name.startswith("rewards/") and all(row.get(name) is None for row in recent)
@@ -56,7 +57,7 @@ def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, 
                 constant.append(name)
                 advice = "Read some responses with `grpo rollout`, and check reward.fn and data.instruction."
                 yield name, f"The reward {name.split('/')[-2]}{whose} has been constant for {WINDOW} steps. {advice}"
-    if (tied := level("frac_reward_zero_std")) > 0.8 and not constant and not run.has_critic:
+    if (tied := level("frac_reward_zero_std")) > 0.8 and not constant and not (run.has_critic or run.has_teacher):
         advice = f"Raise rollout.group_size, or use {'harder' if level('accuracy') > 0.5 else 'easier'} data.train."
         yield "tied", f"{tied:.0%} of groups have equal rewards, and so no gradient. {advice}"
     # Where the two shares sum to well over 1, responses that are cut off are right too, so the limit suits the task.

@@ -26,6 +26,7 @@ def check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any])
     differences = [
         *_changed_settings(before, settings),
         *changed_base(base, facts["base_model"]),
+        *_changed_teacher(stored.get("teacher"), facts.get("teacher")),
         *_changed_data(stored, facts),
         *_changed_code(stored, facts),
     ]
@@ -36,14 +37,29 @@ def check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any])
         )
 
 
-def changed_base(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+def changed_base(stored: dict[str, Any], now: dict[str, Any], key: str = "model.name") -> Iterator[str]:
     """The parts of the base model that differ, of those that both records have a hash of."""
     for part in "weights", "config", "tokenizer", "chat_template":
         if stored.get(part) and now[part] and stored[part] != now[part]:
             differ = "differ" if part == "weights" else "differs"
-            yield f"model.name: the {part.replace('_', ' ')} of {now['name']} {differ} ({stored[part]} -> {now[part]})"
+            yield f"{key}: the {part.replace('_', ' ')} of {now['name']} {differ} ({stored[part]} -> {now[part]})"
     if stored.get("revision") and now["revision"] not in (None, stored["revision"]) and not now["weights"]:
         yield f"model.revision: {stored['revision']} -> {now['revision']}"
+
+
+def _changed_teacher(stored: dict[str, Any] | None, now: dict[str, Any] | None) -> Iterator[str]:
+    """A teacher may move to another folder or address. One on a server is known only by its model's name."""
+    if not (stored and now):
+        return
+    names = [each.get("served") or each["name"] for each in (stored, now)]
+    if stored.get("served") != now.get("served"):
+        yield f"algo.teacher: {' -> '.join(names)}, of which a server's cannot be shown to be the same"
+    elif "served" not in now:
+        yield from changed_base(stored, now, "algo.teacher")
+        if names[0] != names[1] and not (stored["weights"] and now["weights"]):
+            yield f"algo.teacher: {' -> '.join(names)}"
+        if stored["adapter"] != now["adapter"]:
+            yield f"algo.teacher: its adapter differs ({stored['adapter']} -> {now['adapter']})"
 
 
 def _may_have_moved(old_name: str, name: str, stored: dict[str, Any], now: dict[str, Any]) -> bool:

@@ -1,30 +1,29 @@
 """The stages from a scored batch to a step's updates. Each takes examples and returns new ones."""
 
 import random
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
 import torch
 
 from grpo_cli.algorithms import reductions
-from grpo_cli.algorithms.advantages import GroupAdvantage, rescaling_for_ties, standardise
+from grpo_cli.algorithms.advantages import standardise
 from grpo_cli.algorithms.overlong import Overlong
 from grpo_cli.algorithms.policy_loss import PolicyLoss
-from grpo_cli.records import Batch, Group
-from grpo_cli.training.examples import EpisodeKey, Example, ValueExample
+from grpo_cli.records import Batch
+from grpo_cli.training.examples import Example, ValueExample
 from grpo_cli.training.micro_batches import MicroBatcher
 
 AnyExample = TypeVar("AnyExample", Example, ValueExample)
 
 
-def trainable_examples(batch: Batch, overlong: Overlong) -> list[Example]:
-    """An example for each episode of the kept groups that enters the loss."""
+def unmasked_examples(batch: Batch, overlong: Overlong) -> list[Example]:
+    """An example for each episode of the kept groups that is not masked."""
     return [
         Example.of(group, place, batch.version)
         for group in batch.kept
         for place, episode in enumerate(group.episodes)
-        if overlong.is_trainable(episode)
+        if not overlong.masks(episode)
     ]
 
 
@@ -33,29 +32,6 @@ def fresh_example(batch: Batch) -> Example | None:
     groups = [*batch.sampled, *filter(None, [batch.probe])]
     examples = (Example.of(group, place, batch.version) for group in groups for place in range(len(group.episodes)))
     return next((each for each in examples if each.has_fresh_targets), None)
-
-
-def group_advantages(groups: Iterable[Group], advantage: GroupAdvantage, rescale: bool) -> dict[EpisodeKey, float]:
-    """Each scored episode's advantage within its group. One without a score is left out of the baseline."""
-    groups = [group for group in groups if group.scored]
-    scale = 1.0
-    if rescale:
-        in_tied_groups = sum(len(group.scored) for group in groups if group.tied)
-        scale = rescaling_for_ties(sum(len(group.scored) for group in groups), in_tied_groups)
-    advantages: dict[EpisodeKey, float] = {}
-    for group in groups:
-        keys = [(group.id, place) for place, episode in enumerate(group.episodes) if episode.reward is not None]
-        rewards = torch.tensor([episode.reward for episode in group.scored], dtype=torch.float64)
-        advantages |= zip(keys, (advantage(rewards) * scale).tolist(), strict=True)
-    return advantages
-
-
-def with_advantages(examples: list[Example], advantages: dict[EpisodeKey, float]) -> list[Example]:
-    """Gives every token its episode's advantage."""
-    return [
-        replace(each, advantages=torch.full((len(each.sequence),), advantages[each.key], dtype=torch.float64))
-        for each in examples
-    ]
 
 
 def whitened(examples: list[Example]) -> list[Example]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from grpo_cli.algorithms.advantages import GroupAdvantage
 from grpo_cli.config.schema import Algo
 from grpo_cli.model.memory import UpdateMemory, release_host_memory
 from grpo_cli.records import Batch, Metrics
@@ -11,14 +10,16 @@ from grpo_cli.training import stages
 from grpo_cli.training.actor import Actor
 from grpo_cli.training.critic import Critic
 from grpo_cli.training.examples import Example, Updates, ValueExample
+from grpo_cli.training.group_baseline import GroupBaseline
 from grpo_cli.training.optimiser import Optimiser
+from grpo_cli.training.teacher import Teacher
 
 
 @dataclass(frozen=True)
 class Trainer:
     algo: Algo
     actor: Actor
-    baseline: Critic | GroupAdvantage  # what an episode's reward is compared with
+    baseline: GroupBaseline | Critic | Teacher  # where the advantages come from
     updates_per_step: int
     max_new_tokens: int
     seed: int
@@ -30,7 +31,7 @@ class Trainer:
     def prepare(self, batch: Batch, step: int) -> Updates:
         """Fixes every token's advantage, weight and old log-prob. All ranks do so alike, for the whole batch."""
         algo, loss, budget = self.algo, self.actor.loss, batch.token_budget
-        examples, for_critic = self._with_advantages(stages.trainable_examples(batch, algo.overlong), batch, step)
+        examples, for_critic, metrics = self._with_advantages(batch, step)
         critic_updates = stages.split_by_group(for_critic, batch, self.updates_per_step)
         probe = stages.fresh_example(batch)
         if step <= algo.pretrain_steps:
@@ -38,13 +39,12 @@ class Trainer:
         if algo.whiten:
             examples = stages.whitened(examples)
 
-        metrics: Metrics = {}
         if budget:
             updates = stages.split_by_budget(
                 examples, budget, self.updates_per_step, derive_seed(self.seed, "budget", step)
             )
             tokens = sum(len(each.sequence) for update in updates for each in update)
-            metrics = {"budget/tokens": budget, "budget/shortfall": budget * len(updates) - tokens}
+            metrics |= {"budget/tokens": budget, "budget/shortfall": budget * len(updates) - tokens}
         else:
             updates = stages.split_by_group(examples, batch, self.updates_per_step)
         updates = [stages.weighed(update, algo.reduction, algo.nll, self.max_new_tokens, budget) for update in updates]
@@ -55,16 +55,19 @@ class Trainer:
         advantages = {each.key: float(each.advantages.mean()) for each in examples}
         return Updates(updates, critic_updates, probe, advantages, metrics)
 
-    def _with_advantages(
-        self, examples: list[Example], batch: Batch, step: int
-    ) -> tuple[list[Example], list[ValueExample]]:
-        if isinstance(self.baseline, GroupAdvantage):
-            advantages = stages.group_advantages(batch.kept, self.baseline, self.algo.rescale)
-            return stages.with_advantages(examples, advantages), []
+    def _with_advantages(self, batch: Batch, step: int) -> tuple[list[Example], list[ValueExample], Metrics]:
+        """The episodes that enter the policy's loss, those that enter a critic's, and a teacher's figures."""
+        examples = stages.unmasked_examples(batch, self.algo.overlong)
+        if isinstance(self.baseline, Teacher):  # which needs no reward
+            examples, metrics = self.baseline.assess(examples)
+            return examples, [], metrics
+        examples = [each for each in examples if self.algo.overlong.is_trainable(each.episode)]
+        if isinstance(self.baseline, GroupBaseline):
+            return self.baseline.assess(examples, batch), [], {}
         if not self.algo.kl.is_in_reward or self.baseline.is_pretraining(step):
-            return self.baseline.assess(examples, None, step)
+            return *self.baseline.assess(examples, None, step), {}
         examples = stages.with_fixed_logprobs(examples, self.actor.loss, self.actor.model, is_first=False)
-        return self.baseline.assess(examples, self.algo.kl, step)
+        return *self.baseline.assess(examples, self.algo.kl, step), {}
 
     def update(self, updates: Updates, step: int) -> Metrics:
         """Takes the policy's updates, and then the critic's."""

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grpo_cli.model.forward.packing import Block
-from grpo_cli.model.kernels.attention import SdpaLayout
+from grpo_cli.model.kernels.attention import Layout, SdpaLayout
 
 
 class CacheSize(NamedTuple):
@@ -114,3 +114,16 @@ class DecodeStep:
         seated = left.new_zeros(self.grid[0], left.shape[1], self.grid[1], *left.shape[2:])
         seated[self.slots, :, self.seats] = left
         return (seated.flatten(2, 3) @ right).unflatten(2, (self.grid[1], -1))[self.slots, :, self.seats]
+
+
+class Branches:
+    """A decoding step in which equal rows are given once. Each still gets its keys, since they may yet part."""
+
+    def __init__(self, step: Layout, branch_of_row: list[int], device: torch.device) -> None:
+        a_row_of_branch = {branch: row for row, branch in enumerate(branch_of_row)}
+        self.step, self.branches = step, torch.tensor(branch_of_row, device=device)
+        self.rows = torch.tensor([row for _, row in sorted(a_row_of_branch.items())], device=device)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        query, key, value = (tensor.index_select(0, self.branches) for tensor in (query, key, value))
+        return self.step.attend(layer, query, key, value, scale).index_select(0, self.rows)

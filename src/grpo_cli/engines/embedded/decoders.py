@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_cli.engines.embedded.cache import CacheSize, DecodeStep, GroupCache, Prefill
+from grpo_cli.engines.embedded.cache import Branches, CacheSize, DecodeStep, GroupCache, Prefill
 from grpo_cli.engines.embedded.merged import MergedModel, TrainersModel
 from grpo_cli.engines.embedded.rows import Row
 from grpo_cli.model.forward.packing import Block, shared_prefix
+from grpo_cli.model.kernels.attention import Layout
 from grpo_cli.model.policy import Policy
 from grpo_cli.records import TokenIds
 
@@ -18,7 +19,10 @@ Waiting = deque[list[Row]]
 
 
 class PackedDecoder:
-    """Continuous batching: finished rows leave the batch, and waiting groups take their places."""
+    """Continuous batching: finished rows leave the batch, and waiting groups take their places.
+
+    The rows of a group that have sampled the same tokens so far are one branch, which goes through the products once.
+    """
 
     def __init__(self, model: MergedModel | TrainersModel, device: torch.device, max_rows: int) -> None:
         self.model, self.max_rows = model, max_rows
@@ -31,8 +35,9 @@ class PackedDecoder:
         if waiting and len(self.rows) + len(waiting[0]) <= self.max_rows:
             self.cache.grow_to(self._size_for(waiting))
             while admitted := self._admit(waiting):
-                states.append(self._prefill(admitted))
-        return self.model.logits(torch.cat(states))
+                states.append(self._prefill(admitted, first_branch=sum(map(len, states))))
+        logits = self.model.logits(torch.cat(states))
+        return logits if len(logits) == len(self.rows) else logits[[row.branch for row in self.rows]]
 
     def keep(self, stays: list[bool]) -> None:
         """Removes the other rows, by moving the last that stay into their places."""
@@ -81,8 +86,8 @@ class PackedDecoder:
             admitted.setdefault(slot, []).append(group)
         return admitted
 
-    def _prefill(self, admitted: dict[int, list[list[Row]]]) -> Tensor:
-        """Adds the rows to the batch. Each prompt and context runs once, and a row gets the last state of its own."""
+    def _prefill(self, admitted: dict[int, list[list[Row]]], first_branch: int) -> Tensor:
+        """Adds the rows to the batch, and gives each group's last state. Each prompt and context runs once."""
         prompts = [groups[0][0].request.prompt_ids for groups in admitted.values()]
         prefix = shared_prefix(prompts)
         ids, positions = list(prefix), list(range(len(prefix)))
@@ -101,17 +106,24 @@ class PackedDecoder:
             prompt_end = add(prompt[len(prefix) :], len(prefix), slot)
             for group in groups:
                 context, rows = group[0].request.context, slice(len(self.rows), len(self.rows) + len(group))
-                last_places += [add(context, len(prompt), rows) if context else prompt_end] * len(group)
+                for row in group:
+                    row.branch = first_branch + len(last_places)
+                last_places.append(add(context, len(prompt), rows) if context else prompt_end)
                 self.rows += group
         return self.model.states(ids, positions, Prefill(self.cache, blocks, homes))[last_places]
 
     def _advance(self) -> Tensor:
-        """Runs each row's latest token."""
-        rows = self.rows
+        """Runs each branch's latest token."""
+        rows, leaders = self.rows, dict[tuple[int, int], Row]()
+        for row in rows:
+            leader = leaders.setdefault((row.branch, row.sample.ids[-1]), row)
+            row.branch = len(leaders) - 1 if leader is row else leader.branch
         lengths, places = [len(row.request.prompt_ids) for row in rows], [row.length - 1 for row in rows]
-        positions = [length + place for length, place in zip(lengths, places, strict=True)]
-        layout = DecodeStep(self.cache, [row.slot for row in rows], lengths, places)
-        return self.model.states([row.sample.ids[-1] for row in rows], positions, layout)
+        layout: Layout = DecodeStep(self.cache, [row.slot for row in rows], lengths, places)
+        if len(leaders) < len(rows):
+            layout = Branches(layout, [row.branch for row in rows], self.cache.device)
+        positions = [len(row.request.prompt_ids) + row.length - 1 for row in leaders.values()]
+        return self.model.states([token for _, token in leaders], positions, layout)
 
 
 class PlainDecoder:

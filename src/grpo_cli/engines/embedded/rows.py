@@ -19,6 +19,7 @@ class Row:
     sample: Sample
     draws: random.Random  # its own, so that its neighbours in the batch change nothing
     slot: int = 0  # of its prompt in the cache
+    branch: int = 0  # its place among the distinct rows of the latest pass
 
     @property
     def length(self) -> int:

@@ -142,16 +142,20 @@ def compile_if_right(policy: Policy, tokenizer: Any, ranks: Ranks) -> None:
         log.warning("model.compile has no effect on the plain path.")
         return
     log.info("Compiling the update's elementwise work.")
-    sequences, fault = probe_sequences(tokenizer), None
+    if faults := [fault for fault in ranks.gather(try_compiling(policy, probe_sequences(tokenizer))) if fault]:
+        log.warning("model.compile failed its check (%s). Training goes on without it.", faults[0])
+        policy.use_layout(layout)
+
+
+def try_compiling(policy: Policy, sequences: list[Sequence]) -> str | None:
+    """Switches to the compiled pass, and says what is wrong with it, if anything is."""
     try:
         eager = measure(policy, sequences)
         allowed = tolerance(policy, sequences, eager)
-        policy.use_layout(layout, compiles=True)
-        if not (found := difference(measure(policy, sequences), eager)).within(allowed):
-            fault = f"it moves {found}, and rounding at most {allowed}"
+        policy.use_layout(policy.layout, compiles=True)
+        found = difference(measure(policy, sequences), eager)
     except Exception as error:
-        fault = first_line(error)
-    policy.model.zero_grad()
-    if faults := [fault for fault in ranks.gather(fault) if fault]:
-        log.warning("model.compile failed its check (%s). Training goes on without it.", faults[0])
-        policy.use_layout(layout)
+        return first_line(error)
+    finally:
+        policy.model.zero_grad()
+    return None if found.within(allowed) else f"it moves {found}, and rounding at most {allowed}"

@@ -201,6 +201,8 @@ class ColumnFinder:
         advice = f"Name {'them' if len(missing) > 1 else 'it'} with {example}"
         if missing == ["answer"] and isinstance(value_at(self.row, prompts[0]), list):
             advice += ", or take the final assistant turn with data.last_assistant=answer"
+        elif missing == ["answer"]:
+            advice += ", or choose a reward that needs none"
         if any(name.strip().isdigit() or name.endswith("?") for name in self.row):
             advice = "That looks like a problem, not a header. Add a first row such as: question,answer"
         return UsageError(f"{self.file} has no {' or '.join(missing)} column. {self.listing}\n{advice}")

@@ -1,0 +1,100 @@
+"""Runs the real scheduler, batch rules and standing pool on recorded lengths and verdicts, with no model."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from grpo_cli.config.root import Config
+from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
+from grpo_cli.jobs.assembly import build_feed
+from grpo_cli.jobs.rewards import failure_watch
+from grpo_cli.records import Group, Problem, Score
+from grpo_cli.rewards.grader import Grader
+from grpo_cli.rollout.feed import Feed
+from grpo_cli.rollout.scheduler import Scheduler
+from grpo_cli.system.ranks import Ranks
+from grpo_cli.tasks.task import Task
+from grpo_cli.training.checkpoints import Progress
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """One prompt's group."""
+
+    lengths: Sequence[int]
+    verdicts: Sequence[bool]
+
+
+class ReplayEngine(SteppedEngine):
+    """Decodes as a real engine does, a token for each row and pass. A response's tokens are its place in its group."""
+
+    is_repeatable = True
+
+    def __init__(self, groups: Sequence[Recorded], max_rows: int) -> None:
+        super().__init__(max_rows)
+        self.groups, self.read_again = groups, 0  # the tokens of continued responses, which a prefill must run
+        self._waiting: deque[list[tuple[Sample, int, int]]] = deque()
+        self._running: list[tuple[Sample, int, int]] = []  # each with its token, and how many it has to sample
+
+    def load(self, version: int) -> None:
+        self.version = version
+
+    def rest(self) -> None:
+        """It holds no memory."""
+
+    def _add(self, job: Job) -> None:
+        lengths, context = self.groups[job.request.prompt_ids[0]].lengths, job.request.context
+        places = context[:1] or range(job.request.n)
+        self.read_again += len(context)
+        rows = zip(job.samples, places, strict=True)
+        self._waiting.append([(sample, place, lengths[place] - len(context)) for sample, place in rows])
+
+    def _step(self) -> None:
+        while self._waiting and len(self._running) + len(self._waiting[0]) <= self.max_rows:
+            self._running += self._waiting.popleft()
+        for sample, token, length in self._running:
+            sample.ids.append(token)
+            sample.logprobs.append(0.0)
+            if len(sample.ids) == length:
+                sample.finish = "stop"
+        self.usage = self.usage.with_pass(len(self._running))
+        self._running = [row for row in self._running if not row[0].finished]
+
+    def _drop(self, jobs: list[Job]) -> None:
+        self._waiting.clear()
+        self._running.clear()
+
+
+@dataclass(frozen=True)
+class _ChatAndScorer:
+    groups: Sequence[Recorded]
+    mostly_waits = False
+
+    def ids(self, problem: Problem) -> tuple[int, ...]:
+        return (problem.row,)
+
+    def text(self, _: Any) -> str:
+        return ""
+
+    decode = text
+
+    async def score(self, group: Group, step: int) -> list[Score]:
+        return [Score(float(right), right) for right in self.groups[group.problem.row].verdicts]
+
+
+def task_of(groups: Sequence[Recorded]) -> Task:
+    recorded: Any = _ChatAndScorer(groups)
+    return Task(None, 1, recorded, recorded, [Problem("", "", {}, "recorded", row) for row in range(len(groups))], [])
+
+
+@contextmanager
+def replayed(config: Config, engine: ReplayEngine, progress: Progress | None = None) -> Iterator[Feed]:
+    """The feed of a run with this config, from its start or from a checkpoint's progress."""
+    tasks = {None: task_of(engine.groups)}
+    with Grader({}) as grader:
+        scheduler = Scheduler(engine, grader, tasks, failure_watch(config), Ranks(torch.device("cpu")))
+        yield build_feed(config, scheduler, progress or Progress())

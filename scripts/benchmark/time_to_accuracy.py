@@ -1,0 +1,169 @@
+"""What it takes to reach a held-out accuracy, here and in TRL with the same settings. On CUDA both sample with vLLM.
+
+Seeds are paired: under each, every side draws the same prompts in the same order. Finished runs are reused.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import shlex
+import shutil
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from urllib.parse import quote
+
+import mpmath
+from against_trl import trl_python
+from measuring import HERE, measure
+
+from grpo_cli.config.compose import compose
+from grpo_cli.jobs.preflight import prepare
+from grpo_cli.jobs.rewards import grader_for
+from grpo_cli.system.files import read_rows
+from grpo_cli.tasks.selection import Shuffled
+
+RECIPE, TARGET = "recipe=reverse", 0.6
+COSTS = {"seconds": "Seconds", "tokens": "Sampled tokens", "passes": "Decoding passes"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: float
+    steps: int  # that every run takes
+    most_steps: int  # to which one goes on while it has not reached the target
+    every: int
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A run's evaluations, with what training had cost by each. Start-up, checkpoints and evaluations are left out."""
+
+    accuracies: list[float]
+    costs: dict[str, list[float]]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Curve":
+        rows = read_rows(folder / "metrics.jsonl")
+        found = {int(file.stem[5:]): json.loads(file.read_text())["accuracy"] for file in folder.glob("eval/*.json")}
+        totals = {
+            "seconds": [0, *itertools.accumulate(row["step_time"] for row in rows)],
+            "tokens": [0, *(row["num_tokens"] for row in rows)],
+            "passes": [0, *itertools.accumulate(row["sampling/decode_passes"] or 0 for row in rows)],
+        }
+        steps = sorted(found)
+        return cls(
+            [found[step] for step in steps], {name: [own[step] for step in steps] for name, own in totals.items()}
+        )
+
+    def to_reach(self, target: float, cost: str) -> float | None:
+        """Where the line through the evaluations first meets the target."""
+        for (start, before), (end, after) in itertools.pairwise(zip(self.costs[cost], self.accuracies, strict=True)):
+            if after >= target > before:
+                return start + (end - start) * (target - before) / (after - before)
+        return None
+
+    def area(self, cost: str, budget: float) -> float:
+        """The mean height of that line up to a budget."""
+        total = 0.0
+        for (start, before), (end, after) in itertools.pairwise(zip(self.costs[cost], self.accuracies, strict=True)):
+            if (width := min(end, budget) - start) > 0:
+                total += width * (before + (after - before) * width / (end - start) / 2)
+        return total / budget
+
+
+def run_ours(arguments: list[str], plan: Plan, folder: Path) -> Curve:
+    for steps in range(plan.steps, plan.most_steps + 1, plan.every):
+        if not (folder / "eval" / f"step-{steps}.json").exists():
+            sizes = [f"train.steps={steps}", f"eval.every={plan.every}", "train.keep_checkpoints=1"]
+            command = [sys.executable, "-m", "grpo_cli", "train", RECIPE, *arguments, *sizes, "logger.report=false"]
+            measure([*command, f"run.dir={folder}"], folder)
+        if max((curve := Curve.read(folder)).accuracies) >= plan.target:
+            break
+    return curve
+
+
+def run_trl(arguments: list[str], plan: Plan, folder: Path, environment: Path) -> Curve:
+    if not (folder / "finished").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        config = compose([RECIPE, *arguments])
+        with grader_for(config) as grader:
+            task = prepare(config, grader, "train").tasks[None]
+        order = Shuffled([task], config.seed, {})
+        problems = {"train": [order.problem(group) for group in range(plan.most_steps * config.rollout.prompts)]}
+        problems["eval"] = task.eval
+        work = {
+            name: [{"prompt": each.prompt, "answer": each.answer} for each in own] for name, own in problems.items()
+        }
+        settings = {name: asdict(getattr(config, name)) for name in ("model", "rollout", "train")}
+        (folder / "work.json").write_text(json.dumps(asdict(plan) | {"seed": config.seed, "problems": work} | settings))
+        measure([str(trl_python(environment)), str(HERE / "trl_learning.py"), str(folder)], folder)
+        (folder / "finished").touch()
+    return Curve.read(folder)
+
+
+def interval(values: list[float]) -> tuple[float, float, float]:
+    """The mean over seeds, and Student's 95% interval."""
+    mean, seeds = fmean(values), len(values)
+    if seeds < 2:
+        return mean, math.nan, math.nan
+
+    def beyond(t: float) -> float:
+        return mpmath.betainc((seeds - 1) / 2, 0.5, 0, (seeds - 1) / (seeds - 1 + t * t), regularized=True) - 0.05
+
+    margin = float(mpmath.findroot(beyond, (1.9, 13), solver="bisect", tol=1e-8)) * stdev(values) / math.sqrt(seeds)
+    return mean, mean - margin, mean + margin
+
+
+def report(curves: dict[str, list[Curve]], target: float) -> None:
+    """Each side beside the first. Ratios are geometric means over the seeds."""
+    first = next(iter(curves.values()))
+    print(
+        f"| Cost | Side | To {target:.0%}, by seed | Times sooner [95%] | Area, % | Gain in area [95%] |\n{'|---' * 6}|"
+    )
+    for cost, title in COSTS.items():
+        budget = min(curve.costs[cost][-1] for own in curves.values() for curve in own)
+        for side, own in curves.items() if budget else ():  # a server's passes cannot be seen
+            needed = [curve.to_reach(target, cost) for curve in own]
+            cells = [title, side, ", ".join("never" if each is None else f"{each:,.0f}" for each in needed), ""]
+            cells += [f"{100 * fmean(curve.area(cost, budget) for curve in own):.1f}", ""]
+            if own is not first:
+                pairs = [(base.to_reach(target, cost), each) for base, each in zip(first, needed, strict=True)]
+                if all(theirs and ours for theirs, ours in pairs):
+                    logs = [math.log(theirs / ours) for theirs, ours in pairs]
+                    cells[3] = "{:.2f} [{:.2f}, {:.2f}]".format(*map(math.exp, interval(logs)))
+                gains = [100 * (a.area(cost, budget) - b.area(cost, budget)) for a, b in zip(own, first, strict=True)]
+                cells[5] = "{:+.1f} [{:+.1f}, {:+.1f}]".format(*interval(gains))
+            print(f"| {' | '.join(cells)} |")
+        print(f"{title}: areas are up to {budget:,.0f}.", file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sides", nargs="*", default=["trl", "pace=exact", "pace=fast"], help="trl, or our settings")
+    parser.add_argument("--shared", default="", help="settings for every side. TRL takes sizes and rates from them")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--target", type=float, default=TARGET)
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--most-steps", type=int, default=48)
+    parser.add_argument("--every", type=int, default=3)
+    parser.add_argument("--runs", type=Path, default=Path("runs/time-to-accuracy"))
+    parser.add_argument("--trl-env", type=Path, default=Path(".venv-trl"), help="made if it is not there")
+    options = parser.parse_args()
+    plan = Plan(options.target, options.steps, options.most_steps, options.every)
+    curves: dict[str, list[Curve]] = {side: [] for side in options.sides}
+    for seed, side in itertools.product(options.seeds, options.sides):
+        arguments = [*shlex.split(options.shared), f"seed={seed}"]
+        folder = options.runs.absolute() / quote(f"{options.shared} {side}".strip(), safe="=") / str(seed)
+        if side == "trl":
+            curves[side].append(run_trl(arguments, plan, folder, options.trl_env.absolute()))
+        else:
+            curves[side].append(run_ours([*arguments, *shlex.split(side)], plan, folder))
+    report(curves, plan.target)
+
+
+if __name__ == "__main__":
+    main()
