@@ -39,6 +39,12 @@ def test_precedence_does_not_depend_on_the_order_of_arguments():
     assert compose(["algo.clip.high=0.5", "algo=dapo"]).algo.clip.high == 0.5
 
 
+def test_a_pace_wins_over_a_stored_config_and_a_key_over_the_pace():
+    exact, fast = (write(f"{pace}.yaml", to_yaml(compose([f"pace={pace}"]))) for pace in ("exact", "fast"))
+    assert (compose(["pace=fast"], [exact]).staleness, compose(["pace=exact"], [fast]).staleness) == (2, 0)
+    assert (compose([], [fast]).staleness, compose(["rollout.staleness=4", "pace=fast"], [exact]).staleness) == (2, 4)
+
+
 def test_naming_a_group_discards_what_lower_levels_set_under_it(caplog):
     file = write("a.yaml", "defaults: [{algo: dapo}, _self_]\nalgo: {clip: {low: 0.1}}\ntrain: {steps: 3}")
     assert (compose(files=[file]).algo.collector, compose(files=[file]).algo.clip.low) == ("dynamic", 0.1)

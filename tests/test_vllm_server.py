@@ -104,23 +104,27 @@ def test_overlapped_sampling_is_one_step_stale_and_learns(server, train):
 
 
 def test_a_server_samples_on_while_two_ranks_update_and_a_killed_run_keeps_its_groups(server, train, tiny, models):
-    options = *server.options, *POOL, "algo=dapo", "rollout.max_new_tokens=40", "train.save_every=1", "run.dir=run"
+    options = *server.options, *POOL, "algo=dapo", "train.save_every=1", "run.dir=run"
     with started([*GRPO, "train", "--config", tiny, *options, "train.steps=999", "--nproc", "2"], "log") as launcher:
         wait_until(lambda: steps_done("run") >= 5, launcher)
     last = steps_done("run") + 2
     assert "Resuming from step" in train(*options, f"train.steps={last}").ok().err
     assert_pool_was_sound("run", last)
+    # Whole groups were sampled by an adapter while the step after it was being trained.
+    assert any(
+        row["adapter_version"] < step - 1 for step in (2, 3, 4) for row in read_jsonl(f"run/samples/step-{step}.jsonl")
+    )
 
 
 def test_a_served_teacher_gives_the_advantages_of_the_same_one_in_the_process(server, train, models, dead_url):
-    options = "algo=distill", f"model.name={models.teacher}", "train.steps=1"
+    options = "algo=distill", f"model.name={models.teacher}"
     train(*options, f"algo.teacher={models['qwen2']}", "run.dir=own").ok()
     train(*options, f"algo.teacher={server.url}/v1", "run.dir=served").ok()
     own, served = ([row["advantage"] for row in read_jsonl(f"{run}/samples/step-1.jsonl")] for run in ("own", "served"))
     assert served == pytest.approx(own, abs=1e-4) and fmean(own) < -0.1
     train(*options, f"algo.teacher={server.url}", "rollout.max_new_tokens=300").refused("--max-model-len")
     train(*options, f"algo.teacher={dead_url}").refused("The teacher at", "vllm serve", code=1)
-    train(*options, f"algo.teacher={server.url}", "train.steps=2", "run.dir=own").refused("algo.teacher:")
+    train(*options, f"algo.teacher={server.url}", "train.steps=3", "run.dir=own").refused("algo.teacher:")
     other = variant(models["qwen2"], "other", words(special=["<extra>"]))
     train("algo=distill", f"model.name={other}", f"algo.teacher={server.url}").refused("another tokenizer")
 

@@ -49,7 +49,7 @@ def assert_pool_was_sound(run, last_step, staleness=2, group_size=4):
     for step, (own, figures) in enumerate(zip(steps, metrics, strict=True), 1):
         versions = [version for row in own for version in row.get("adapter_versions", [row["adapter_version"]])]
         assert step - 1 - min(versions) == figures["sampling/staleness/max"] <= staleness and max(versions) < step
-        assert figures[GAP] < 1e-4
+        assert figures[GAP] < 1e-4 if figures[GAP] is not None else max(versions) < step - 1
     assert any("adapter_versions" in row for row in rows)
     waiting = sum(len(episode["ids"]) for each in held for episode in each["episodes"])
     assert metrics[-1]["num_tokens"] == waiting + sum(len(row["completion_ids"]) for row in rows)

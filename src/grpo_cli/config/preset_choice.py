@@ -23,6 +23,7 @@ from grpo_cli.messages import nearest
 log = logging.getLogger(__name__)
 
 _SHORT_FOR = {"model": "name", "data": "train", "reward": "fn"}  # the key that GROUP=VALUE sets, if VALUE is no preset
+_KEYS_OF = {"pace": "rollout.staleness"}  # of a group that has no section of its name
 
 
 def recipe_layers(given: list[Layer], config_dirs: Sequence[Path]) -> list[Layer]:
@@ -92,7 +93,7 @@ def _no_preset(group: str, name: str, known: dict[str, Path]) -> UsageError:
 
 def _discard(group: str, name: str, lower: list[Layer]) -> None:
     for layer in lower:
-        if keys := [key for key in layer.values if key.startswith(f"{group}.")]:
+        if keys := [key for key in layer.values if key.startswith(_KEYS_OF.get(group, f"{group}."))]:
             log.info("%s=%s discards %s from %s.", group, name, ", ".join(keys), layer.origin)
             layer.values = {key: value for key, value in layer.values.items() if key not in keys}
 
