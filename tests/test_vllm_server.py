@@ -12,6 +12,7 @@ from statistics import fmean
 import httpx
 import pytest
 
+from grpo_cli.engines.vllm_client import ServerClient
 from grpo_cli.engines.vllm_server import ServerEngine
 from grpo_cli.model.facts import read_model_facts
 from grpo_cli.reporting.metrics import GAP
@@ -129,11 +130,19 @@ def test_a_served_teacher_gives_the_advantages_of_the_same_one_in_the_process(se
     train("algo=distill", f"model.name={other}", f"algo.teacher={server.url}").refused("another tokenizer")
 
 
-def test_a_response_is_paused_and_continued_under_a_new_adapter(server, tiny, tmp_path):
+def test_a_response_is_paused_and_continued_under_a_new_adapter(server, tiny, tmp_path, monkeypatch):
     config, policy = load(tiny, *server.options)
     engine = ServerEngine(config.sampler.server, read_model_facts(config.model), 4, policy, CPU, tmp_path)
     engine.stop_ids = []
+    arrivals, add = [], ServerClient._add_choices
+
+    def count_arrivals(self, reply, samples, max_tokens):
+        add(self, reply, samples, max_tokens)
+        arrivals.extend(len(sample.ids) for sample in samples if not sample.finished)
+
+    monkeypatch.setattr(ServerClient, "_add_choices", count_arrivals)
     assert_pauses_and_continues(engine, policy, config.model.name, length=60)
+    assert len(set(arrivals)) > 20  # no tokens are held back, which a pause would lose unless the response had ended
     engine.close()
 
 

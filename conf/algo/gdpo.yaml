@@ -2,3 +2,4 @@
 defaults: [grpo, _self_]
 per_reward: true
 whiten: true
+reduction: token_mean

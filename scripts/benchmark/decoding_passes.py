@@ -21,6 +21,7 @@ from grpo_cli.tasks.selection import Shuffled
 
 LENGTHS = HERE / "gsm8k-lengths.json"
 PACES = "exact", "fast"
+ROWS = {"grpo": (256, 512), "dapo": (256, 1024)}  # one step's responses, and what the memory plan asks of a GPU
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,6 @@ def record(samples: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--rows", type=int, nargs="+", default=[256, 1024], help="that the engine decodes at once")
     parser.add_argument("--mixed", type=float, default=0.5, help="the share of groups with right and wrong responses")
     parser.add_argument("--record", type=Path, help="a samples.jsonl whose lengths replace the stored ones")
     options = parser.parse_args()
@@ -81,8 +81,8 @@ def main() -> None:
     columns = ["Algorithm", "Rows", "Pace", "Passes per 1,000 trained tokens", "Against exact", "Occupancy"]
     columns += ["Tokens over the least", "Tokens read again", "Mean staleness", "Length in batches / begun"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for algo in "grpo", "dapo":
-        for rows in options.rows:
+    for algo, widths in ROWS.items():
+        for rows in widths:
             found = {pace: count(groups, rows, options.steps, f"algo={algo}", f"pace={pace}") for pace in PACES}
             for pace, own in found.items():
                 print(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from grpo_cli.config.root import Config
+from grpo_cli.engines.memory_plan import VLLM_PASS_TOKENS
 from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
 from grpo_cli.jobs.assembly import build_feed
 from grpo_cli.jobs.rewards import failure_watch
@@ -20,6 +21,8 @@ from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.task import Task
 from grpo_cli.training.checkpoints import Progress
 
+_PROMPT_TOKENS = 105  # the mean of GSM8K
+
 
 @dataclass(frozen=True)
 class Recorded:
@@ -30,14 +33,17 @@ class Recorded:
 
 
 class ReplayEngine(SteppedEngine):
-    """Decodes as a real engine does, a token for each row and pass. A response's tokens are its place in its group."""
+    """Decodes as vLLM does: a pass adds a token to each row, and reads only so many tokens of new rows.
+
+    A response's tokens are its place in its group.
+    """
 
     is_repeatable = True
 
     def __init__(self, groups: Sequence[Recorded], max_rows: int) -> None:
         super().__init__(max_rows)
         self.groups, self.read_again = groups, 0  # the tokens of continued responses, which a prefill must run
-        self._waiting: deque[list[tuple[Sample, int, int]]] = deque()
+        self._waiting: deque[tuple[int, list[tuple[Sample, int, int]]]] = deque()  # each with its tokens to read
         self._running: list[tuple[Sample, int, int]] = []  # each with its token, and how many it has to sample
 
     def load(self, version: int) -> None:
@@ -50,12 +56,21 @@ class ReplayEngine(SteppedEngine):
         lengths, context = self.groups[job.request.prompt_ids[0]].lengths, job.request.context
         places = context[:1] or range(job.request.n)
         self.read_again += len(context)
-        rows = zip(job.samples, places, strict=True)
-        self._waiting.append([(sample, place, lengths[place] - len(context)) for sample, place in rows])
+        rows = [
+            (sample, place, lengths[place] - len(context)) for sample, place in zip(job.samples, places, strict=True)
+        ]
+        self._waiting.append((_PROMPT_TOKENS + len(context), rows))
 
     def _step(self) -> None:
-        while self._waiting and len(self._running) + len(self._waiting[0]) <= self.max_rows:
-            self._running += self._waiting.popleft()
+        tokens = len(self._running)
+        while (
+            self._waiting
+            and tokens < VLLM_PASS_TOKENS
+            and len(self._running) + len(self._waiting[0][1]) <= self.max_rows
+        ):
+            to_read, rows = self._waiting.popleft()
+            tokens += to_read
+            self._running += rows
         for sample, token, length in self._running:
             sample.ids.append(token)
             sample.logprobs.append(0.0)

@@ -1,6 +1,6 @@
 """What it takes to reach a held-out accuracy, here and in TRL with the same settings. On CUDA both sample with vLLM.
 
-Seeds are paired: under each, every side draws the same prompts in the same order. Finished runs are reused.
+Seeds are paired: under each, every side draws the same prompts in the same order.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import math
 import shlex
 import shutil
 import sys
+import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -86,7 +87,8 @@ def run_ours(arguments: list[str], plan: Plan, folder: Path) -> Curve:
 
 
 def run_trl(arguments: list[str], plan: Plan, folder: Path, environment: Path) -> Curve:
-    if not (folder / "finished").exists():
+    is_finished = (folder / "finished").exists()
+    if not is_finished or json.loads((folder / "work.json").read_text())["target"] < plan.target:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         config = compose([RECIPE, *arguments])
@@ -150,14 +152,18 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--most-steps", type=int, default=48)
     parser.add_argument("--every", type=int, default=3)
-    parser.add_argument("--runs", type=Path, default=Path("runs/time-to-accuracy"))
+    parser.add_argument(
+        "--runs", type=Path, help="keeps the runs, and reuses those that it has, with their old timings"
+    )
     parser.add_argument("--trl-env", type=Path, default=Path(".venv-trl"), help="made if it is not there")
     options = parser.parse_args()
     plan = Plan(options.target, options.steps, options.most_steps, options.every)
+    runs = options.runs.absolute() if options.runs else Path(tempfile.mkdtemp(prefix="time-to-accuracy-"))
+    print(f"The runs go to {runs}", file=sys.stderr)
     curves: dict[str, list[Curve]] = {side: [] for side in options.sides}
     for seed, side in itertools.product(options.seeds, options.sides):
         arguments = [*shlex.split(options.shared), f"seed={seed}"]
-        folder = options.runs.absolute() / quote(f"{options.shared} {side}".strip(), safe="=") / str(seed)
+        folder = runs / quote(f"{options.shared} {side}".strip(), safe="=") / str(seed)
         if side == "trl":
             curves[side].append(run_trl(arguments, plan, folder, options.trl_env.absolute()))
         else:

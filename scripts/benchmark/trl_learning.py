@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
 folder = Path(sys.argv[1])
@@ -94,6 +94,7 @@ settings = GRPOConfig(
     report_to="none",
     disable_tqdm=True,
 )
+set_seed(work["seed"])
 lora = model["lora"]
 trainer = GRPOTrainer(
     model=model["name"],

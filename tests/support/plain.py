@@ -259,7 +259,7 @@ def _policy_loss(algo, batch, on_policy, limit, budget, beta):
         old = torch.tensor(row["mu"], dtype=torch.float64) if algo == "dppo" else old
         sequence_ratio = (sum(lp[t] - old[t] for t in row["tokens"]) / length).exp()
         denominator = {"c3po": budget, "dr_grpo": len(batch) * limit, "r1": len(batch), "rloo": len(batch)}.get(algo)
-        is_mean_of_means = algo in ("grpo", "gspo", "sapo", "dppo", "maxrl", "gdpo")
+        is_mean_of_means = algo in ("grpo", "gspo", "sapo", "dppo", "maxrl")
         denominator = len(batch) * length if is_mean_of_means else denominator or all_tokens
         for t in row["tokens"]:
             gain = min(math.exp(old[t] - row["mu"][t]), 2.0) * _term(algo, lp[t], old[t], sequence_ratio, row["A"][t])

@@ -30,8 +30,6 @@ from grpo_cli.system.concurrency import EventLoop
 from grpo_cli.system.ranks import Ranks
 
 _TRANSIENT = (httpx.RequestError, TransientError)
-# Reading an event for every token would keep Python from the trainer. A pause loses the tokens of an unsent event.
-_TOKENS_PER_EVENT = 8
 
 
 @dataclass
@@ -142,9 +140,9 @@ class ServerEngine:
         assert self.adapter
         progress.samples, progress.version = [Sample() for _ in range(request.n)], self.version
         prompt = request.prompt_ids + request.context
+        # Every token is sent as it comes. With a longer stream_interval a pause would lose a tail unless it had ended,
+        # and give it a second chance to end: a hidden length penalty.
         body = sampling_fields(request, self.stop_ids) | {"prompt": prompt, "stream": request.pausable}
-        if request.pausable:
-            body["stream_interval"] = _TOKENS_PER_EVENT
         try:
             await server.complete(body, self.adapter, progress.samples)
         except _TRANSIENT as error:

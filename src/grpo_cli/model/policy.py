@@ -72,8 +72,8 @@ class Policy:
         self.base.set_attn_implementation(attention.IMPLEMENTATION if layout else self._plain_attention)
         set_fused(self.base, layout is not None, compiles)
         if compiles != self.compiles:
+            self.compiles = compiles  # first, so that a failure halfway can be undone
             set_compiled(self.base, compiles)
-        self.compiles = compiles
 
     @contextmanager
     def acting_as(self, role: Role) -> Iterator[None]:
