@@ -30,6 +30,8 @@ SCALED = {
 
 def train(algo: str, folder: Path) -> StoredRun:
     sizes = [f"{key}={value}" for key, value in (SIZES | SCALED.get(algo, {})).items()]
+    if algo == "distill":  # from what GRPO has learnt
+        sizes.append(f"algo.teacher={train('grpo', folder.with_name('grpo')).folder.checkpoint(SIZES['train.steps'])}")
     arguments = ["recipe=quickstart", f"algo={algo}", f"seed={SEED}", *sizes, f"run.dir={folder}"]
     subprocess.run([sys.executable, "-m", "grpo_cli", "train", *arguments], stdout=sys.stderr, check=True)
     return StoredRun.read(RunFolder(folder))
@@ -49,8 +51,8 @@ def table_row(algo: str, run: StoredRun) -> str:
 
 
 def draw(runs: dict[str, StoredRun], target: Path) -> None:
-    figure = Figure(figsize=(11, 5.6), layout="constrained")
-    for axes, (algo, run) in zip(figure.subplots(3, 5, sharey=True).flat, runs.items(), strict=False):
+    figure = Figure(figsize=(11, 7.4), layout="constrained")
+    for axes, (algo, run) in zip(figure.subplots(4, 5, sharey=True).flat, runs.items(), strict=False):
         rows = [row for row in run.metrics if row["reward"] is not None]
         axes.plot([row["num_tokens"] for row in rows], [row["reward"] for row in rows], linewidth=1.4)
         axes.set_title(algo, fontsize=10)

@@ -39,6 +39,18 @@ def test_precedence_does_not_depend_on_the_order_of_arguments():
     assert compose(["algo.clip.high=0.5", "algo=dapo"]).algo.clip.high == 0.5
 
 
+def test_another_reward_leaves_the_recipes_pattern_behind():
+    for choice in "reward.fn=[]", "reward=own.py:mine":
+        assert compose(["recipe=reverse", choice]).reward.pattern is None
+    assert compose(["recipe=reverse", "reward.fn=[regex,length]"]).reward.pattern
+
+
+@pytest.mark.parametrize("option", ["algo.overlong.factor=1", "reward.fn=[math,length]"])
+def test_maxrl_refuses_what_gives_negative_rewards(option):
+    with pytest.raises(UsageError, match="no negative rewards"):
+        check_training(compose(["algo=maxrl", option]))
+
+
 def test_a_pace_wins_over_a_stored_config_and_a_key_over_the_pace():
     exact, fast = (write(f"{pace}.yaml", to_yaml(compose([f"pace={pace}"]))) for pace in ("exact", "fast"))
     assert (compose(["pace=fast"], [exact]).staleness, compose(["pace=exact"], [fast]).staleness) == (2, 0)
@@ -124,6 +136,7 @@ def test_typed_paths_arrive_intact(monkeypatch, tmp_path):
         ("steps", "KEY=VALUE"),
         ("algo.critic.lr=1e-4", "ignores.*algo.advantage=gae.*train.lr"),
         ("algo=gpg algo.clip.high=0.3", "ignores"),
+        ("algo=dppo algo.clip.high=0.3", "ignores.*algo.max_shift"),
         ("algo.kl.estimator=k2", "algo.kl.beta"),
         ("algo.objective.cap=2", "_target_"),
         ("rollout.group_size=1", "group_size"),

@@ -144,7 +144,7 @@ def test_a_fast_run_learns_and_evaluations_do_not_disturb_it(train, tiny):
 def test_a_response_that_loops_is_cut_off_and_gets_the_penalty_of_one_at_the_limit(pace, train, models):
     looping = variant(models["qwen2"], "looping", likes=["2"], strength=2.1)
     options = f"model.name={looping}", "rollout.max_repeats=2", "rollout.max_new_tokens=30", "algo.overlong.factor=1"
-    train(f"pace={pace}", *options, "train.steps=4", "train.lr=1e-6", "run.dir=run").ok()
+    assert " looped " in train(f"pace={pace}", *options, "train.steps=4", "train.lr=1e-6", "run.dir=run").ok().err
     rows = [row for step in range(1, 5) for row in read_jsonl(f"run/samples/step-{step}.jsonl")]
     assert_ends_at_loops(rows, limit=30)
     assert {row["overlong_penalty"] for row in rows if "looped" in row} == {-1}

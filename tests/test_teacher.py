@@ -39,6 +39,9 @@ def test_it_needs_no_reward_no_answer_and_no_group(train, grpo, models):
     assert ran.err.count("no reward on") == 3
     for command in ["report", "run"], ["eval", "run"], ["rollout", "run"], ["export", "run", "--to", "out"]:
         grpo(*command).ok()
+    assert "KL from the teacher" in Path("run/report.html").read_text()
+    grpo("eval", "run", "--min-accuracy", "0.5").refused("--min-accuracy")
+    grpo("eval", "run", "--checkpoint", "best").refused("no reward in its evaluations")
     train(f"data.train={data}", "reward.fn=[]").refused("reward.fn is empty")
 
 
@@ -57,7 +60,8 @@ def test_a_teacher_that_cannot_teach_is_refused_by_a_dry_run(train, models):
         return train("algo=distill", f"algo.teacher={teacher}", *options, "--dry-run").refused
 
     train("algo=distill", "--dry-run").refused("Set algo.teacher")
-    train(f"algo.teacher={models.teacher}").refused("algo=grpo ignores")
+    train(f"algo.teacher={models.teacher}").refused("algo=grpo ignores", "Use algo=distill")
+    refused("typo")("no such folder")
     refused("./nowhere")("algo.teacher=", "no such folder")
     refused("ftp://nowhere")("algo.teacher=ftp://nowhere is no address")
     refused(models.teacher, f"model.name={variant(models['qwen2'], 'own', words(special=['<x>']))}")("'<x>'")

@@ -54,6 +54,7 @@ class Curve:
             "tokens": [0, *(row["num_tokens"] for row in rows)],
             "passes": [0, *itertools.accumulate(row["sampling/decode_passes"] or 0 for row in rows)],
         }
+        totals["teacher"] = [0, *itertools.accumulate(row.get("teacher/tokens", 0) for row in rows)]
         steps = sorted(found)
         return cls(
             [found[step] for step in steps], {name: [own[step] for step in steps] for name, own in totals.items()}
@@ -120,6 +121,10 @@ def interval(values: list[float]) -> tuple[float, float, float]:
     return mean, mean - margin, mean + margin
 
 
+def listed(costs: list[float | None]) -> str:
+    return "; ".join("never" if each is None else f"{each:,.0f}" for each in costs)
+
+
 def report(curves: dict[str, list[Curve]], target: float) -> None:
     """Each side beside the first. Ratios are geometric means over the seeds."""
     first = next(iter(curves.values()))
@@ -130,7 +135,7 @@ def report(curves: dict[str, list[Curve]], target: float) -> None:
         budget = min(curve.costs[cost][-1] for own in curves.values() for curve in own)
         for side, own in curves.items() if budget else ():  # a server's passes cannot be seen
             needed = [curve.to_reach(target, cost) for curve in own]
-            cells = [title, side, ", ".join("never" if each is None else f"{each:,.0f}" for each in needed), ""]
+            cells = [title, side, listed(needed), ""]
             cells += [f"{100 * fmean(curve.area(cost, budget) for curve in own):.1f}", ""]
             if own is not first:
                 pairs = [(base.to_reach(target, cost), each) for base, each in zip(first, needed, strict=True)]
@@ -141,6 +146,9 @@ def report(curves: dict[str, list[Curve]], target: float) -> None:
                 cells[5] = "{:+.1f} [{:+.1f}, {:+.1f}]".format(*interval(gains))
             print(f"| {' | '.join(cells)} |")
         print(f"{title}: areas are up to {budget:,.0f}.", file=sys.stderr)
+    for side, own in curves.items():
+        if any(read := [curve.to_reach(target, "teacher") for curve in own]):
+            print(f"\n{side}: its teacher, whose time is in the seconds, had read {listed(read)} tokens by then.")
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ TaskName = str | None  # None is the one task of a run without `tasks`
 # Why sampling ended: at a stop token, at the length limit, or for now, to be continued in a later turn.
 Finish = Literal["stop", "length", "paused"]
 Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_out", "failed"]
+LOOP_RUNS = range(8, 65)  # the lengths of a run of tokens whose repetition makes a loop
 SOURCE_NAMES = ("data_source", "datasource", "source")
 
 

@@ -87,8 +87,10 @@ class Invocation:
         check_evaluation(config)
         if self.command == "train":
             check_training(config)
-        if self.min_accuracy is not None and all(task.reward.correct is None for task in config.mix.values()):
-            raise UsageError("--min-accuracy needs a reward that decides what is correct. Set reward.correct.")
+        if self.min_accuracy is not None and not any(task.reward.judges_correctness for task in config.mix.values()):
+            raise UsageError(
+                "--min-accuracy needs a reward that decides what is correct. Set reward.fn and reward.correct."
+            )
         if run and not self.completions and config.model.adapter is None:
             raise UsageError("model= discards the run's checkpoint. Use model.name for its base, or leave RUN out.")
         return config

@@ -114,9 +114,10 @@ def _rollout(result: dict[str, Any]) -> Lines:
     shares = result["shares"]
     kinds = [name for name in ("all_wrong", "all_right", "mixed", "tied") if name != "tied" or shares[name]]
     yield f"Groups: {', '.join(f'{shares[name]:.0%} ' + name.replace('_', ' ') for name in kinds)}."
-    yield f"Responses: {shares['cut_off']:.0%} cut off." + (
-        " Raise rollout.max_new_tokens." if shares["cut_off"] > 0.5 else ""
-    )
+    advice = " Raise rollout.max_new_tokens." if shares["cut_off"] > 0.5 else ""
+    if looped := sum("looped" in row for rows in groups for row in rows):
+        advice = f" {looped} were ended in a loop, by rollout.max_repeats."
+    yield f"Responses: {shares['cut_off']:.0%} cut off.{advice}"
     if shares["useful"] is not None and shares["useful"] < 0.2:
         data = "harder data" if shares["all_right"] > shares["all_wrong"] else "easier data or a stronger model"
         yield f"Few groups give a gradient, so there is little to learn from. Check the reward, or try {data}."
@@ -161,6 +162,7 @@ def _plan(result: dict[str, Any]) -> Lines:
     rows += [
         ["Model", f"{config['model']['name']} on {result['device']}, sampled with {result['sampler']}"],
         ["Algorithm", config["algo"]["name"]],
+        *([["Teacher", config["algo"]["teacher"]]] if "teacher" in config["algo"] else []),
         ["Batch", result["batch"]],
         ["Memory, GiB", "about " + ", ".join(f"{size:g} {name}" for name, size in result["memory_gib"].items())],
     ]
@@ -182,6 +184,7 @@ def _first_prompt(data: dict[str, Any]) -> str:
 def _task_rows(task: dict[str, Any]) -> list[list[str]]:
     data, lengths, trial = task["data"], task["data"]["prompt_tokens"], task["reward"]
     left_out = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in data["left_out"].items())
+    tried = f"{trial['reward']} for the response {_one_line(trial['response'])}; parts: {trial['parts']}"
     return [
         ["Its answer", _one_line(data["example"]["answer"])],
         ["Data", _source(data)],
@@ -190,7 +193,7 @@ def _task_rows(task: dict[str, Any]) -> list[list[str]]:
         ["Columns", f"prompt: {data['prompt_column']}; answer: {data['answer_column'] or 'none'}"],
         ["Not read", _one_line(", ".join(data["unread"]), 400) or "nothing"],
         ["Prompt tokens", f"{lengths['min']} to {lengths['max']}, median {lengths['median']:g} (of {lengths['of']})"],
-        ["Reward", f"{trial['reward']} for the response {_one_line(trial['response'])}; parts: {trial['parts']}"],
+        ["Reward", tried if trial["parts"] else "none"],
     ]
 
 

@@ -17,8 +17,15 @@ def why_ignored(key: str, settings: Settings) -> str | None:
     if reader := _missing_reader(key, settings):
         acting = [other for other in SETTINGS if not _missing_reader(other, settings)]
         namesakes = [other for other in acting if other.endswith(key[key.rindex(".") :])]
-        return f"It acts with {reader}. {nearest(key, namesakes or acting)}"
+        own_to_part = [other for other in acting if _choosers(other) & _choosers(key)]
+        instead = "Use algo=distill." if key == "algo.teacher" else nearest(key, namesakes or own_to_part)
+        return f"It acts with {reader}. {instead}"
     return _switched_off(key, settings)
+
+
+def _choosers(key: str) -> set[str]:
+    """The settings that choose the parts which read a key."""
+    return {tag.key for tag in SETTINGS[key].tagged(ReadBy)}
 
 
 def _missing_reader(key: str, settings: Settings) -> str | None:

@@ -13,6 +13,7 @@ from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, Algo, Plugin
 from grpo_cli.config.trees import Settings, nest
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
+from grpo_cli.records import LOOP_RUNS
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,10 @@ def check_training(config: Config) -> None:
     off_policy = config.updates > 1 or algo.mismatch.reuse_logprobs
     if issubclass(_objective(algo), Clipped) and not off_policy:
         log.warning("algo.clip cannot act: with train.updates=1 every ratio is 1. Raise train.updates for it to.")
+    if config.staleness and not config.has_pool and config.sampler.engine != "vllm_server":
+        log.warning("rollout.staleness has no effect: algo.collector=windowed keeps the engine full by itself.")
+    if (repeats := config.rollout.max_repeats) and LOOP_RUNS[0] * repeats >= config.rollout.max_new_tokens:
+        log.warning("rollout.max_repeats cannot act: a loop has at least %d tokens.", LOOP_RUNS[0] * repeats)
     if algo.pretrain_steps >= config.train.steps:
         log.warning("Only the critic will train: train.steps is within algo.critic.pretrain_steps.")
 
@@ -118,5 +123,9 @@ def _refusals_of_rewards(config: Config) -> Iterator[str]:
     if algo.per_reward and not algo.compares_responses:
         yield f"algo.per_reward needs an advantage from a group, not {algo.advantage}. Set algo.per_reward=false."
     part = GROUP_ADVANTAGES.get(algo.advantage) if isinstance(algo.advantage, str) else None
-    if part and not part.takes_negative_rewards and algo.overlong.factor:
-        yield f"algo.advantage={part.name} takes no negative rewards, and so no penalty. Set algo.overlong.factor=0."
+    if part and not part.takes_negative_rewards:
+        reason = f"algo.advantage={part.name} takes no negative rewards"
+        if algo.overlong.factor:
+            yield f"{reason}, and so no penalty. Set algo.overlong.factor=0."
+        if any("length" in reward.fn for reward in rewards):
+            yield f"{reason}, which the reward length gives. Take it out of reward.fn, or use algo=gdpo."

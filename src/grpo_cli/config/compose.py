@@ -106,7 +106,8 @@ def _apply(settings: Settings, values: Settings) -> None:
     for key, functions in values.items():
         if key.endswith("reward.fn") and functions != settings.get(key, functions):
             gone = set(labels_of(tasks.as_list(settings[key]))) - set(labels_of(tasks.as_list(functions)))
-            for name in ("weights", "correct", *(f"args.{label}" for label in gone)):
+            own_keys = [f"args.{label}" for label in gone] + (["pattern"] if "regex" in gone else [])
+            for name in ("weights", "correct", *own_keys):
                 _remove(settings, key.removesuffix("fn") + name)
     settings |= {key: default for key, default in defaults().items() if key not in (*settings, *PLUGIN_KEYS)} | values
     for part in PLUGIN_KEYS:

@@ -46,6 +46,11 @@ class Config(Section):
         return self.rollout.staleness or int(self.sampler.overlaps)
 
     @property
+    def has_pool(self) -> bool:
+        """Whether batches come from a standing pool. T-PPO's windows keep an engine full by themselves."""
+        return self.staleness > 0 and self.algo.collector != "windowed"
+
+    @property
     def has_reference_adapter(self) -> bool:
         """Whether the KL's reference needs an adapter of its own. Otherwise it is the base with the adapter off."""
         return bool(self.algo.kl.beta and (self.model.adapter or self.algo.kl.refresh_every))

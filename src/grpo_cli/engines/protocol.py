@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-from grpo_cli.records import TokenIds, Turn
+from grpo_cli.records import LOOP_RUNS, TokenIds, Turn
 from grpo_cli.system.concurrency import EventLoop
 
 
@@ -46,7 +46,7 @@ class Repetition:
     """A loop: one run of 8 to 64 tokens, `count` times in a row. A shorter run loops too, as a multiple of itself."""
 
     count: int
-    run_lengths: ClassVar[range] = range(8, 65)
+    run_lengths: ClassVar[range] = LOOP_RUNS
 
     def ends(self, ids: Sequence[int]) -> bool:
         """Whether the latest tokens are a loop."""

@@ -101,8 +101,9 @@ def _batch_sentence(command: str, config: Config, prepared: Prepared, micro_batc
     )
     if command == "rollout":
         return f"{sampling}."
+    stale = f" A standing pool keeps the engine full, at a staleness of {config.staleness}." if config.has_pool else ""
     return (
         f"Each of {steps} steps samples {sampling} and takes {config.updates} updates, in passes of up to "
         f"{micro_batch_tokens} tokens or one whole response: "
-        f"{steps * rollout.prompts / len(prepared.train):,.2f} epochs without resampling."
+        f"{steps * rollout.prompts / len(prepared.train):,.2f} epochs without resampling.{stale}"
     )

@@ -76,7 +76,7 @@ def _workload(command: str, config: Config, facts: ModelFacts, demand: Demand, r
         return math.ceil(prompts / ranks) * samples
 
     rollout, algo = config.rollout, config.algo
-    is_pooled = command == "train" and config.staleness > 0 and algo.collector != "windowed"
+    is_pooled = command == "train" and config.has_pool
     evaluated = per_rank(demand.eval_problems, config.eval.samples)
     if command == "eval":
         rows, most_rows, group_size, limit = evaluated, evaluated, config.eval.samples, config.eval_max_new_tokens

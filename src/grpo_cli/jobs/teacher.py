@@ -114,6 +114,8 @@ def _in_process(config: Config, student: ModelFacts, longest: int, stored: dict[
     name = str(config.algo.teacher)
     if RunFolder(Path(name)).info_file.is_file():
         raise UsageError(f"algo.teacher={name} is a run's folder. Name one of its adapters: {name}/checkpoints/step-N")
+    if "/" not in name:
+        raise UsageError(f"algo.teacher={name}: there is no such folder, and an id on the hub reads OWNER/NAME.")
     # A teacher without an adapter gets an empty one of rank 1, which changes nothing.
     settings = Model(name=name, dtype=config.model.dtype, fast_path=config.model.fast_path, lora=Lora(rank=1))
     try:

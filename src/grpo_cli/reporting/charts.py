@@ -29,6 +29,7 @@ CURVES = (
     ("Entropy", "entropy", "step"),
     ("Gradient norm", "grad_norm", "step"),
     ("KL from the reference", "kl", "step"),
+    ("KL from the teacher", "teacher/kl", "step"),
     ("Critic's explained variance", "critic/explained_variance", "step"),
     ("Sampler gap", GAP, "step"),
 )

@@ -20,6 +20,7 @@ _COLUMNS = (
     ("accuracy", "accuracy", ".0%"),
     ("length", "completions/mean_length", ".1f"),
     ("cut off", "completions/clipped_ratio", ".0%"),
+    ("looped", "completions/looped", "d"),
     ("tied", "frac_reward_zero_std", ".0%"),
     ("entropy", "entropy", ".2f"),
     ("teacher kl", "teacher/kl", ".3f"),
@@ -84,7 +85,7 @@ class StepLines:
 
 def _figures(metrics: Metrics, prefix: str = "") -> list[str]:
     values = ((label, metrics.get(prefix + key), form) for label, key, form in _COLUMNS)
-    return [f"{label} {value:{form}}" for label, value, form in values if value is not None]
+    return [f"{label} {value:{form}}" for label, value, form in values if value or (value == 0 and label != "looped")]
 
 
 def show_evaluation(step: int, summary: dict[str, Any]) -> None:

@@ -62,7 +62,10 @@ def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, 
         yield "tied", f"{tied:.0%} of groups have equal rewards, and so no gradient. {advice}"
     # Where the two shares sum to well over 1, responses that are cut off are right too, so the limit suits the task.
     if (cut_off := level("completions/clipped_ratio")) > 0.5 and cut_off + level("accuracy") < 1.1:
-        yield "cut_off", f"{cut_off:.0%} of responses are cut off. Raise rollout.max_new_tokens."
+        advice = "Raise rollout.max_new_tokens."
+        if looped := level("completions/looped"):
+            advice = f"{looped:.0f} a step end in a loop: for those, raise rollout.temperature or rollout.max_repeats."
+        yield "cut_off", f"{cut_off:.0%} of responses are cut off. {advice}"
     if 0 < level("entropy") < 0.1 * start("entropy"):
         advice = "Lower train.lr, or raise algo.entropy or algo.clip.high."
         yield "entropy", f"Entropy has fallen from {start('entropy'):.2f} to {level('entropy'):.2f}. {advice}"

@@ -81,7 +81,8 @@ def find_checkpoint(folder: RunFolder, which: str) -> Path:
         raise UsageError(f"{folder.path} has no checkpoint yet.")
     step = _best_step(folder, evaluations(folder)) if which == "best" else None
     if which == "best" and step is None:
-        raise UsageError(f"{folder.path} was never evaluated, so it has no best checkpoint. Use --checkpoint last.")
+        reason = "has no reward in its evaluations" if evaluations(folder) else "was never evaluated"
+        raise UsageError(f"{folder.path} {reason}, so it has no best checkpoint. Use --checkpoint last.")
     if which not in ("last", "best", *map(str, saved)):
         raise UsageError(f"{folder.path} has no checkpoint {which}. Use last, best or {', '.join(map(str, saved))}.")
     step = step or (saved[-1] if which == "last" else int(which))

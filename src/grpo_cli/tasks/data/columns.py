@@ -202,7 +202,7 @@ class ColumnFinder:
         if missing == ["answer"] and isinstance(value_at(self.row, prompts[0]), list):
             advice += ", or take the final assistant turn with data.last_assistant=answer"
         elif missing == ["answer"]:
-            advice += ", or choose a reward that needs none"
+            advice += ", or choose a reward that needs none (with algo=distill, 'reward.fn=[]')"
         if any(name.strip().isdigit() or name.endswith("?") for name in self.row):
             advice = "That looks like a problem, not a header. Add a first row such as: question,answer"
         return UsageError(f"{self.file} has no {' or '.join(missing)} column. {self.listing}\n{advice}")
