@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,13 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
+from trl_common import SETTINGS, now
 
 folder = Path(sys.argv[1])
 work = json.loads((folder / "work.json").read_text())
 model, rollout, train = work["model"], work["rollout"], work["train"]
-CUDA, UPDATES = torch.cuda.is_available(), train["updates"]
+UPDATES = train["updates"]
 row: dict[str, float] = {"num_tokens": 0}
-
-
-def now() -> float:
-    if CUDA:
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def is_right(completion: str, answer: str) -> bool:
@@ -84,15 +78,7 @@ settings = GRPOConfig(
     lr_scheduler_type="constant_with_warmup",
     warmup_steps=train["warmup_steps"] * UPDATES,
     max_grad_norm=train["max_grad_norm"],
-    gradient_checkpointing=False,
-    bf16=CUDA,
-    use_cpu=not CUDA,
-    use_vllm=CUDA,
-    vllm_mode="colocate",
-    model_init_kwargs={"dtype": "bfloat16" if CUDA else "float32"},
-    save_strategy="no",
-    report_to="none",
-    disable_tqdm=True,
+    **SETTINGS,
 )
 set_seed(work["seed"])
 lora = model["lora"]

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,11 @@ from parity import parity
 from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl_common import CUDA, SETTINGS, now
 
 work, data, output = json.loads(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3])
-CUDA = torch.cuda.is_available()
 MICRO_BATCH = 8
 row: dict[str, float] = {"num_tokens": 0}
-
-
-def now() -> float:
-    if CUDA:
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 class TimedTrainer(GRPOTrainer):
@@ -63,15 +56,7 @@ settings = GRPOConfig(
     temperature=1.0,
     beta=0.0,
     learning_rate=work["lr"],
-    gradient_checkpointing=False,
-    bf16=CUDA,
-    use_cpu=not CUDA,
-    use_vllm=CUDA,
-    vllm_mode="colocate",
-    model_init_kwargs={"dtype": "bfloat16" if CUDA else "float32"},
-    save_strategy="no",
-    report_to="none",
-    disable_tqdm=True,
+    **SETTINGS,
 )
 TimedTrainer(
     model=work["model"],
