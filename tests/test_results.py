@@ -28,6 +28,7 @@ HEALTHY = {"reward": 0.5, "reward_std": 0.5, "rewards/math/mean": 0.5, "entropy"
         ({"rewards/math/std": 0.0, "accuracy": 1.0, "frac_reward_zero_std": 1.0}, "harder"),
         ({"frac_reward_zero_std": 0.9}, "rollout.group_size"),
         ({"completions/clipped_ratio": 0.7}, "rollout.max_new_tokens"),
+        ({"completions/clipped_ratio": 1.0}, None),  # and half are right all the same
         ({"entropy": 0.05}, "algo.entropy"),
         ({GAP: 0.08}, "train.lr"),
     ],
