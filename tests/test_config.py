@@ -53,8 +53,8 @@ def test_maxrl_refuses_what_gives_negative_rewards(option):
 
 def test_a_pace_wins_over_a_stored_config_and_a_key_over_the_pace():
     exact, fast = (write(f"{pace}.yaml", to_yaml(compose([f"pace={pace}"]))) for pace in ("exact", "fast"))
-    assert (compose(["pace=fast"], [exact]).staleness, compose(["pace=exact"], [fast]).staleness) == (2, 0)
-    assert (compose([], [fast]).staleness, compose(["rollout.staleness=4", "pace=fast"], [exact]).staleness) == (2, 4)
+    assert (compose(["pace=fast"], [exact]).staleness, compose(["pace=exact"], [fast]).staleness) == (1, 0)
+    assert (compose([], [fast]).staleness, compose(["rollout.staleness=4", "pace=fast"], [exact]).staleness) == (1, 4)
 
 
 def test_naming_a_group_discards_what_lower_levels_set_under_it(caplog):
