@@ -75,14 +75,14 @@ def test_every_group_is_trained_on_once_in_time_and_a_resumed_pool_is_the_same(a
             assert len(batch.kept) == SIZE
 
 
-@pytest.mark.parametrize("algo", ["grpo", "dapo"])
-def test_on_real_lengths_it_takes_far_fewer_passes_and_trains_on_the_lengths_that_it_samples(algo):
+@pytest.mark.parametrize("algo, staleness", [("grpo", 1), ("grpo", 2), ("dapo", 2)])
+def test_on_real_lengths_it_takes_far_fewer_passes_and_trains_on_the_lengths_that_it_samples(algo, staleness):
     draw = random.Random(0)
     groups = [
         Recorded([-(-n // 16) for n in own], [draw.random() < 0.5] + [False] * 7)
         for own in json.loads(LENGTHS.read_text()) * 9
     ]
-    exact, fast = (count(groups, 512, 12, f"algo={algo}", f"pace={pace}") for pace in ("exact", "fast"))
+    exact, fast = (count(groups, 512, 12, f"algo={algo}", f"rollout.staleness={bound}") for bound in (0, staleness))
     assert fast.passes < 0.6 * exact.passes and fast.occupancy > exact.occupancy
     assert fast.length_ratio == pytest.approx(1, abs=0.02)
 

@@ -1,4 +1,4 @@
-"""Counts the decoding passes and sampled tokens of pace=exact and pace=fast, at the default sizes.
+"""Counts the decoding passes and sampled tokens at each bound on staleness, at the default sizes.
 
 The scheduler is the real one. Its engine replays the lengths that SmolLM2-135M-Instruct gave on GSM8K.
 """
@@ -20,7 +20,7 @@ from grpo_cli.system.files import read_rows
 from grpo_cli.tasks.selection import Shuffled
 
 LENGTHS = HERE / "gsm8k-lengths.json"
-PACES = "exact", "fast"
+BOUNDS = 0, 1, 2  # pace=exact, pace=fast and one step more
 ROWS = {"grpo": (256, 512), "dapo": (256, 1024)}  # one step's responses, and what the memory plan asks of a GPU
 
 
@@ -78,15 +78,15 @@ def main() -> None:
     draw = random.Random(0)
     lengths = json.loads(LENGTHS.read_text()) * 100
     groups = [Recorded(own, [draw.random() < options.mixed] + [False] * (len(own) - 1)) for own in lengths]
-    columns = ["Algorithm", "Rows", "Pace", "Passes per 1,000 trained tokens", "Against exact", "Occupancy"]
+    columns = ["Algorithm", "Rows", "Staleness bound", "Passes per 1,000 trained tokens", "Against exact", "Occupancy"]
     columns += ["Tokens over the least", "Tokens read again", "Mean staleness", "Length in batches / begun"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for algo, widths in ROWS.items():
         for rows in widths:
-            found = {pace: count(groups, rows, options.steps, f"algo={algo}", f"pace={pace}") for pace in PACES}
-            for pace, own in found.items():
+            found = [count(groups, rows, options.steps, f"algo={algo}", f"rollout.staleness={n}") for n in BOUNDS]
+            for bound, own in zip(BOUNDS, found, strict=True):
                 print(
-                    f"| `{algo}` | {rows:,} | {pace} | {own.passes:.2f} | {own.passes / found['exact'].passes:.2f} "
+                    f"| `{algo}` | {rows:,} | {bound} | {own.passes:.2f} | {own.passes / found[0].passes:.2f} "
                     f"| {own.occupancy:.0%} | {own.over_least:.1%} | {own.read_again:.0%} | {own.staleness:.2f} "
                     f"| {own.length_ratio:.3f} |",
                     flush=True,
