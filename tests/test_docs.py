@@ -36,7 +36,7 @@ def write_documented_files(model):
 def test_documented_commands_run(page, grpo, models):
     write_documented_files(models["qwen2"])
     for line in "".join(blocks(page, "sh")).splitlines():
-        program, command, *arguments = shlex.split(line.replace("step-12", "step-2"))
+        program, command, *arguments = shlex.split(line.replace("step-12", "step-2").replace("steps=12", "steps=2"))
         assert program == "grpo"
         if command in ("train", "rollout", "eval", "fetch"):
             arguments += ["--config-dir", "tiny", "--config", "sizes.yaml"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from decoding_passes import LENGTHS, count
+from decoding_passes import LENGTHS, ROWS, count
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay import Recorded, ReplayEngine, replayed
@@ -80,9 +80,11 @@ def test_on_real_lengths_it_takes_far_fewer_passes_and_trains_on_the_lengths_tha
     draw = random.Random(0)
     groups = [
         Recorded([-(-n // 16) for n in own], [draw.random() < 0.5] + [False] * 7)
-        for own in json.loads(LENGTHS.read_text()) * 9
+        for own in json.loads(LENGTHS.read_text()) * 20
     ]
-    exact, fast = (count(groups, 512, 12, f"algo={algo}", f"rollout.staleness={bound}") for bound in (0, staleness))
+    exact, fast = (
+        count(groups, ROWS[algo][-1], 30, f"algo={algo}", f"rollout.staleness={bound}") for bound in (0, staleness)
+    )
     assert fast.passes < 0.6 * exact.passes and fast.occupancy > exact.occupancy
     assert fast.length_ratio == pytest.approx(1, abs=0.02)
 
