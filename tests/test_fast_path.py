@@ -91,9 +91,11 @@ def check_against_separate_models(tiny, folder, algo, *overrides, beta=None, lim
         plain.random_rollout(5, algo, observations=observations),
         stock_tables(folder, policy, 0.7),
     )
+    # The teacher is the student's own base. Close to it, an advantage is a small difference, and much of it rounding.
+    gap = 0.5 if algo == "distill" else 0.03
     for group in rollout.kept:
         for c in group.completions:
-            c.logprobs = (tables(group.prompt_ids, c.ids)["old"] + 0.03).tolist()
+            c.logprobs = (tables(group.prompt_ids, c.ids)["old"] + gap).tolist()
     expected = dict(zip(("policy", "critic"), plain.losses(algo, rollout, tables, updates, 6, step, beta), strict=True))
     for limit in limits:
         trainer = build_trainer(config, MicroBatcher(policy, CPU, limit, plain_tokens=limit), teacher)
