@@ -1,5 +1,6 @@
 import asyncio
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from grpo_cli.engines.protocol import Decoding, Request, generate_all
 from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.jobs.memory import engine_for
+from grpo_cli.model.facts import ModelFacts
 from support.pausing import assert_pauses_and_continues
 from support.plain import PlainModel
 from support.tiny import NO_TEXT, STOPS, load
@@ -115,7 +117,9 @@ def test_an_engine_that_ignores_the_adapter_is_caught(tiny):
 
 
 def test_auto_on_cuda_says_what_to_install(monkeypatch):
-    assert [engine_for(compose(), card) for card in (None, named_card("t4"))] == ["transformers", "vllm"]
+    assert [
+        engine_for(compose(), ModelFacts("", None, None, [], Path()), card) for card in (None, named_card("t4"))
+    ] == ["transformers", "vllm"]
     monkeypatch.setenv("CC", "no-such-compiler")
     engines.check_installed("vllm", on_gpu=False)
     with pytest.raises(UsageError, match="Install gcc"):

@@ -66,13 +66,6 @@ class ReplacedBy:
 
 
 @dataclass(frozen=True)
-class KnownAs:
-    """The setting's name in TRL or verl, where spelling alone would not lead from it to ours."""
-
-    name: str
-
-
-@dataclass(frozen=True)
 class Earlier:
     """The value that gives the behaviour from before the setting existed, where that is not its default.
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from annotated_types import Ge, Gt, Interval
 
-from grpo_cli.settings import KnownAs, Section
+from grpo_cli.settings import Section
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,9 +56,9 @@ class Objective(Section):
 
 
 class Clip(Section):
-    low: Annotated[float, Interval(ge=0, le=1), KnownAs("epsilon")] = 0.2
+    low: Annotated[float, Interval(ge=0, le=1)] = 0.2
     """The ratio's lower bound is 1 - low."""
-    high: Annotated[float, Ge(0), KnownAs("epsilon_high")] = 0.2
+    high: Annotated[float, Ge(0)] = 0.2
     """The ratio's upper bound is 1 + high."""
 
     def bound(self, ratio: Tensor) -> Tensor:

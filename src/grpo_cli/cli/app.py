@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -109,13 +109,23 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, not an adapter.")] = False,
     dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of a merged model's weights.")] = "float32",
     checkpoint: Checkpoint = None,
-    base: Annotated[str | None, typer.Option(metavar="DIR|ID", help="The run's base model, if it has moved.")] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="DIR|ID", help="The run's base, if it has moved, or the full base of a quantised one."),
+    ] = None,
+    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to the hub too.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make a new repository public, not private.")] = False,
     as_json: Json = False,
 ) -> int:
     """Write a checkpoint as a PEFT adapter or a merged model."""
     from grpo_cli.cli import dispatch, outcome
 
-    return outcome.respond("export", lambda: dispatch.export(run, checkpoint, to, merge, dtype, base), as_json)
+    def work() -> dict[str, Any]:
+        dispatch.check_push(push, public)
+        result = dispatch.export(run, checkpoint, to, merge, dtype, base)
+        return dispatch.pushed(result, push, public) if push else result
+
+    return outcome.respond("export", work, as_json)
 
 
 @app.command()

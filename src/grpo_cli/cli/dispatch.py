@@ -213,6 +213,21 @@ def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype:
     return export(run, stored, config, target, merge, dtype)
 
 
+def check_push(repository: str | None, public: bool) -> None:
+    if repository is not None:
+        from grpo_cli.jobs.push import check_can_push
+
+        check_can_push(repository)
+    elif public:
+        raise UsageError("--public is for a repository on the hub. Add --push OWNER/NAME.")
+
+
+def pushed(exported: Result, repository: str, public: bool) -> Result:
+    from grpo_cli.jobs.push import push
+
+    return exported | {"pushed_to": push(Path(exported["path"]), repository, public)}
+
+
 def report(paths: list[Path], target: Path | None) -> Result:
     from grpo_cli.reporting.report import write_report
 

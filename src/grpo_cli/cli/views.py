@@ -87,6 +87,8 @@ def _train(result: dict[str, Any]) -> Lines:
             for name, row in ("before", old), ("after ", new):
                 yield f"  {name} ({row['status'].replace('_', ' ')}): {_one_line(row['completion'])}"
     yield f"\nTrained {result['steps']} steps. The adapter is {result['checkpoint']}"
+    if result["stopped_early"]:
+        yield "It stopped early, since the evaluations showed no gain. --checkpoint best names the best one."
     if (folder.path / "report.html").exists():
         yield f"The report is {folder.path / 'report.html'}"
     yield f"Next:\n  grpo eval {path} eval.samples=8\n  grpo export {path} --to exported"
@@ -161,6 +163,7 @@ def _plan(result: dict[str, Any]) -> Lines:
     rows = [] if "tasks" in result else _task_rows(result)
     rows += [
         ["Model", f"{config['model']['name']} on {result['device']}, sampled with {result['sampler']}"],
+        ["Adapter", result["adapter"]],
         ["Algorithm", config["algo"]["name"]],
         *([["Teacher", config["algo"]["teacher"]]] if "teacher" in config["algo"] else []),
         ["Batch", result["batch"]],
@@ -222,6 +225,8 @@ def _export(result: dict[str, Any]) -> Lines:
     if result["stop"]:
         yield f"Its responses were ended at these strings. Send them to vLLM as `stop`: {json.dumps(result['stop'])}"
         yield "They are in generation_config.json, so transformers' generate needs tokenizer=."
+    if "pushed_to" in result:
+        yield f"Pushed to {result['pushed_to']}"
     yield f"Serve it with:\n  {result['serve']}"
 
 

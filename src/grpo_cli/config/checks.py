@@ -61,7 +61,7 @@ def check_training(config: Config) -> None:
         log.warning("rollout.staleness has no effect: algo.collector=windowed keeps the engine full by itself.")
     if (repeats := config.rollout.max_repeats) and LOOP_RUNS[0] * repeats >= config.rollout.max_new_tokens:
         log.warning("rollout.max_repeats cannot act: a loop has at least %d tokens.", LOOP_RUNS[0] * repeats)
-    if algo.pretrain_steps >= config.train.steps:
+    if algo.pretrain_steps >= config.train.steps and not config.train.epochs:
         log.warning("Only the critic will train: train.steps is within algo.critic.pretrain_steps.")
 
 
@@ -102,6 +102,8 @@ def _refusals(config: Config) -> Iterator[str]:
         yield "A KL term in the reward needs a critic and whole responses. Set algo.kl.placement=loss."
     if algo.nll and not any(task.reward.judges_correctness for task in config.trained_tasks.values()):
         yield "algo.nll trains on correct responses, but reward.correct is null. Name a reward, or set algo.nll=0."
+    if config.eval.patience and not config.eval.every:
+        yield "eval.patience counts evaluations, and eval.every=0 makes none. Set eval.every above 0."
     if config.train.fsdp and config.sampler.engine != "vllm_server":
         yield "train.fsdp leaves no rank with a whole model to sample from. Add sampler=vllm_server."
     if config.staleness and not (algo.mismatch.cap or algo.mismatch.reuse_logprobs):

@@ -19,6 +19,7 @@ from grpo_cli.config.keys import PLUGIN_KEYS, TASK_KEY, defaults, has_tag, names
 from grpo_cli.config.layers import Layer, from_arguments, from_file
 from grpo_cli.config.preset_choice import choose_presets, preset_values, recipe_layers, write_out_task_presets
 from grpo_cli.config.root import Config
+from grpo_cli.config.schema import ALL_LINEAR
 from grpo_cli.config.trees import TEMPLATE_ARGUMENT, Settings, flatten, nest
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
@@ -197,6 +198,8 @@ def _follow_adapter(settings: Settings, layers: list[Layer]) -> None:
     for key, value in own.items():
         if str(layers[-1].values.get(key, value)) != str(value):
             raise UsageError(f"The adapter {adapter} has {key}={value}, which cannot change. Leave {key} out.")
+    if layers[-1].values.get("model.lora.targets", ALL_LINEAR) != ALL_LINEAR:
+        raise UsageError(f"The adapter {adapter} brings its own layers. Leave model.lora.targets out.")
     named = any("model" in layer.presets or "model.name" in layer.values for layer in layers)
     if not named and stored.get("base_model_name_or_path"):
         own["model.name"] = stored["base_model_name_or_path"]

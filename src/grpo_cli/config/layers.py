@@ -10,12 +10,13 @@ from typing import Any
 
 import yaml
 
+from grpo_cli.config import other_trainers
 from grpo_cli.config.keys import PLUGIN_KEYS, SETTINGS, TASK_KEY, TASK_SETTINGS, has_tag, setting_of
 from grpo_cli.config.presets import GROUPS
 from grpo_cli.config.trees import ARGUMENT, Settings, flatten
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
-from grpo_cli.settings import FREE_TEXT, KnownAs
+from grpo_cli.settings import FREE_TEXT
 
 TASK_GROUP = re.compile(r"tasks\.[^.]+\.(?P<group>data|reward)")
 _NUMBER = r"-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
@@ -77,9 +78,11 @@ def _suggestion(key: str) -> str:
     else:
         known = SETTINGS
     name = key.rpartition(".")[2]
-    synonyms = [other for other, setting in known.items() if KnownAs(name) in setting.tags]
     related = [other for other in known if other.endswith(f".{name}") or other.startswith(f"{key}.")]
-    suggestion = nearest(key, synonyms or related or [*known, *GROUPS])
+    is_ours_misplaced = related and "." in key and not other_trainers.is_verls(key)
+    if not is_ours_misplaced and (answer := other_trainers.answer_for(key)):
+        return answer
+    suggestion = nearest(key, related or [*known, *GROUPS])
     return f"A task has a weight, data.* and reward.*, and shares the rest. {suggestion}" if of_task else suggestion
 
 

@@ -37,7 +37,6 @@ from grpo_cli.settings import (
     PATH,
     PATH_OR_HUB_ID,
     Earlier,
-    KnownAs,
     ReadBy,
     ReplacedBy,
     Section,
@@ -55,6 +54,7 @@ Share = Annotated[float, Interval(ge=0, le=1)]
 _AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Names = Annotated[list[str], _AS_LIST, MinLen(1)]
 _WITH_CRITIC = ReadBy("algo.advantage", ("gae",))
+ALL_LINEAR = "all-linear"
 S = TypeVar("S", bound=type)
 
 
@@ -177,9 +177,11 @@ class Algo(Section):
 
 class Lora(Section):
     rank: Annotated[int, Interval(ge=1, le=512)] = 32
-    """The adapter's rank, on all linear layers."""
+    """The adapter's rank."""
     alpha: PositiveInt = 32
     """The adapter's output is scaled by alpha / rank."""
+    targets: str | Names = ALL_LINEAR
+    """Layers to adapt: a list such as `[q_proj,v_proj]`, or a regex. `all-linear` leaves out routers and vision."""
 
 
 class Model(Section):
@@ -187,10 +189,14 @@ class Model(Section):
     """A hub id or a folder."""
     revision: Annotated[str | None, MAY_CHANGE] = None
     """A branch, tag or commit on the hub; null for the latest, and in a stored run for the one that it began with."""
+    trust_remote_code: Annotated[bool, HOUSEKEEPING] = False
+    """Run the Python files that come with the model, and with a teacher. Pin `model.revision` with it."""
     adapter: Annotated[str | None, PATH_OR_HUB_ID] = None
     """A PEFT adapter to start from or evaluate. It brings its rank and, unless one is named, its base."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The base's type; `auto` is bfloat16 on CUDA. Adapters and log-probs are always float32."""
+    quantization: Literal["nf4"] | None = None
+    """`nf4` holds the base's linear layers in 4 bits. It saves memory, not time, and needs the `nf4` extra."""
     fast_path: Annotated[bool, HOUSEKEEPING] = True
     """Use the packed pass where the start-up check allows it."""
     compile: Annotated[bool, HOUSEKEEPING] = False
@@ -275,6 +281,8 @@ class TaskSettings(Section):
 class Vllm(Section):
     sleep: bool | None = None
     """Free the engine's memory during updates; null does so only when both do not fit."""
+    share_base: bool | None = None
+    """Train on the engine's copy of the base; null does so only when two copies do not fit."""
     kv_cache_gib: PositiveFloat | None = None
     """The size of the engine's cache; null leaves room for the trainer."""
     max_num_seqs: PositiveInt | None = None
@@ -317,9 +325,9 @@ class Sampler(Section):
 class Rollout(Section):
     prompts: PositiveInt = 32
     """Prompts per step, over all ranks."""
-    group_size: Annotated[PositiveInt, KnownAs("num_generations"), KnownAs("n")] = 8
+    group_size: PositiveInt = 8
     """Responses per prompt."""
-    max_new_tokens: Annotated[PositiveInt, KnownAs("max_completion_length")] = 512
+    max_new_tokens: PositiveInt = 512
     """The length limit of a response."""
     temperature: Annotated[float, Ge(0.01)] = 1.0
     """For sampling, and for the trainer's log-probs."""
@@ -332,12 +340,16 @@ class Rollout(Section):
 
 
 class Train(Section):
-    steps: Annotated[PositiveInt, MAY_CHANGE, KnownAs("max_steps")] = 200
+    steps: Annotated[PositiveInt, MAY_CHANGE, ReplacedBy("train.epochs", unless=None)] = 200
     """Training steps. Each samples a batch, and takes its updates on it."""
+    epochs: Annotated[PositiveFloat | None, MAY_CHANGE] = None
+    """The run's length in passes over the training problems, at `rollout.prompts` a step, in place of `train.steps`."""
     updates: PositiveInt | None = None
     """Optimiser updates per step, each on its share of the groups; null for the algorithm's default."""
-    lr: Annotated[PositiveFloat, KnownAs("learning_rate")] = 1e-5
-    """AdamW's learning rate, constant after the warm-up."""
+    lr: PositiveFloat = 1e-5
+    """AdamW's learning rate, at its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """The rate after the warm-up. `linear` and `cosine` fall to 0 at the run's end."""
     warmup_steps: NonNegativeInt = 5
     """Steps over which the rate rises linearly."""
     weight_decay: NonNegativeFloat = 0.0
@@ -359,6 +371,8 @@ class Train(Section):
 class Eval(Section):
     every: NonNegativeInt = 50
     """Steps between evaluations, with one before and one after training; 0 for none."""
+    patience: PositiveInt | None = None
+    """Stop training after so many evaluations in a row that do not beat the best; null for never."""
     samples: PositiveInt = 1
     """Responses per problem."""
     limit: PositiveInt | None = None
@@ -387,13 +401,13 @@ class Wandb(Section):
 
 
 class Logger(Section):
-    backend: Literal["local", "wandb"] = "local"
-    """`wandb` adds to the run folder, which is always written."""
+    backend: Literal["local", "wandb", "tensorboard"] = "local"
+    """`wandb` and `tensorboard` add to the run folder, which is always written."""
     report: bool = True
     """Write report.html when training ends."""
     wandb: Wandb
 
 
 class Run(Section):
-    dir: Annotated[str | None, PATH, KnownAs("output_dir")] = None
+    dir: Annotated[str | None, PATH] = None
     """The run's folder; null for a new one under `runs/`, or under Slurm one named after the job."""

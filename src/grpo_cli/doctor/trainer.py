@@ -37,7 +37,7 @@ def check_varlen(bench: Bench) -> Finding:
     return _check_layout(bench, VarlenLayout)
 
 
-def _check_layout(bench: Bench, layout: type[SdpaLayout | VarlenLayout]) -> Finding:
+def _check_layout(bench: Bench, layout: type[SdpaLayout]) -> Finding:
     """Compares the packed pass with the model's own, on longer groups than at start-up, and times it."""
     policy, probe, work = bench.policy, bench.ragged_groups(2, bench.response_limit // 8), _update_work(bench)
     chosen, plan = policy.layout, bench.plan("sampler=transformers")

@@ -5,7 +5,10 @@ it updates, it holds the trainer's activations too, and so the sampler's cache i
 freed in between. Every figure is an estimate from the model's shape; `grpo doctor --full` compares it with a real peak.
 """
 
+import contextlib
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import torch
 
@@ -15,6 +18,7 @@ from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import UsageError
 from grpo_cli.model.footprint import GIB, Footprint
 
+EngineName = Literal["vllm", "vllm_server", "transformers"]
 VLLM_PASS_TOKENS = 4096  # the most that vLLM runs in one pass, which it also does once as it starts
 MAX_ROWS = 1024
 _CUDA_GRAPHS = GIB  # which stay while vLLM sleeps
@@ -46,6 +50,7 @@ class Workload:
 class MemoryPlan:
     """The sizes that were chosen, and the bytes that follow from them."""
 
+    engine: EngineName
     card: Card | None  # None on a CPU
     footprint: Footprint
     workload: Workload
@@ -55,6 +60,7 @@ class MemoryPlan:
     sampler: int = 0  # all of it, with its cache
     sampler_in_update: int = 0
     sleeps: bool = False
+    shares_base: bool = False  # then the sampler's weights are the trainer's, and count there
 
     @property
     def activations(self) -> int:
@@ -68,6 +74,11 @@ class MemoryPlan:
     @property
     def fits(self) -> bool:
         return self.card is None or self.peak + self.card.margin <= self.card.free
+
+    @property
+    def sampling_fits(self) -> bool:
+        held = self.footprint.weights + self.footprint.adapters + self.sampler
+        return self.card is None or held + self.card.margin <= self.card.free
 
 
 def engine_dtype(trainer: torch.dtype, card: Card | None) -> torch.dtype:
@@ -84,15 +95,16 @@ def plan_memory(
     if card and footprint.weights + footprint.adapters > card.free:
         raise UsageError(
             f"The weights and adapters need {(footprint.weights + footprint.adapters) / GIB:.1f} GiB, and "
-            f"{_free(card)}.\nUse a smaller model, or train.fsdp=true with sampler=vllm_server on several GPUs."
+            f"{_free(card)}.\nUse a smaller model, model.quantization=nf4, "
+            "or train.fsdp=true with sampler=vllm_server on several GPUs."
         )
     graphs = _CUDA_GRAPHS if card and settings.engine == "vllm" and not settings.vllm.enforce_eager else 0
     tokens = micro_batch_tokens or _micro_batch(card, footprint, work, graphs)
     if settings.engine == "vllm":
-        return _with_vllm(card, footprint, work, settings, tokens, graphs)
+        return _with_one_or_two_bases(card, footprint, work, settings, tokens, graphs)
     if settings.engine == "transformers":
         return _with_embedded(card, footprint, work, settings.max_rows, tokens)
-    return MemoryPlan(card, footprint, work, tokens, rows=0)
+    return MemoryPlan("vllm_server", card, footprint, work, tokens, rows=0)
 
 
 def _free(card: Card) -> str:
@@ -132,33 +144,64 @@ def _with_embedded(
     shape = footprint.shape
     prompts_per_row = 1 if work.is_pooled else min(2 / work.group_size, 1)
     cache_per_row = int(4 * shape.cache_per_token * (work.response_limit + prompts_per_row * work.longest_prompt))
+    cache_per_row += 4 * shape.state_per_row
     per_row = cache_per_row + _SAMPLING_BYTES_PER_LOGIT * shape.vocabulary
     if rows is None:
         # Half of the room, since a decoding step copies parts of the cache.
         rows = _rows_within(_room(card, footprint) / 2, per_row, work) if card else _CPU_ROWS["transformers"]
     used = min(rows, work.most_rows)
-    return MemoryPlan(card, footprint, work, micro_batch_tokens, rows, used * cache_per_row, used * per_row)
+    return MemoryPlan(
+        "transformers", card, footprint, work, micro_batch_tokens, rows, used * cache_per_row, used * per_row
+    )
+
+
+def _with_one_or_two_bases(
+    card: Card | None, footprint: Footprint, work: Workload, sampler: Sampler, micro_batch_tokens: int, graphs: int
+) -> MemoryPlan:
+    """vLLM has its own copy of the base, unless that leaves no room for a cache."""
+    plan = partial(_with_vllm, card, footprint, work, sampler, micro_batch_tokens, graphs)
+    may_share, shares = engine_dtype(footprint.dtype, card) == footprint.dtype, sampler.vllm.share_base
+    if shares and not may_share:
+        raise UsageError(
+            "sampler.vllm.share_base needs one type for both, and on a GPU vLLM's adapters take no float32. "
+            "Set model.dtype=bfloat16 if the card has it, or leave sampler.vllm.share_base out."
+        )
+    if shares is not None or not may_share:
+        return plan(shares=bool(shares))
+    with contextlib.suppress(UsageError):
+        if (own := plan(shares=False)).sampling_fits:
+            return own
+    return plan(shares=True)
 
 
 def _with_vllm(
-    card: Card | None, footprint: Footprint, work: Workload, sampler: Sampler, micro_batch_tokens: int, graphs: int
+    card: Card | None,
+    footprint: Footprint,
+    work: Workload,
+    sampler: Sampler,
+    micro_batch_tokens: int,
+    graphs: int,
+    shares: bool,
 ) -> MemoryPlan:
-    """vLLM stays awake if a usual round fits beside the update. Asleep, it frees its weights and its cache."""
+    """vLLM stays awake if a usual round fits beside the update. Asleep, it frees its cache, and weights of its own."""
     shape, settings, width = footprint.shape, sampler.vllm, engine_dtype(footprint.dtype, card).itemsize
-    weights = (shape.parameters + shape.linear_widths * served_rank(footprint.lora_rank)) * width
+    adapter = shape.linear_widths * served_rank(footprint.lora_rank) * width
+    weights = adapter if shares else adapter + shape.parameters * width
     one_pass = VLLM_PASS_TOKENS * (3 * shape.widest_linear + 6 * shape.hidden) * width
     fixed, logits_per_row = weights + graphs + one_pass, _SAMPLING_BYTES_PER_LOGIT * shape.vocabulary
-    per_token = shape.cache_per_token * width
+    # vLLM keeps a recurrent state twice where it caches prefixes.
+    per_token, state = shape.cache_per_token * width, 2 * 4 * shape.state_per_row
 
     def cache_per_row(response: float) -> float:
-        return (work.mean_prompt / work.group_size + _CACHE_BLOCK + response) * per_token  # a group shares its prompt
+        tokens = work.mean_prompt / work.group_size + _CACHE_BLOCK + response  # a group shares its prompt
+        return tokens * per_token + state
 
     rows, sleeps = settings.max_num_seqs, settings.sleep
     cache = int(settings.kv_cache_gib * GIB) if settings.kv_cache_gib else None
     if card is None:
         rows, cache = rows or _CPU_ROWS["vllm"], cache or GIB
     else:
-        least = (work.sequence_limit + 2 * _CACHE_BLOCK) * per_token  # vLLM does not start with less
+        least = (work.sequence_limit + 2 * _CACHE_BLOCK) * per_token + 2 * state  # vLLM does not start with less
         # Few responses reach the limit, so a cache for half of it rarely makes a row wait.
         usual_cache = cache_per_row(work.response_limit / 2)
         asleep = _room(card, footprint) - fixed
@@ -178,8 +221,12 @@ def _with_vllm(
         _check_vllm_fits(card, work, asleep + card.margin, left + card.margin, cache or least, least, sampler)
         cache = cache or max(min(int(rows * cache_per_row(work.response_limit)), left), least)
     total = fixed + rows * logits_per_row + cache
-    in_update = graphs if sleeps else total
-    return MemoryPlan(card, footprint, work, micro_batch_tokens, rows, cache, total, in_update, bool(sleeps))
+    in_update = total
+    if sleeps:
+        in_update = graphs + adapter if shares else graphs
+    return MemoryPlan(
+        "vllm", card, footprint, work, micro_batch_tokens, rows, cache, total, in_update, bool(sleeps), shares
+    )
 
 
 def _check_vllm_fits(
@@ -189,7 +236,7 @@ def _check_vllm_fits(
     elsewhere = "sampler=vllm_server on another GPU"
     if beside_engine <= 0:
         raise UsageError(
-            f"vLLM's copy of the weights does not fit beside grpo's own: {_free(card)}, which is "
+            f"vLLM does not fit beside the trainer: {_free(card)}, which is "
             f"{-beside_engine / GIB:.1f} GiB too little.\nUse {elsewhere}, sampler=transformers or a smaller model."
         )
     if cache < least:

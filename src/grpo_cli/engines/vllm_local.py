@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from grpo_cli.config.schema import Vllm
+from grpo_cli.engines import shared_base
 from grpo_cli.engines.memory_plan import VLLM_PASS_TOKENS, MemoryPlan, engine_dtype
 from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
 from grpo_cli.engines.vllm_terms import FINISHES, sampling_fields, served_rank
@@ -78,17 +79,21 @@ class VllmEngine(SteppedEngine):
         import vllm
 
         on_gpu, share = ranks.device.type == "cuda", 0.1
+        if plan.shares_base:
+            shared_base.move_to_host(policy)
         if on_gpu:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info()
             # vLLM refuses to start unless this share is free, even though it is told its cache's size.
-            share = min(plan.sampler, 0.9 * free) / total
+            share = min(plan.sampler + (plan.footprint.weights if plan.shares_base else 0), 0.9 * free) / total
         self._base_files = contextlib.ExitStack()
         try:
             self.llm = vllm.LLM(
                 self._base_files.enter_context(bare_base(facts)),
                 revision=facts.revision,
                 tokenizer_revision=facts.revision,
+                trust_remote_code=facts.trust_remote_code,
+                language_model_only=True,
                 dtype=str(engine_dtype(policy.dtype, plan.card)).removeprefix("torch."),
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # the default ignores the temperature
@@ -111,7 +116,9 @@ class VllmEngine(SteppedEngine):
             advice = "`grpo doctor` checks what it needs, and sampler=transformers works without it."
             raise RunError(f"vLLM did not start: {error}\n{advice}") from error
         self.engine, self.policy, self.stop_ids = self.llm.llm_engine, policy, facts.stop_ids
-        self.sleeps, self.asleep = plan.sleeps, False
+        self.sleeps, self.asleep, self.shares_base = plan.sleeps, False, plan.shares_base
+        if plan.shares_base:
+            self.llm.apply_model(lambda model: shared_base.share_with(policy, model.named_parameters()))
         adapter_bytes = 4 * plan.footprint.adapter_parameters
         self.scratch = _scratch_folder(adapter_bytes)
         self.numbers = itertools.count(_FIRST_ADAPTER_ID)
@@ -165,9 +172,17 @@ class VllmEngine(SteppedEngine):
         self._jobs_by_id = {name: job for name, job in self._jobs_by_id.items() if name not in names}
 
     def rest(self) -> None:
-        if self.sleeps and not self.asleep:
+        if not self.sleeps or self.asleep:
+            return
+        if self.shares_base:  # the trainer needs the weights
+            core = self.engine.engine_core.engine_core
+            while core.scheduler.has_requests() or core.batch_queue:  # it forgets a finished request a pass later
+                self.engine.step()
+            self.llm.sleep(level=0)
+            self.llm.release_kv_cache_memory()
+        else:
             self.llm.sleep(level=1)  # level 2 would discard the weights
-            self.asleep = True
+        self.asleep = True
 
     def _wake(self) -> None:
         if self.asleep:

@@ -16,7 +16,6 @@ from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.engines.protocol import Decoding, Engine, Repetition
 from grpo_cli.engines.vllm_local import VllmEngine
 from grpo_cli.evaluation.evaluator import Evaluator
-from grpo_cli.jobs.memory import engine_for
 from grpo_cli.jobs.rewards import judged_tasks, reward_weights
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.loading import PolicyOptions, load_policy
@@ -44,7 +43,9 @@ from grpo_cli.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def build_policy(config: Config, facts: ModelFacts, ranks: Ranks, training: bool = True) -> Policy:
+def build_policy(
+    config: Config, facts: ModelFacts, ranks: Ranks, training: bool = True, resumed: Path | None = None
+) -> Policy:
     """Loads the base with the adapters that the algorithm needs. Sampling alone needs only the policy's."""
     if not training:
         return load_policy(config.model, facts, PolicyOptions(config.seed, config.rollout.temperature), ranks)
@@ -61,6 +62,7 @@ def build_policy(config: Config, facts: ModelFacts, ranks: Ranks, training: bool
         train.activation_checkpointing,
         train.fsdp,
         config.model.compile,
+        str(resumed) if resumed else None,
     )
     return load_policy(config.model, facts, options, ranks)
 
@@ -68,7 +70,7 @@ def build_policy(config: Config, facts: ModelFacts, ranks: Ranks, training: bool
 def build_engine(
     config: Config, facts: ModelFacts, plan: MemoryPlan, policy: Policy, ranks: Ranks, run: Path
 ) -> Engine:
-    match engine_for(config, plan.card):
+    match plan.engine:
         case "vllm":
             return VllmEngine(config.sampler.vllm, facts, plan, policy, ranks)
         case "vllm_server":
@@ -154,7 +156,9 @@ def _users_function(plugin: Plugin) -> UsersFunction:
 def build_trainer(config: Config, model: MicroBatcher, teacher: Teacher | None = None) -> Trainer:
     algo, train = config.algo, config.train
     loss = PolicyLoss(build_objective(algo), algo.kl, algo.mismatch, algo.entropy)
-    optimiser = Optimiser(model.policy, "policy", model.ranks, train, train.lr, train.max_grad_norm)
+    optimiser = Optimiser(
+        model.policy, "policy", model.ranks, train, train.lr, train.max_grad_norm, idle_steps=algo.pretrain_steps
+    )
     actor = Actor(model, loss, optimiser, algo.pretrain_steps)
     baseline: GroupBaseline | Critic | Teacher
     if of_groups := build_group_baseline(config):

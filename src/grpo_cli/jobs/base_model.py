@@ -8,6 +8,7 @@ from grpo_cli.config.schema import Model
 from grpo_cli.errors import UsageError
 from grpo_cli.model.base_files import identity
 from grpo_cli.model.facts import ModelFacts, read_model_facts
+from grpo_cli.model.quantisation import stored_bits
 from grpo_cli.runs.checksums import ADAPTER, ADAPTER_CONFIG, CHECKSUMS, damage_to
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.resuming import changed_base
@@ -25,7 +26,8 @@ def facts_for(settings: Model, run: dict[str, Any], as_first_release: bool) -> M
 
 def base_record(facts: ModelFacts) -> dict[str, Any]:
     """What run.json keeps of the base."""
-    return {"name": facts.name, "revision": facts.revision, **identity(facts)}
+    record = {"name": facts.name, "revision": facts.revision, **identity(facts)}
+    return record | {"bits": bits} if (bits := stored_bits(facts.config)) else record
 
 
 def check_origin(adapter: str | None, facts: ModelFacts) -> None:

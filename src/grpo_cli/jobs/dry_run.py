@@ -8,8 +8,9 @@ from grpo_cli.config.compose import resolved_settings
 from grpo_cli.config.root import Config
 from grpo_cli.config.trees import nest
 from grpo_cli.engines.memory_plan import MemoryPlan
-from grpo_cli.jobs.memory import describe, engine_for
+from grpo_cli.jobs.memory import describe
 from grpo_cli.jobs.preflight import Prepared, PreparedTask
+from grpo_cli.model import targets
 from grpo_cli.model.footprint import GIB
 
 
@@ -25,7 +26,8 @@ def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -
         "reward": next(iter(tasks.values()))["reward"],
         **({"tasks": tasks} if config.tasks else {}),
         "batch": _batch_sentence(command, config, prepared, memory.micro_batch_tokens),
-        "sampler": engine_for(config, memory.card),
+        "sampler": memory.engine,
+        "adapter": targets.describe(prepared.adapter_shapes, prepared.facts.config),
         "device": "cuda" if memory.card else "cpu",
         "memory_gib": {name: round(size / GIB, 2) for name, size in (sizes | {"total": memory.peak}).items()},
         "gpu": _on_the_card(memory),
@@ -81,6 +83,7 @@ def _on_the_card(memory: MemoryPlan) -> dict[str, Any] | None:
         "free_gib": round(memory.card.free / GIB, 2),
         "fits": memory.fits,
         "sleep": memory.sleeps,
+        "share_base": memory.shares_base,
         "rows": memory.rows,
         "cache_gib": round(memory.cache / GIB, 2),
         "micro_batch_tokens": memory.micro_batch_tokens,

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import Data
+from grpo_cli.config.schema import Data, Model
 from grpo_cli.config.trees import Settings
 from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import RunError, UsageError
@@ -22,10 +21,11 @@ from grpo_cli.jobs.base_model import check_same_base, facts_for
 from grpo_cli.jobs.first_release import reads_as_first_release
 from grpo_cli.jobs.model_card import model_card
 from grpo_cli.model.adapter_checks import adapter_shapes
-from grpo_cli.model.adapters import largest_rank, write_for_vllm
-from grpo_cli.model.base_files import load_base
-from grpo_cli.model.facts import ModelFacts
-from grpo_cli.runs.checksums import ADAPTER
+from grpo_cli.model.adapters import largest_rank, lora_config, read_adapter, with_adapter, write_for_vllm
+from grpo_cli.model.base_files import load_as, load_base
+from grpo_cli.model.facts import ModelFacts, file_of
+from grpo_cli.model.quantisation import stored_bits
+from grpo_cli.model.targets import renamed_for
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.settings import with_line_breaks
 from grpo_cli.system import files
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 _PROBE = "What is 12 + 7? The answer is 19."
 # Of the largest logit. bfloat16 keeps about three digits of each weight.
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
+_PROCESSORS_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _PARTIAL, _MOVED = ".partial-", "moved.json"
 
 
@@ -51,23 +52,31 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
     if Path(config.model.name).is_absolute() and not Path(config.model.name).exists():
         raise UsageError(f"The run's base is not at {config.model.name}. Say where it is with --base.")
     facts = facts_for(config.model, info, reads_as_first_release(info))
-    check_same_base(info, facts, is_named=False)
+    was_quantised = config.model.quantization or info.get("base_model", {}).get("bits")
+    is_on_full_base = was_quantised and not stored_bits(facts.config)
+    if config.model.quantization or not is_on_full_base:  # no hash shows what a quantised checkpoint was made from
+        check_same_base(info, facts, is_named=False)
     adapter_shapes(config.model, facts)
     has_own_prompting = _set_template_defaults(facts.tokenizer, config) or facts.has_adapters_tokenizer
     with _proven_before_it_appears(target) as partial:
         _write_text_side(partial, facts, config)
-        error, change = _write_weights(partial, facts, checkpoint, merge, dtype)
+        error, change = _write_weights(partial, facts, config.model, merge, dtype)
         step = int(checkpoint.name.removeprefix("step-"))
         card = model_card(run, stored | {"model.name": config.model.name}, step, merge)
         (partial / "README.md").write_text(card, encoding="utf-8")
     if dtype != "float32" and error > change / 2:
         log.warning("Rounding to %s moves the logits about as much as training did. Export the adapter instead.", dtype)
+    if is_on_full_base:
+        log.info("The adapter was trained on a quantised base, and is exported on the full one. Evaluate it there too.")
+    elif was_quantised:
+        log.info("The base is the quantised checkpoint%s. --base names the full one.", ", unpacked" if merge else "")
     serve = ["vllm", "serve", str(target)]
     if not merge:
         serve = ["vllm", "serve", config.model.name, *(["--revision", facts.revision] if facts.revision else [])]
         serve += ["--enable-lora", "--max-lora-rank", str(served_rank(largest_rank(config.model)))]
         serve += ["--generation-config", "vllm", "--lora-modules", f"policy={target}"]
         serve += ["--tokenizer", str(target)] if has_own_prompting else []
+    serve += ["--trust-remote-code"] if facts.trust_remote_code else []
     by_task = {"tasks": {name: _prompting(task.data) for name, task in config.trained_tasks.items()}}
     return {
         "status": "finished",
@@ -111,33 +120,47 @@ def _clear_killed_exports(target: Path) -> None:
         shutil.rmtree(leftover)
 
 
-def _write_weights(folder: Path, facts: ModelFacts, checkpoint: Path, merge: bool, dtype: str) -> tuple[float, float]:
+def _write_weights(folder: Path, facts: ModelFacts, settings: Model, merge: bool, dtype: str) -> tuple[float, float]:
     """Returns how far the logits of what was written are from the policy's, and how far training has moved them."""
     ids = torch.tensor([facts.tokenizer.encode(_PROBE)])
-    # In float32: adding a small update to a bfloat16 weight rounds much of it away.
-    model = load_base(facts, dtype=torch.float32)
+    model = _full_base(facts)
     base_logits = _logits(model, ids)
-    model = PeftModel.from_pretrained(model, str(checkpoint))
+    model = with_adapter(model, lora_config(settings), settings)
+    matrices = renamed_for(dict(model.named_parameters()), read_adapter(str(settings.adapter))[0])
+    model.load_state_dict(
+        {name.replace(".weight", ".default.weight"): each for name, each in matrices.items()}, strict=False
+    )
     trained_logits = _logits(model, ids)
     if merge:
         merged = model.merge_and_unload().to(getattr(torch, dtype))
         merged.generation_config = GenerationConfig.from_pretrained(folder)
         merged.save_pretrained(folder)
         del model, merged
-        again = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        for file in filter(None, (file_of(facts.name, name, facts.revision) for name in _PROCESSORS_FILES)):
+            shutil.copyfile(file, folder / file.name)
+        again = load_as(facts, folder, dtype=torch.float32)
     else:
         described = model.peft_config["default"]
         described.base_model_name_or_path, described.revision = facts.name, facts.revision
-        write_for_vllm(folder, model, load_file(checkpoint / ADAPTER))
+        write_for_vllm(folder, model, matrices)
         del model
-        again = PeftModel.from_pretrained(load_base(facts, dtype=torch.float32), str(folder))
+        again = PeftModel.from_pretrained(_full_base(facts), str(folder))
     error = float((_logits(again, ids) - trained_logits).abs().max())
-    same_tokens = AutoTokenizer.from_pretrained(folder).encode(_PROBE) == ids[0].tolist()
-    if not same_tokens or not error <= _TOLERANCE[dtype] * float(trained_logits.abs().max()):
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=facts.trust_remote_code)
+    if tokenizer.encode(_PROBE) != ids[0].tolist() or not error <= _TOLERANCE[dtype] * float(
+        trained_logits.abs().max()
+    ):
         raise RunError(
             f"Loaded again, the export differs from the policy (logits by {error:.2g}). Nothing was written."
         )
     return error, float((trained_logits - base_logits).abs().max())
+
+
+def _full_base(facts: ModelFacts) -> Any:
+    """In float32: adding a small update to a bfloat16 weight rounds much of it away, and to a quantised one all."""
+    if not stored_bits(facts.config):
+        return load_base(facts, dtype=torch.float32)
+    return load_base(facts, dtype=torch.float32, device_map="cpu").dequantize(torch.float32)
 
 
 def _write_text_side(folder: Path, facts: ModelFacts, config: Config) -> None:

@@ -3,15 +3,16 @@
 import logging
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from grpo_cli.config.root import Config
 from grpo_cli.engines.cards import Card
-from grpo_cli.engines.memory_plan import MemoryPlan, Workload, plan_memory
+from grpo_cli.engines.memory_plan import EngineName, MemoryPlan, Workload, plan_memory
+from grpo_cli.errors import UsageError
 from grpo_cli.model.adapters import largest_rank
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.footprint import GIB, Footprint, Shape
 from grpo_cli.model.loading import base_dtype, why_plain
+from grpo_cli.model.quantisation import quantised_bits
 from grpo_cli.rollout.rounds import MAX_ROUND
 
 log = logging.getLogger(__name__)
@@ -26,11 +27,17 @@ class Demand:
     eval_problems: int = 0
 
 
-def engine_for(config: Config, card: Card | None) -> Literal["vllm", "vllm_server", "transformers"]:
+def engine_for(config: Config, facts: ModelFacts, card: Card | None) -> EngineName:
     """The engine that will sample, with `auto` decided."""
-    if config.sampler.engine != "auto":
-        return config.sampler.engine
-    return "vllm" if card else "transformers"
+    is_quantised = quantised_bits(config.model, facts.config)
+    if config.sampler.engine == "auto":
+        return "vllm" if card and not is_quantised else "transformers"
+    if config.sampler.engine == "vllm" and is_quantised:
+        raise UsageError(
+            "vLLM cannot hold a base that bitsandbytes has quantised, and a full copy beside it would save nothing.\n"
+            "Use sampler=transformers, or the full base with sampler.vllm.share_base=true."
+        )
+    return config.sampler.engine
 
 
 def plan_for(
@@ -38,7 +45,7 @@ def plan_for(
 ) -> MemoryPlan:
     trains, algo = command == "train", config.algo
     footprint = Footprint(
-        Shape.of(facts.config),
+        Shape.of(facts.config, facts.trust_remote_code),
         base_dtype(config.model, has_bfloat16=bool(card and card.has_bfloat16)),
         largest_rank(config.model),
         trained_adapters=(2 if algo.has_critic else 1) if trains else 0,
@@ -46,8 +53,9 @@ def plan_for(
         checkpointing=config.train.activation_checkpointing,
         packed=not why_plain(config.model, facts),
         shards=ranks if trains and config.train.fsdp else 1,
+        bits=quantised_bits(config.model, facts.config),
     )
-    settings = replace(config.sampler, engine=engine_for(config, card))
+    settings = replace(config.sampler, engine=engine_for(config, facts, card))
     workload = _workload(command, config, facts, demand, ranks)
     plan = plan_memory(card, footprint, workload, settings, config.train.micro_batch_tokens)
     if card and not plan.fits:
@@ -60,6 +68,8 @@ def describe(plan: MemoryPlan) -> str:
     sentence = _need(plan)
     if plan.rows:
         sentence += f" The sampler decodes {plan.rows} responses at once, with {plan.cache / GIB:.1f} GiB of cache."
+    if plan.shares_base:
+        sentence += " The trainer and vLLM share one copy of the base."
     if plan.sleeps:
         sentence += " vLLM sleeps during updates, so its memory and the activations are never held together."
     return sentence
@@ -105,7 +115,7 @@ def _workload(command: str, config: Config, facts: ModelFacts, demand: Demand, r
 
 def _advice(config: Config, plan: MemoryPlan) -> str:
     if plan.sampler > plan.sampler_in_update + plan.activations:
-        if engine_for(config, plan.card) == "transformers":
+        if plan.engine == "transformers":
             return "Lower sampler.max_rows or rollout.max_new_tokens."
         return "Lower sampler.vllm.kv_cache_gib or rollout.max_new_tokens, or use sampler=vllm_server on another GPU."
     if plan.sampler_in_update == plan.sampler > 0:

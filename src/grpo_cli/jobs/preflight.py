@@ -28,7 +28,7 @@ from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.data.problems import Needs, ProblemSet, fingerprint, load_problems, prompt_key
 from grpo_cli.tasks.data.splits import hold_out, subset
 from grpo_cli.tasks.task import Task
-from grpo_cli.tasks.unread import unread_parts
+from grpo_cli.tasks.unread import check_no_images, unread_parts
 
 log = logging.getLogger(__name__)
 
@@ -122,6 +122,8 @@ def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any
             chat, scorer = Chat(facts.tokenizer, settings.data, facts.stop_ids, is_old), grader.scorers[name]
             read, unread = {column for traits in scorer.pool.traits for column in traits.reads}, list[str]()
             for source in loaded[name].values():
+                if not run:  # one that began with such data goes on with it
+                    check_no_images(source, read)
                 screen(source, _prompt_limit(config, settings.data, facts), chat, scorer, grader, is_old)
                 unread += [part for part in unread_parts(source, chat, read) if part not in unread]
             trains = command != "eval" and settings.weight > 0

@@ -23,8 +23,10 @@ from grpo_cli.jobs.memory import Demand, describe, engine_for, plan_for
 from grpo_cli.jobs.preflight import Prepared
 from grpo_cli.jobs.rewards import failure_watch, grader_for
 from grpo_cli.jobs.teacher import FoundTeacher
+from grpo_cli.model import targets
 from grpo_cli.model.base_files import fault_in_weights
 from grpo_cli.model.loading import why_plain
+from grpo_cli.model.quantisation import quantised_bits
 from grpo_cli.reporting.console import sampling_bar
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rollout.scheduler import Scheduler
@@ -88,7 +90,7 @@ class Session:
         else:
             cards = self.ranks.gather(card_of(self.ranks.device))
             card = min(filter(None, cards), key=lambda card: card.free, default=None)
-            check_installed(engine_for(config, card), on_gpu=card is not None)
+            check_installed(engine_for(config, prepared.facts, card), on_gpu=card is not None)
         if card and teacher and (taken := teacher.bytes_on_card(card.has_bfloat16)):
             card = replace(card, name=f"{card.name}, beside the teacher", free=max(card.free - taken, 0))
         self._check_model_and_servers(prepared, count, dry)
@@ -111,6 +113,14 @@ class Session:
         is_sharded = self.command == "train" and config.train.fsdp and ranks > 1
         if is_sharded and (reason := why_plain(config.model, prepared.facts)):
             raise UsageError(f"train.fsdp needs the fast path, but {reason}. Set train.fsdp=false.")
+        is_quantised = quantised_bits(config.model, prepared.facts.config)
+        if is_sharded and is_quantised:
+            raise UsageError("train.fsdp cannot shard a quantised base. Set train.fsdp=false, or use the full base.")
+        if config.sampler.engine == "vllm_server" and is_quantised:
+            log.warning(
+                "A server with the full base samples from another model than the quantised one that trains. "
+                "The sampler weight corrects for that only in part: sampler=transformers is exact."
+            )
         if config.sampler.engine == "vllm_server":
             for url in config.sampler.server.urls:
                 server_address(url)
@@ -119,16 +129,20 @@ class Session:
         if dry and (fault := fault_in_weights(prepared.facts)):
             log.warning("%s A dry run needs no weights, but the run itself would be refused.", fault)
 
-    def load_model(self, prepared: Prepared, plan: MemoryPlan) -> tuple[MicroBatcher, Scheduler]:
+    def load_model(
+        self, prepared: Prepared, plan: MemoryPlan, resumed: Path | None = None
+    ) -> tuple[MicroBatcher, Scheduler]:
         """Loads the policy, starts its engine, and proves that the engine samples from it."""
         config, ranks = self.config, self.ranks
         log.info(
             "Loading %s on %s, sampling with %s. Results go to %s",
-            *(config.model.name, ranks.device.type, engine_for(config, plan.card), self.folder.path),
+            *(config.model.name, ranks.device.type, plan.engine, self.folder.path),
         )
         if plan.card:
             log.info("%s", describe(plan))
-        policy = assembly.build_policy(config, prepared.facts, ranks, training=self.command == "train")
+        policy = assembly.build_policy(config, prepared.facts, ranks, self.command == "train", resumed)
+        if self.command == "train":
+            log.info("%s", targets.describe(policy.weights("policy"), prepared.facts.config))
         engine = assembly.build_engine(config, prepared.facts, plan, policy, ranks, self.folder.path)
         self.cleanup.push(lambda kind, error, traceback: engine.close(failed=error is not None))
         first = next(iter(prepared.by_name.values()))

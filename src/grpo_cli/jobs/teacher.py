@@ -17,6 +17,7 @@ from grpo_cli.model.adapters import base_of
 from grpo_cli.model.facts import ModelFacts, file_of
 from grpo_cli.model.footprint import Footprint, Shape
 from grpo_cli.model.loading import PolicyOptions, base_dtype, load_policy, why_plain
+from grpo_cli.model.quantisation import quantised_bits
 from grpo_cli.runs.checksums import ADAPTER
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system.files import file_hash
@@ -101,12 +102,13 @@ class _InProcess:
 
     def _footprint(self, has_bfloat16: bool) -> Footprint:
         return Footprint(
-            Shape.of(self.facts.config),
+            Shape.of(self.facts.config, self.facts.trust_remote_code),
             base_dtype(self.settings, has_bfloat16),
             self.settings.lora.rank,
             trained_adapters=0,
             frozen_adapters=1,
             packed=not why_plain(self.settings, self.facts),
+            bits=quantised_bits(self.settings, self.facts.config),
         )
 
 
@@ -117,7 +119,7 @@ def _in_process(config: Config, student: ModelFacts, longest: int, stored: dict[
     if "/" not in name:
         raise UsageError(f"algo.teacher={name}: there is no such folder, and an id on the hub reads OWNER/NAME.")
     # A teacher without an adapter gets an empty one of rank 1, which changes nothing.
-    settings = Model(name=name, dtype=config.model.dtype, fast_path=config.model.fast_path, lora=Lora(rank=1))
+    settings = replace(config.model, name=name, revision=None, adapter=None, quantization=None, lora=Lora(rank=1))
     try:
         if base := base_of(name):
             settings = replace(settings, **base, adapter=name)

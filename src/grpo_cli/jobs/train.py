@@ -9,13 +9,15 @@ from grpo_cli.config.root import Config
 from grpo_cli.config.schema import Plugin
 from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.errors import UsageError
-from grpo_cli.jobs import assembly, dry_run, first_release
+from grpo_cli.jobs import assembly, dry_run, first_release, length
 from grpo_cli.jobs.base_model import base_record
 from grpo_cli.jobs.preflight import Prepared, prepare
 from grpo_cli.jobs.session import DryRun, Session, open_session
 from grpo_cli.jobs.teacher import FoundTeacher, find_teacher
 from grpo_cli.model.facts import ModelFacts
+from grpo_cli.reporting.dashboard import Dashboard
 from grpo_cli.reporting.health import Circumstances, Health
+from grpo_cli.reporting.tensorboard_log import TensorBoardLog
 from grpo_cli.reporting.wandb_log import WandbLog
 from grpo_cli.rewards.builtin import BUILT_IN
 from grpo_cli.rewards.grader import Grader
@@ -39,6 +41,7 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
         folder, ranks = session.folder, session.ranks
         stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
         prepared = prepare(config, session.grader, "train", stored)
+        config = session.config = length.with_steps_of_epochs(config, prepared, session.grader)
         _check_parts(config, prepared, session.grader, is_new=not stored)
         facts = _data_facts(config, prepared, stored) | _code_facts(config, session.grader)
         teacher = find_teacher(config, prepared, stored, ranks, session.cleanup, is_dry=bool(dry))
@@ -48,31 +51,39 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
                 facts["teacher"] = ranks.on_main(teacher.record)
             facts["base_model"] = ranks.on_main(lambda: base_record(prepared.facts))
         step = ranks.on_main(lambda: _resume_point(folder, config, facts))
-        is_finished = step >= config.train.steps and stored.get("status") == "finished"
+        gave_up = ranks.on_main(lambda: length.is_out_of_patience(config, folder, step))
+        is_finished = (step >= config.train.steps or gave_up) and stored.get("status") == "finished"
+        length_key = "train.epochs" if config.train.epochs else "train.steps"
         if step > config.train.steps and not is_finished:
-            raise UsageError(f"{folder.path} is unfinished at step {step}. Set train.steps to {step} or more.")
+            way_out = "Raise train.epochs" if config.train.epochs else f"Set train.steps to {step} or more"
+            raise UsageError(f"{folder.path} is unfinished at step {step}. {way_out}.")
         if step and (not is_finished or damage_in(folder.checkpoint(step), with_state=False)):
             ranks.on_main(lambda: check_checkpoint(folder, step, with_state=True))
         if dry:
             plan = session.plan_memory(prepared, dry, teacher)
             return dry_run.plan("train", config, prepared, plan) | {"resumes_from": step or None}
-        if is_finished:
-            log.info("%s already has %d steps. Raise train.steps to extend it.", folder.path, step)
+        if is_finished and step < config.train.steps:
+            log.info("%s stopped at step %d for lack of gain. Raise eval.patience to go on.", folder.path, step)
+        elif is_finished:
+            log.info("%s already has %d steps. Raise %s to extend it.", folder.path, step, length_key)
         else:
             plan = session.plan_memory(prepared, teacher=teacher)
             if step and "base_model" not in stored:
                 first_release.explain_corrections()
+            length.warn_of_a_new_decay(config, stored, step)
             ranks.on_main(lambda: roll_back(folder, step))
-            with session.running(**facts):
+            with session.running(**facts, planned_steps=config.train.steps):
                 _run(session, prepared, plan, step, teacher)
         if ranks.is_main and config.logger.report and not (is_finished and _has_its_report(folder)):
             _write_report(folder)
-        return _result(folder) if ranks.is_main else {}
+        return _result(folder, config) if ranks.is_main else {}
 
 
 def _check_parts(config: Config, prepared: Prepared, grader: Grader, is_new: bool) -> None:
     """Refuses a user's objective, advantage or critic that cannot be loaded, while no weights are loaded yet."""
     algo = config.algo
+    if config.logger.backend == "tensorboard":
+        TensorBoardLog.check_installed()
     assembly.build_objective(algo)
     assembly.build_group_advantage(algo)
     if algo.critic.init and is_new:
@@ -127,7 +138,7 @@ def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int, foun
     config, folder, ranks = session.config, session.folder, session.ranks
     if ranks.is_main:
         folder.metrics_file.touch()
-    model, scheduler = session.load_model(prepared, plan)
+    model, scheduler = session.load_model(prepared, plan, folder.checkpoint(step) if step else None)
     ranks.on_main(lambda: folder.update_info(forward="packed" if model.policy.layout else "plain"))
     if ranks.is_main and not folder.info()["base_model"]["weights"]:  # they have only now been downloaded
         folder.update_info(base_model=base_record(prepared.facts))
@@ -143,18 +154,27 @@ def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int, foun
     already_evaluated = ranks.on_main(
         lambda: bool(history.summary_at(folder, step) and history.verdicts_at(folder, step))
     )
+
+    def gives_up_at(step: int) -> bool:
+        return ranks.on_main(lambda: length.is_out_of_patience(config, folder, step))
+
     with ExitStack() as stack:
         recorder = stack.enter_context(_recorder(config, folder, trainer, prepared.facts)) if ranks.is_main else None
         evaluator = assembly.build_evaluator(config, scheduler)
-        Loop(feed, trainer, evaluator, recorder, config.train.steps, config.eval.every).run(progress, already_evaluated)
+        loop = Loop(feed, trainer, evaluator, recorder, config.train.steps, config.eval.every, gives_up_at)
+        loop.run(progress, already_evaluated)
 
 
 def _recorder(config: Config, folder: RunFolder, trainer: Trainer, facts: ModelFacts) -> Recorder:
     circumstances = Circumstances(config.algo.has_critic, config.algo.has_teacher)
     health = Health(circumstances, history.metrics(folder))
-    wandb = WandbLog(config.logger, resolved_settings(config), folder)
+    dashboard: Dashboard
+    if config.logger.backend == "tensorboard":
+        dashboard = TensorBoardLog(folder)
+    else:
+        dashboard = WandbLog(config.logger, resolved_settings(config), folder)
     tokenizer = facts.tokenizer if facts.has_adapters_tokenizer else None
-    return Recorder(folder, config.train, trainer, health, wandb, tokenizer)
+    return Recorder(folder, config.train, trainer, health, dashboard, tokenizer)
 
 
 def _has_its_report(folder: RunFolder) -> bool:
@@ -173,12 +193,13 @@ def _write_report(folder: RunFolder) -> None:
         log.warning("There is no report, since %s is not installed. `grpo report` writes it later.", error.name)
 
 
-def _result(folder: RunFolder) -> dict[str, Any]:
+def _result(folder: RunFolder, config: Config) -> dict[str, Any]:
     step, evaluations = folder.last_step(), history.evaluations(folder)
     result = {
         "status": "finished",
         "run_dir": str(folder.path),
         "steps": step,
+        "stopped_early": step < config.train.steps,
         "checkpoint": str(folder.checkpoint(step)),
         "forward": folder.info().get("forward"),
     }

@@ -1,17 +1,14 @@
 """Refuses an adapter that cannot be trained or does not fit its base, from shapes alone: no base weights load."""
 
-import copy
-import warnings
-
 import torch
-from peft import get_peft_model
-from transformers import AutoModelForCausalLM
 
 from grpo_cli.config.schema import Model
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.model.adapters import MERGE_INSTEAD, lora_config, read_adapter
-from grpo_cli.model.facts import ModelFacts
+from grpo_cli.model.adapters import MERGE_INSTEAD, lora_config, read_adapter, with_adapter
+from grpo_cli.model.classes import without_weights
+from grpo_cli.model.facts import ModelFacts, check_needs_no_code
+from grpo_cli.model.targets import renamed_for
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -20,9 +17,12 @@ def adapter_shapes(settings: Model, facts: ModelFacts) -> Shapes:
     """The shape of each of the policy's matrices, by the name that PEFT saves it under."""
     config = lora_config(settings)
     try:
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            model = get_peft_model(AutoModelForCausalLM.from_config(copy.deepcopy(facts.config)), config)
+        with torch.device("meta"):
+            model = with_adapter(without_weights(facts.config, facts.trust_remote_code), config, settings)
+    except UsageError:
+        raise
     except Exception as error:
+        check_needs_no_code(facts.name, error)
         whose = f"model.adapter={settings.adapter}" if settings.adapter else "A LoRA adapter"
         raise UsageError(f"{whose} cannot be put on {facts.name}: {first_line(error)}") from None
     every = {name.replace(".default.", "."): tuple(each.shape) for name, each in model.named_parameters()}
@@ -48,6 +48,7 @@ def _check_fit(adapter: str, expected: Shapes, vocabulary: int) -> None:
 
 def misfit(found: Shapes, expected: Shapes) -> str | None:
     """The first difference between saved tensors and the parameters that should take them."""
+    found = renamed_for(expected, found)
     for name in sorted(found.keys() | expected.keys()):
         if name not in found or name not in expected:
             return f"it lacks {name}" if name in expected else f"the model has no place for {name}"

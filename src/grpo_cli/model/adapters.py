@@ -1,34 +1,45 @@
 """Reads and writes adapters in PEFT's format."""
 
+import copy
 import errno
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peft import LoraConfig, PeftConfig
+from peft import LoraConfig, PeftConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from peft.utils import load_peft_weights
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from grpo_cli.config.schema import Lora, Model
+from grpo_cli.config.schema import ALL_LINEAR, Lora, Model
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.facts import file_of
-from grpo_cli.model.policy import ADAPTER_NAMES, Policy
+from grpo_cli.model.policy import ADAPTER_NAMES, Policy, Role
+from grpo_cli.model.targets import chosen_layers, layers_of, linear_layers, needs_full_names, renamed_for
 
 # vLLM cannot serve these, and they would make the policy's adapter more than its LoRA matrices.
-_UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "alora_invocation_tokens")
+_UNSUPPORTED = (
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "target_parameters",
+)
 MERGE_INSTEAD = "Merge it into its base with PEFT's merge_and_unload, and name the result with model.name."
 
 
 def lora_config(model: Model) -> Any:
-    """PEFT's config for the policy: a new one on all linear layers, or that of the adapter to start from."""
+    """PEFT's config for the policy: a new one, or that of the adapter to start from."""
     if model.adapter is None:
         rank, alpha = model.lora.rank, model.lora.alpha
-        return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
+        return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules=ALL_LINEAR)
     try:
         config = PeftConfig.from_pretrained(model.adapter)
     except (ValueError, TypeError, KeyError) as error:
@@ -47,6 +58,36 @@ def lora_config(model: Model) -> Any:
         )
     config.lora_dropout, config.inference_mode, config.init_lora_weights = 0.0, False, True
     return config
+
+
+def with_adapter(base: Any, config: Any, settings: Model, resumed: str | None = None) -> Any:
+    """The base with a fresh adapter of this config, as a PEFT model.
+
+    It is on the layers of the adapter to start from, or else of `model.lora.targets`. `resumed` is a checkpoint to go
+    on from. Its layers are kept, even where a later release would choose others.
+    """
+    stored, targets, layers = resumed or settings.adapter, settings.lora.targets, None
+    if stored and needs_full_names(base):
+        layers = layers_of(renamed_for(linear_layers(base), read_adapter(stored)[0]))
+    elif not settings.adapter and (targets != ALL_LINEAR or needs_full_names(base)):
+        layers = chosen_layers(base, targets)
+    if layers is not None:
+        config.target_modules = set(layers)
+    with warnings.catch_warnings(action="ignore"):
+        model = get_peft_model(base, config)
+    if layers is not None and needs_full_names(base):  # PEFT has shortened them, to names that it would misread
+        model.peft_config[ADAPTER_NAMES["policy"]].target_modules = set(layers)
+    return model
+
+
+def add_like_the_policys(model: Any, role: Role) -> None:
+    """Adds a fresh adapter to each of the policy's layers. PEFT's own way chooses them anew, in a mixture wrongly."""
+    name, own = ADAPTER_NAMES[role], ADAPTER_NAMES["policy"]
+    config = model.peft_config[name] = copy.copy(model.peft_config[own])
+    for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
+        layer.update_layer(name, layer.r[own], lora_alpha=layer.lora_alpha[own], config=config)
+        for matrix in layer.lora_A[name], layer.lora_B[name]:
+            matrix.float()
 
 
 def base_of(source: str) -> dict[str, Any] | None:

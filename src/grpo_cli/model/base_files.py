@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM
 
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
+from grpo_cli.model.classes import auto_class
 from grpo_cli.model.facts import ModelFacts, declared_stops
+from grpo_cli.model.families import plain_attention
 from grpo_cli.system.files import file_hash
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -88,11 +89,18 @@ def bare_base(facts: ModelFacts) -> Iterator[str]:
         yield links
 
 
+def load_as(facts: ModelFacts, source: str | Path, **options: Any) -> Any:
+    """The weights at `source`, in the class and with the attention of the model that the facts describe."""
+    if attention := plain_attention(facts.config):
+        options["attn_implementation"] = attention
+    return auto_class(facts.config).from_pretrained(source, trust_remote_code=facts.trust_remote_code, **options)
+
+
 def load_base(facts: ModelFacts, **options: Any) -> Any:
     """The base model with its weights, and with no adapter."""
     try:
         with bare_base(facts) as source:
-            model = AutoModelForCausalLM.from_pretrained(source, revision=facts.revision, **options)
+            model = load_as(facts, source, revision=facts.revision, **options)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         fault = fault_in_weights(facts) or first_line(error)
         raise UsageError(f"The weights of {facts.name} could not be loaded: {fault}") from None

@@ -12,10 +12,11 @@ from transformers.utils import cached_file
 from grpo_cli.config.schema import Model
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
+from grpo_cli.model.classes import is_multimodal
 from grpo_cli.model.markers import Markers
+from grpo_cli.model.quantisation import check_quantisation
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_UNPACKED_ON_LOADING = ("fp8", "mxfp4")  # transformers turns these into plain weights where it lacks their kernels
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class ModelFacts:
     folder: Path  # with its files: the hub's cache has one for each revision
     revision: str | None = None  # the hub's commit
     has_adapters_tokenizer: bool = False
+    trust_remote_code: bool = False
 
     @property
     def context(self) -> int:
@@ -39,7 +41,7 @@ def read_model_facts(settings: Model, revision: str | None = None, as_first_rele
 
     `revision` is the one that a stored run began with. The first release took no tokenizer from an adapter.
     """
-    name = settings.name
+    name, trusts = settings.name, settings.trust_remote_code
     if Path(name).is_absolute() and not (Path(name) / "config.json").is_file():
         advice = "Name an adapter with model.adapter, and a base model with model.name."
         fault = "it has no config.json" if Path(name).exists() else "there is no such folder"
@@ -49,14 +51,17 @@ def read_model_facts(settings: Model, revision: str | None = None, as_first_rele
     try:
         folder = Path(cached_file(name, "config.json", revision=settings.revision or revision)).parent
         revision = None if Path(name).is_dir() else folder.name
-        config = AutoConfig.from_pretrained(name, revision=revision)
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusts)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusts)
+        if is_multimodal(config) and not tokenizer.chat_template:
+            tokenizer.chat_template = _processors_template(name, revision)
     except Exception as error:
+        check_needs_no_code(name, error)
         raise UsageError(
             f"The model {name} could not be loaded: {first_line(error)}\n"
             "Check model.name. For a machine without internet, run `grpo fetch` on one that has it."
         ) from None
-    _check_unquantised(name, config)
+    check_quantisation(settings, config)
     if revision and not settings.adapter and not as_first_release and file_of(name, "adapter_config.json", revision):
         raise UsageError(f"{name} holds an adapter beside its weights. To start from it, add model.adapter={name}")
     # Zeroed here, since eval() would also turn activation checkpointing off.
@@ -65,7 +70,9 @@ def read_model_facts(settings: Model, revision: str | None = None, as_first_rele
             setattr(config.get_text_config(), key, 0.0)
     stops = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), declared_stops(name, revision)]
     own = (
-        _adapters_tokenizer(settings.adapter, tokenizer, config) if settings.adapter and not as_first_release else None
+        _adapters_tokenizer(settings.adapter, tokenizer, config, trusts)
+        if settings.adapter and not as_first_release
+        else None
     )
     if own is not None:
         tokenizer = own
@@ -73,7 +80,16 @@ def read_model_facts(settings: Model, revision: str | None = None, as_first_rele
     if end_of_turn := Markers.of(tokenizer).end_of_turn:  # a base model's own stop token is only the end of a text
         stops.append(tokenizer.convert_tokens_to_ids(end_of_turn))
     ids = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
-    return ModelFacts(name, config, tokenizer, sorted(ids), folder, revision, own is not None)
+    return ModelFacts(name, config, tokenizer, sorted(ids), folder, revision, own is not None, trusts)
+
+
+def check_needs_no_code(name: str, error: Exception) -> None:
+    """Explains an error of transformers that came from refusing to run a model's own code."""
+    if "trust_remote_code=True" in str(error):
+        raise UsageError(
+            f"{name} comes with Python code of its own, which is not run unless you ask for it.\n"
+            "If you trust its author, add model.trust_remote_code=true."
+        ) from None
 
 
 def file_of(source: str, name: str, revision: str | None = None) -> Path | None:
@@ -92,21 +108,18 @@ def declared_stops(source: str, revision: str | None = None) -> Any:
     return None
 
 
-def _check_unquantised(name: str, config: Any) -> None:
-    quantisation = getattr(config, "quantization_config", None)
-    if quantisation and (method := quantisation.get("quant_method", "bitsandbytes")) not in _UNPACKED_ON_LOADING:
-        raise UsageError(
-            f"{name} is quantised with {method}, and only a base with 16 or 32 bits can be trained.\n"
-            "Name the model that it was made from with model.name. An adapter that was trained on it fits that too."
-        )
+def _processors_template(name: str, revision: str | None) -> str | None:
+    """Some multimodal checkpoints keep their chat template only with their processor."""
+    file = file_of(name, "chat_template.json", revision)
+    return json.loads(file.read_bytes())["chat_template"] if file else None
 
 
-def _adapters_tokenizer(adapter: str, base: Any, config: Any) -> Any:
+def _adapters_tokenizer(adapter: str, base: Any, config: Any, trust_remote_code: bool) -> Any:
     """The tokenizer that an adapter was trained with, if it saved one, or the base's with its template and stop."""
     template, described = file_of(adapter, "chat_template.jinja"), file_of(adapter, "tokenizer_config.json")
     try:
         if any(file_of(adapter, name) for name in _VOCABULARY_FILES):
-            own = AutoTokenizer.from_pretrained(adapter, config=config)
+            own = AutoTokenizer.from_pretrained(adapter, config=config, trust_remote_code=trust_remote_code)
             own.chat_template = own.chat_template or base.chat_template
         elif template or described:
             saved, own = json.loads(described.read_bytes()) if described else {}, base

@@ -4,13 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
+from grpo_cli.model.classes import without_weights
+from grpo_cli.model.families import recurrent_layers
 from grpo_cli.model.kernels.head import BYTES_PER_LOGIT, CHUNK_LOGITS
+from grpo_cli.model.targets import linear_layers
 
 GIB = 1 << 30
 # The plain path holds all logits of a pass several times over, and PEFT's layers keep more than the fused ones.
 _PLAIN_BYTES_PER_LOGIT, _PLAIN_ACTIVATIONS = 24, 1.5
+_DELTA_RULE_COPIES = 40  # of its values, in transformers' own float32 version of that linear attention
+_SCALES_BITS = 0.13  # for each quantised weight
 
 
 @dataclass(frozen=True)
@@ -25,18 +29,19 @@ class Shape:
     hidden: int
     vocabulary: int
     cache_per_token: int  # keys and values, over all layers
+    expert_parameters: int = 0  # FSDP shards them, and bitsandbytes leaves them as they are
+    expert_widths: int = 0  # the inputs and outputs of the experts that one token goes through
+    state_per_row: int = 0  # of all recurrent layers
+    recurrent_widths: int = 0  # what their own arithmetic keeps of a token for the backward pass
 
     @classmethod
-    def of(cls, config: Any) -> "Shape":
+    def of(cls, config: Any, trust_remote_code: bool = False) -> "Shape":
         """From a transformers config, without weights."""
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config)
+        model = without_weights(config, trust_remote_code)
         text, head = config.get_text_config(), model.get_output_embeddings()
-        maps = [
-            module.weight.shape
-            for module in model.modules()
-            if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D") and module is not head
-        ]
+        maps = [layer.weight.shape for layer in linear_layers(model).values()]
+        experts = [each.shape for name, each in model.named_parameters() if ".experts." in name and each.dim() == 3]
+        recurrent = recurrent_layers(model.get_decoder(), config)
         heads = getattr(text, "num_attention_heads", 1)
         head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
         key_heads = getattr(text, "num_key_value_heads", None) or heads
@@ -48,8 +53,23 @@ class Shape:
             layers=text.num_hidden_layers,
             hidden=text.hidden_size,
             vocabulary=len(head.weight),
-            cache_per_token=2 * text.num_hidden_layers * key_heads * head_width,
+            cache_per_token=2 * (text.num_hidden_layers - len(recurrent)) * key_heads * head_width,
+            expert_parameters=sum(shape.numel() for shape in experts),
+            expert_widths=sum(sum(shape[1:]) for shape in experts) * getattr(text, "num_experts_per_tok", 1),
+            state_per_row=sum(_state_size(layer) for layer in recurrent),
+            recurrent_widths=sum(_kept_by_recurrence(layer) for layer in recurrent),
         )
+
+
+def _state_size(layer: Any) -> int:
+    """The inputs that its convolution reaches, and a matrix for each head of a linear attention."""
+    convolutions = sum(each.weight.numel() for each in layer.modules() if isinstance(each, torch.nn.Conv1d))
+    return convolutions + getattr(layer, "value_dim", 0) * getattr(layer, "head_k_dim", 0)
+
+
+def _kept_by_recurrence(layer: Any) -> int:
+    channels = sum(each.in_channels for each in layer.modules() if isinstance(each, torch.nn.Conv1d))
+    return 2 * channels + _DELTA_RULE_COPIES * getattr(layer, "value_dim", 0)
 
 
 @dataclass(frozen=True)
@@ -64,11 +84,16 @@ class Footprint:
     checkpointing: bool = False
     packed: bool = True
     shards: int = 1
+    bits: int | None = None  # of the linear layers, where they are quantised
 
     @property
     def weights(self) -> int:
-        on_other_ranks = self.shape.layer_parameters * (self.shards - 1) // self.shards
-        return (self.shape.parameters - on_other_ranks) * self.dtype.itemsize
+        shape, width = self.shape, self.dtype.itemsize
+        if self.bits:
+            quantised = int(shape.layer_parameters * (self.bits + _SCALES_BITS) / 8)
+            return quantised + (shape.parameters - shape.layer_parameters) * width
+        on_other_ranks = (shape.layer_parameters + shape.expert_parameters) * (self.shards - 1) // self.shards
+        return (shape.parameters - on_other_ranks) * width
 
     @property
     def adapter_parameters(self) -> int:
@@ -83,9 +108,11 @@ class Footprint:
     def per_token(self) -> int:
         """What a token keeps for the backward pass: about a number for each linear input and output."""
         shape = self.shape
-        numbers = shape.linear_widths
+        numbers = shape.linear_widths + 2 * shape.expert_widths + shape.recurrent_widths
+        if self.bits:  # which PEFT's own layers run
+            numbers = int(_PLAIN_ACTIVATIONS * numbers)
         if self.checkpointing:  # each layer's input, and one layer's activations with their gradients
-            numbers = shape.layers * shape.hidden + 2 * shape.linear_widths // shape.layers
+            numbers = shape.layers * shape.hidden + 2 * numbers // shape.layers
         return max(numbers * self.dtype.itemsize, 1)
 
     @property

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft import get_peft_model
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
 from grpo_cli.config.schema import Model
-from grpo_cli.model.adapters import load_adapter, lora_config, read_adapter
+from grpo_cli.model.adapters import add_like_the_policys, load_adapter, lora_config, read_adapter, with_adapter
 from grpo_cli.model.base_files import load_base
 from grpo_cli.model.facts import ModelFacts
-from grpo_cli.model.forward.families import depends_on_batch_length, why_not_packed
+from grpo_cli.model.families import why_not_packed
 from grpo_cli.model.forward.self_check import choose_path, compile_if_right
 from grpo_cli.model.kernels.linear import FusedLinear
 from grpo_cli.model.policy import ADAPTER_NAMES, Policy, Role
+from grpo_cli.model.quantisation import compute_alike, is_quantised, loading_options
 from grpo_cli.seeds import derive_seed
 from grpo_cli.system.ranks import Ranks
 
@@ -32,6 +32,7 @@ class PolicyOptions:
     activation_checkpointing: bool = False
     sharded: bool = False
     compiles: bool = False
+    resumed: str | None = None  # the checkpoint that will be restored
 
 
 def base_dtype(settings: Model, has_bfloat16: bool) -> torch.dtype:
@@ -47,15 +48,17 @@ def why_plain(settings: Model, facts: ModelFacts) -> str | None:
         return "model.fast_path is off"
     if settings.adapter and any("lm_head" in name for name in read_adapter(settings.adapter)[0]):
         return "the adapter is on the output layer too"
-    return why_not_packed(facts)
+    return why_not_packed(facts.config)
 
 
 def load_policy(settings: Model, facts: ModelFacts, options: PolicyOptions, ranks: Ranks) -> Policy:
     """The policy on this rank's device, on the fastest forward pass that passes its check."""
     dtype = base_dtype(settings, has_bfloat16=ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(False))
-    base = load_base(facts, config=copy.deepcopy(facts.config), dtype=dtype)
+    quantising = loading_options(settings, facts.config, dtype, ranks.device)
+    base = load_base(facts, config=copy.deepcopy(facts.config), dtype=dtype, **quantising)
+    compute_alike(base, dtype)
     model = _add_adapters(base, settings, options, facts.revision)
-    policy = Policy(model, ranks.device, options.temperature, may_pad=not depends_on_batch_length(facts))
+    policy = Policy(model, ranks.device, options.temperature)
     if settings.adapter:
         load_adapter(policy, settings.adapter)
     if policy.has("reference"):
@@ -81,7 +84,8 @@ def load_policy(settings: Model, facts: ModelFacts, options: PolicyOptions, rank
 def _add_adapters(base: Any, settings: Model, options: PolicyOptions, revision: str | None) -> Any:
     lora = lora_config(settings)
     lora.revision = revision
-    lora._register_custom_module({nn.Linear: FusedLinear})
+    if not is_quantised(base):
+        lora._register_custom_module({nn.Linear: FusedLinear})
     model = None
     for role in options.roles:
         # PEFT draws from the global generator. On the CPU, so that every rank and device starts alike.
@@ -89,9 +93,9 @@ def _add_adapters(base: Any, settings: Model, options: PolicyOptions, revision: 
             warnings.simplefilter("ignore")
             torch.default_generator.manual_seed(derive_seed(options.seed, role))
             if model is None:
-                model = get_peft_model(base, lora)
+                model = with_adapter(base, lora, settings, options.resumed)
             else:
-                model.add_adapter(ADAPTER_NAMES[role], copy.copy(model.peft_config[ADAPTER_NAMES["policy"]]))
+                add_like_the_policys(model, role)
     assert model is not None
     model.set_adapter(ADAPTER_NAMES["policy"])
     return model

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import torch
 
+from grpo_cli.model.families import recurrent_layers
+
 
 @dataclass(frozen=True)
 class Network:
@@ -15,14 +17,21 @@ class Network:
     decoder: Any  # from ids to hidden states
     head: Any  # from hidden states to logits
     device: torch.device
+    recurrent_layers: list[Any]
 
     @classmethod
     def of(cls, model: Any, device: torch.device) -> Self:
-        return cls(model, model.get_decoder(), model.get_output_embeddings(), device)
+        decoder = model.get_decoder()
+        return cls(model, decoder, model.get_output_embeddings(), device, recurrent_layers(decoder, model.config))
 
     @property
     def dtype(self) -> torch.dtype:
         return self.head.weight.dtype
+
+    @property
+    def softcap(self) -> float | None:
+        """The bound that the model squeezes its logits into, if it has one."""
+        return getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Computes in the base's type. Without it PEFT does every LoRA product in float32.

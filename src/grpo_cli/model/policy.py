@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from grpo_cli.model.forward.packed import PackedForward
 from grpo_cli.model.forward.plain import PlainForward
 from grpo_cli.model.kernels import attention
-from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
+from grpo_cli.model.kernels.attention import SdpaLayout
 from grpo_cli.model.kernels.elementwise import set_compiled
 from grpo_cli.model.kernels.linear import set_fused
+from grpo_cli.model.kernels.recurrent import set_packed
 from grpo_cli.model.memory import to_device
 from grpo_cli.model.network import Network
+from grpo_cli.model.quantisation import first_rows
+from grpo_cli.model.targets import renamed_for
 from grpo_cli.records import Sequence
 
 Role = Literal["policy", "reference", "critic"]
@@ -25,12 +28,12 @@ ADAPTER_NAMES: dict[Role, str] = {"policy": "default", "reference": "grpo_refere
 class Policy:
     """Holds the adapters, switches between them, and gives their log-probs and values on the chosen forward pass."""
 
-    def __init__(self, model: Any, device: torch.device, temperature: float, may_pad: bool = True) -> None:
+    def __init__(self, model: Any, device: torch.device, temperature: float) -> None:
         self.model, self.device, self.temperature = model, device, temperature
         self.base = model.get_base_model()
         self.network = Network.of(self.base, device)
         self.decoder, self.head, self.dtype = self.network.decoder, self.network.head, self.network.dtype
-        self._plain = PlainForward(self.network, temperature, may_pad)
+        self._plain = PlainForward(self.network, temperature)
         self.forward: PlainForward | PackedForward = self._plain
         self.sharded = self.compiles = False
         self.value_head: nn.Linear | None = None
@@ -56,20 +59,22 @@ class Policy:
     @torch.no_grad()
     def load_weights(self, role: Role, tensors: dict[str, Any]) -> None:
         own = self.weights(role)
+        tensors = renamed_for(own, tensors)
         if {name: p.shape for name, p in own.items()} != {name: t.shape for name, t in tensors.items()}:
             raise ValueError(f"its layers or its rank differ from this {role}'s")
         for name, parameter in own.items():
             parameter.copy_(tensors[name])
 
     @property
-    def layout(self) -> type[SdpaLayout | VarlenLayout] | None:
+    def layout(self) -> type[SdpaLayout] | None:
         """The packed pass's attention kernel, or None on the plain path."""
         return self.forward.layout if isinstance(self.forward, PackedForward) else None
 
-    def use_layout(self, layout: type[SdpaLayout | VarlenLayout] | None, compiles: bool = False) -> None:
+    def use_layout(self, layout: type[SdpaLayout] | None, compiles: bool = False) -> None:
         """Switches to the packed pass with this attention kernel, or with None to the plain one."""
         self.forward = PackedForward(self.network, self.temperature, layout, compiles) if layout else self._plain
         self.base.set_attn_implementation(attention.IMPLEMENTATION if layout else self._plain_attention)
+        set_packed(self.network.recurrent_layers, layout is not None)
         set_fused(self.base, layout is not None, compiles)
         if compiles != self.compiles:
             self.compiles = compiles  # first, so that a failure halfway can be undone
@@ -127,5 +132,5 @@ class Policy:
 def _probe_scale(layer: Any) -> float:
     """The std of B at which a fresh adapter's output is as large as its layer's."""
     name = ADAPTER_NAMES["policy"]
-    weight_std = float(layer.base_layer.weight[:64].float().std())
+    weight_std = float(first_rows(layer.base_layer, 64).std())
     return weight_std * math.sqrt(3 * layer.in_features / layer.r[name]) / layer.scaling[name]

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from grpo_cli.config.schema import Logger
 from grpo_cli.config.trees import Settings, nest
 from grpo_cli.messages import first_line
+from grpo_cli.reporting.dashboard import Dashboard
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import exiting
 
@@ -46,7 +47,7 @@ def _cell(column: str, value: Any) -> Any:
     return value if column in ("reward", "correct") else str(value)
 
 
-class WandbLog:
+class WandbLog(Dashboard):
     """Does nothing unless logger=wandb."""
 
     def __init__(self, logger: Logger, run_settings: Settings, folder: RunFolder) -> None:
@@ -98,12 +99,6 @@ class WandbLog:
                 cells = [[_cell(name, sample[name]) for name in _TABLE_COLUMNS] for sample in samples[:_TABLE_ROWS]]
                 row["samples"] = wandb.Table(columns=_TABLE_COLUMNS, data=cells)
             self.run.log(row)
-
-    def log_evaluation(self, step: int, summary: dict[str, Any]) -> None:
-        parts = {"eval": summary} | {f"eval/tasks/{task}": own for task, own in summary.get("tasks", {}).items()}
-        self.log(
-            step, {f"{at}/{name}": part[name] for at, part in parts.items() for name in ("reward", *part["intervals"])}
-        )
 
     def close(self, error: BaseException | None) -> None:
         """Waits for the upload: briefly after a failure or a stop, when the job's time may be running out."""

@@ -3,10 +3,13 @@
 import logging
 import re
 from collections.abc import Collection
+from typing import Any
 
 from grpo_cli.columns import plain_name, value_at
+from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem, text_of
 from grpo_cli.tasks.chat import Chat
+from grpo_cli.tasks.data.messages import TEXT_ONLY
 from grpo_cli.tasks.data.problems import ProblemSet
 
 log = logging.getLogger(__name__)
@@ -16,6 +19,8 @@ _PART_OF_A_QUESTION = re.compile(
     r"(?:.*_)?(?:body|contexts?|passages?|paragraphs?|story|article|documents?|table|premise|hypothesis|text|input"
     r"|options?|choices|endings|system|tools|starter_code|image|images|question|problem)"
 )
+_IMAGE_COLUMN = re.compile(r"(?:.*_)?(?:image|img|picture|photo|figure|video)s?(?:_.*)?")
+_IMAGE_FILE = re.compile(r"(?i)^data:(?:image|video)/|^https?://|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp4)\b")
 
 
 def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str]) -> list[str]:
@@ -44,6 +49,23 @@ def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str
             "must open its own. Add that opening to the model's chat_template.jinja."
         )
     return [*unread, *(name for name in ignored if not name.startswith("data."))]
+
+
+def check_no_images(source: ProblemSet, read_by_rewards: Collection[str]) -> None:
+    """Refuses a column of images, without which the model would be trained to guess."""
+    for name in {name for _, names in source.parts for name in names if name not in read_by_rewards}:
+        cells = (value_at(row.columns, (name,)) for row in source.problems)
+        if _IMAGE_COLUMN.fullmatch(plain_name(name)) and any(map(_is_image, cells)):
+            raise UsageError(f"{source.source}: the column {name} holds images. {TEXT_ONLY} Then remove the column.")
+
+
+def _is_image(cell: Any) -> bool:
+    """Whether it is a decoded image, its bytes, or the name or address of its file."""
+    if isinstance(cell, list | dict):
+        return any(map(_is_image, cell.values() if isinstance(cell, dict) else cell))
+    if isinstance(cell, str):
+        return bool(_IMAGE_FILE.search(cell))
+    return isinstance(cell, bytes) or hasattr(cell, "getpixel")
 
 
 def _is_part_of_the_question(name: str, rows: list[Problem]) -> bool:

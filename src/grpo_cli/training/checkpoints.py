@@ -16,6 +16,7 @@ from grpo_cli.model.adapter_checks import Shapes, misfit
 from grpo_cli.model.adapters import save_tensors, write_adapter
 from grpo_cli.model.memory import to_host
 from grpo_cli.model.policy import Policy, Role
+from grpo_cli.model.targets import renamed_for
 from grpo_cli.runs.checksums import ADAPTER, CRITIC, OPTIMIZER, PROGRESS, REFERENCE, damage_to, write_checksums
 from grpo_cli.runs.folder import FORMAT
 from grpo_cli.system import files
@@ -92,7 +93,7 @@ def restore(source: Path, trainer: Trainer) -> Progress:
             if policy.has(role):
                 policy.load_weights(role, load_file(source / file))
         states: dict[tuple[str, str], dict[str, Tensor]] = {}
-        for key, tensor in load_file(source / OPTIMIZER).items():
+        for key, tensor in renamed_for(policy.weights("policy"), load_file(source / OPTIMIZER)).items():
             owner, name, moment = key.split("/")
             states.setdefault((owner, name), {})[moment] = tensor.clone()
     except _UNREADABLE as error:

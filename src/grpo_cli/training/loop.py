@@ -1,5 +1,7 @@
 """The training loop: sample and score a batch, turn it into updates, take them, and record the step."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from grpo_cli.evaluation.evaluator import Evaluator
@@ -10,6 +12,8 @@ from grpo_cli.training.checkpoints import Progress
 from grpo_cli.training.recorder import Recorder
 from grpo_cli.training.trainer import Trainer
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Loop:
@@ -19,12 +23,16 @@ class Loop:
     recorder: Recorder | None  # rank 0's alone
     steps: int
     eval_every: int
+    gives_up_at: Callable[[int], bool]  # whether the evaluations up to a step end the run
 
     def run(self, progress: Progress, already_evaluated: bool) -> None:
         if self._evaluates_at(progress.step) and not already_evaluated:
             self._evaluate(progress.step)
         for step in range(progress.step + 1, self.steps + 1):
             signals.raise_if_signalled()
+            if self._evaluates_at(step - 1) and self.gives_up_at(step - 1):
+                log.info("Stopping at step %d: the evaluations show no gain (eval.patience).", step - 1)
+                return
             timed = Stopwatch()
             with timed("sample"):
                 batch = self.feed.next_batch(step)

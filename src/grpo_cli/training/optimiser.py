@@ -6,10 +6,11 @@ from grpo_cli.config.schema import Train
 from grpo_cli.errors import RunError
 from grpo_cli.model.policy import Policy, Role
 from grpo_cli.system.ranks import Ranks
+from grpo_cli.training.schedule import Schedule
 
 
 class Optimiser:
-    """AdamW with a linear warm-up, and a clip on the gradient's norm."""
+    """AdamW on a schedule, with a clip on the gradient's norm."""
 
     def __init__(
         self,
@@ -20,11 +21,16 @@ class Optimiser:
         rate: float,
         max_norm: float,
         head_rate: float | None = None,
+        idle_steps: int = 0,
     ) -> None:
-        """`head_rate` is the rate of the critic's value head, where it has its own."""
+        """`head_rate` is the rate of the critic's value head, where it has its own.
+
+        `idle_steps` are the run's first steps in which this adapter does not train. Its schedule begins after them.
+        """
         self.role, self.ranks, self.peak_rate, self.max_norm = role, ranks, rate, max_norm
         weights = policy.weights(role)
-        self.warmup_steps, self.parameters = settings.warmup_steps, list(weights.values())
+        self.parameters = list(weights.values())
+        self.schedule = Schedule(settings.schedule, settings.warmup_steps, settings.steps - idle_steps)
         groups = [
             {"params": [each for name, each in weights.items() if not name.startswith("value_head")], "factor": 1.0},
             {
@@ -37,8 +43,7 @@ class Optimiser:
         )
 
     def rate_at(self, step: int) -> float:
-        """The learning rate. It is a function of the step alone, so that a run can be resumed or extended."""
-        return self.peak_rate * min(max(step, 0) / max(self.warmup_steps, 1), 1.0)
+        return self.peak_rate * self.schedule.share_at(step)
 
     def apply(self, rate: float) -> float:
         """Applies the gradient that the backward passes have left, and returns its norm before clipping."""

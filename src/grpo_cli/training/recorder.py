@@ -7,9 +7,9 @@ from grpo_cli.config.schema import Train
 from grpo_cli.errors import RunError
 from grpo_cli.records import Batch, Group, Metrics
 from grpo_cli.reporting.console import StepLines, show_evaluation
+from grpo_cli.reporting.dashboard import Dashboard
 from grpo_cli.reporting.health import Health
 from grpo_cli.reporting.metrics import Stopwatch
-from grpo_cli.reporting.wandb_log import WandbLog
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.samples import sample_rows
@@ -26,9 +26,10 @@ class Recorder:
     """A context manager. However its block ends, the last whole step is saved."""
 
     def __init__(
-        self, folder: RunFolder, settings: Train, trainer: Trainer, health: Health, wandb: WandbLog, tokenizer: Any
+        self, folder: RunFolder, settings: Train, trainer: Trainer, health: Health, dashboard: Dashboard, tokenizer: Any
     ) -> None:
-        self.folder, self.settings, self.trainer, self.health, self.wandb = folder, settings, trainer, health, wandb
+        self.folder, self.settings, self.trainer, self.health = folder, settings, trainer, health
+        self.dashboard = dashboard
         self.lines = StepLines(settings.steps)
         self.tokenizer = tokenizer  # for the checkpoints, where it is not the base's
         self._unsaved: Snapshot | None = None
@@ -45,9 +46,9 @@ class Recorder:
             if error and (step := self.folder.last_step()):
                 log.info("Step %d is saved. To resume, run the same command with run.dir=%s", step, self.folder.path)
             if error:
-                self.wandb.close(error)
+                self.dashboard.close(error)
         if not error:  # a long upload may be stopped
-            self.wandb.close(None)
+            self.dashboard.close(None)
 
     def step(
         self,
@@ -75,7 +76,7 @@ class Recorder:
                 self._save()
                 history.prune(self.folder, train.keep_checkpoints)
         self.health.observe(metrics, batch)
-        self.wandb.log(step, metrics, samples)
+        self.dashboard.log(step, metrics, samples)
 
     def evaluation(self, step: int, summary: dict[str, Any], groups: list[Group]) -> None:
         with signals.held():
@@ -83,7 +84,7 @@ class Recorder:
             files.write_json(self.folder.eval_file(step), summary)
             history.prune(self.folder, self.settings.keep_checkpoints)
         show_evaluation(step, summary)
-        self.wandb.log_evaluation(step, summary)
+        self.dashboard.log_evaluation(step, summary)
 
     def _save(self) -> None:
         snapshot, self._unsaved = self._unsaved, None

@@ -1,6 +1,6 @@
 """Test-only vLLM plugin: plain-torch stand-ins for the C++ CPU kernels that the official (CUDA) wheel lacks.
 
-Active only with VLLM_TARGET_DEVICE=cpu. Dense causal decoders only. Scheduler, paged KV cache, prefix cache,
+Active only with VLLM_TARGET_DEVICE=cpu. Causal decoders with attention only. Scheduler, paged KV cache, prefix cache,
 the handling of adapters, sampler and server remain vLLM's own code.
 """
 
@@ -42,15 +42,44 @@ def attention(
     s_aux,
     **_,
 ):
-    assert causal and alibi_slopes is None and s_aux is None and not softcap and sliding_window == -1
+    assert causal and alibi_slopes is None
     size, starts = key_cache.shape[2], query_start_loc.tolist()
     for i, n in enumerate(seq_lens.tolist()):
         a, b = starts[i], starts[i + 1]
         blocks = block_table[i, : -(-n // size)]
         k, v = (c[blocks].transpose(0, 1).flatten(1, 2)[None, :, :n] for c in (key_cache, value_cache))
-        mask = None if b - a == 1 else torch.ones(b - a, n, dtype=torch.bool).tril(n - (b - a))
-        out = F.scaled_dot_product_attention(query[a:b].transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True)
+        if sliding_window > 0:  # blocks before the window have been freed
+            first = max(n - (b - a) + 1 - sliding_window, 0)
+            k, v, n = k[:, :, first:], v[:, :, first:], n - first
+        q, mask = query[a:b].transpose(0, 1)[None], None
+        if b - a > 1:
+            mask = torch.ones(b - a, n, dtype=torch.bool).tril(n - (b - a))
+            mask = mask.triu(n - (b - a) + 1 - sliding_window) if sliding_window > 0 else mask
+        if softcap or s_aux is not None:
+            out = capped_or_with_sinks(q, k, v, mask, scale, softcap, s_aux)
+        else:
+            out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         output[a:b] = out[0].transpose(0, 1)
+
+
+def capped_or_with_sinks(q, k, v, mask, scale, softcap, sinks):
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q @ k.mT * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    total = total if sinks is None else total.logaddexp(sinks[:, None, None])
+    return (scores - total).exp() @ v
+
+
+def experts(output, inputs, gate_up, down, gate_up_bias, down_bias, weights, chosen, activation, isa, on_input=False):
+    assert activation == "silu" and gate_up_bias is None and down_bias is None and not on_input
+    total = torch.zeros_like(inputs)
+    for expert in chosen.unique().tolist():
+        rows, ranks = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = F.linear(inputs[rows], gate_up[expert]).chunk(2, -1)
+        total.index_add_(0, rows, F.linear(F.silu(gate) * up, down[expert]) * weights[rows, ranks, None])
+    output.copy_(total)
 
 
 def lora_product(inputs, weights, slots):
@@ -84,6 +113,8 @@ def register():
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = attention
+    ops.cpu_prepack_moe_weight = lambda weight, isa: weight
+    ops.cpu_fused_moe = experts
     for module in torch_ops, torch_ops.lora_ops:
         module.bgmv_shrink, module.bgmv_expand_slice = lora_shrink, lora_expand
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native

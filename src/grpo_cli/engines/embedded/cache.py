@@ -8,6 +8,8 @@ from torch import Tensor
 
 from grpo_cli.model.forward.packing import Block
 from grpo_cli.model.kernels.attention import Layout, SdpaLayout
+from grpo_cli.model.kernels.recurrent import Recurrence, State
+from grpo_cli.model.kernels.scores import Scoring
 
 
 class CacheSize(NamedTuple):
@@ -25,6 +27,7 @@ class GroupCache:
         # By layer, [keys and values, slots, heads, tokens, head_dim].
         self.prompts: dict[int, Tensor] = {}
         self.responses: dict[int, Tensor] = {}
+        self.states: dict[int, State] = {}  # of the recurrent layers, with a row for each row
 
     def grow_to(self, size: CacheSize) -> None:
         """Makes room for requests that came later than the first, and keeps what is stored."""
@@ -33,6 +36,10 @@ class GroupCache:
             for layer, cache in layers.items():
                 if (cache.shape[1], cache.shape[3]) != (slots, length):
                     layers[layer] = F.pad(cache, (0, 0, 0, length - cache.shape[3], 0, 0, 0, slots - cache.shape[1]))
+        for state in self.states.values():
+            for name, part in state.items():
+                if len(part) < self.size.rows:
+                    state[name] = torch.cat([part, part.new_zeros(self.size.rows - len(part), *part.shape[1:])])
 
     def store_prompt(self, layer: int, slot: int, key: Tensor, value: Tensor) -> None:
         if layer not in self.prompts:
@@ -49,20 +56,47 @@ class GroupCache:
         """What an episode holds after its prompt goes where the tokens that it samples next will follow."""
         self.responses[layer][:, rows, :, : len(key)] = torch.stack([key, value]).transpose(1, 2)[:, None]
 
+    def store_state(self, layer: int, rows: slice, state: State) -> None:
+        if layer not in self.states:
+            self.states[layer] = {name: part.new_zeros(self.size.rows, *part.shape[1:]) for name, part in state.items()}
+        for name, part in state.items():
+            self.states[layer][name][rows] = part
+
     def move_rows(self, sources: list[int], targets: list[int], length: int) -> None:
         for cache in self.responses.values():
             cache[:, targets, :, :length] = cache[:, sources, :, :length]
+        for part in (part for state in self.states.values() for part in state.values()):
+            part[targets] = part[sources]
 
 
 class Prefill(SdpaLayout):
     """Prompts and contexts end to end, whose keys and values are stored on the way."""
 
-    def __init__(self, cache: GroupCache, blocks: list[Block], homes: list[int | slice]) -> None:
-        """`homes` has a slot for each prompt's block, and the rows for each context's."""
-        super().__init__(blocks, cache.device)
-        self.cache, self.homes = cache, homes
+    def __init__(
+        self, cache: GroupCache, blocks: list[Block], homes: list[int | slice], ends: dict[int, list[slice]]
+    ) -> None:
+        """`homes` has a slot for each prompt's block, and the rows for each context's.
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        `ends` has, by a block's last place, the rows that go on from there.
+        """
+        super().__init__(blocks, cache.device)
+        self.cache, self.homes, self.ends = cache, homes, ends
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: Tensor) -> Tensor:
+        outputs, prefix, prompt, last_place = [], State(), State(), -1
+        for block, part in zip(self.blocks, inputs.split(self.sizes), strict=True):
+            output, state = recurrence(part[None], prompt if block.is_response else prefix)
+            if block.is_prefix:
+                prefix = state
+            elif block.is_prompt:
+                prompt = state
+            last_place += block.length
+            for rows in self.ends.get(last_place, ()):
+                self.cache.store_state(layer, rows, state)
+            outputs.append(output[0])
+        return torch.cat(outputs)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         parts = list(zip(key.split(self.sizes), value.split(self.sizes), strict=True))
         prefix_key, prefix_value = parts.pop(0) if self.blocks[0].is_prefix else (key[:0], value[:0])
         for home, (k, v) in zip(self.homes, parts, strict=True):
@@ -70,7 +104,7 @@ class Prefill(SdpaLayout):
                 self.cache.store_context(layer, home, k, v)
             else:
                 self.cache.store_prompt(layer, home, torch.cat([prefix_key, k]), torch.cat([prefix_value, v]))
-        return super().attend(layer, query, key, value, scale)
+        return super().attend(layer, query, key, value, scoring)
 
 
 class DecodeStep:
@@ -89,13 +123,29 @@ class DecodeStep:
         )
         in_prompt, in_response = (torch.arange(width, device=cache.device) for width in self.widths)
         hidden = torch.cat([in_prompt >= lengths[:, None], in_response > self.places[:, None]], dim=1)
-        self.mask = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
+        self.masks: dict[int | None, Tensor] = {None: torch.where(hidden, -torch.inf, 0.0)[:, None, None, None]}
+        self.ages = self.places[:, None] - torch.cat(
+            [in_prompt - lengths[:, None], in_response.expand(len(slots), -1)], dim=1
+        )
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def _mask(self, window: int | None) -> Tensor:
+        if window is not None and window not in self.masks:
+            self.masks[window] = self.masks[None].masked_fill(self.ages[:, None, None, None] >= window, -torch.inf)
+        return self.masks[window]
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: Tensor) -> Tensor:
+        rows = slice(len(inputs))
+        output, state = recurrence(
+            inputs[:, None], {name: part[rows] for name, part in self.cache.states[layer].items()}
+        )
+        self.cache.store_state(layer, rows, state)
+        return output[:, 0]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         with torch.autocast(self.cache.device.type, enabled=False):
-            return self._attend(layer, query.float(), key.float(), value.float(), scale).to(value.dtype)
+            return self._attend(layer, query.float(), key.float(), value.float(), scoring).to(value.dtype)
 
-    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         rows, heads, width = key.shape
         own = self.cache.responses[layer]
         own[0, self.rows, :, self.places] = key
@@ -104,8 +154,8 @@ class DecodeStep:
         prompt_keys, prompt_values = self.cache.prompts[layer][:, : self.grid[0], :, : self.widths[0]]
 
         query = query.reshape(rows, heads, -1, width)  # the query heads that share each key head
-        scores = torch.cat([self._per_prompt(query, prompt_keys.mT), query @ own_keys.mT], dim=-1)
-        weights = torch.add(self.mask, scores, alpha=scale or width**-0.5).softmax(-1)
+        products = torch.cat([self._per_prompt(query, prompt_keys.mT), query @ own_keys.mT], dim=-1)
+        weights = scoring.weights(products[:, :, :, None], self._mask(scoring.window), width)[:, :, :, 0]
         on_prompt, on_own = weights.split(list(self.widths), dim=-1)
         return (self._per_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)
 
@@ -124,6 +174,9 @@ class Branches:
         self.step, self.branches = step, torch.tensor(branch_of_row, device=device)
         self.rows = torch.tensor([row for _, row in sorted(a_row_of_branch.items())], device=device)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         query, key, value = (tensor.index_select(0, self.branches) for tensor in (query, key, value))
-        return self.step.attend(layer, query, key, value, scale).index_select(0, self.rows)
+        return self.step.attend(layer, query, key, value, scoring).index_select(0, self.rows)
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: Tensor) -> Tensor:
+        return self.step.recur(layer, recurrence, inputs.index_select(0, self.branches)).index_select(0, self.rows)

@@ -1,7 +1,6 @@
-"""Runs the model one token further for a batch of rows, on the packed path or on the model's own plain one."""
+"""Runs the model one token further for a batch of rows, on the packed path."""
 
 from collections import deque
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from grpo_cli.engines.embedded.merged import MergedModel, TrainersModel
 from grpo_cli.engines.embedded.rows import Row
 from grpo_cli.model.forward.packing import Block, shared_prefix
 from grpo_cli.model.kernels.attention import Layout
-from grpo_cli.model.policy import Policy
 from grpo_cli.records import TokenIds
 
 PREFILL_TOKENS = 1024
@@ -94,6 +92,7 @@ class PackedDecoder:
         blocks = [Block(len(prefix), is_prefix=True)] if prefix else []
         homes: list[int | slice] = []
         last_places: list[int] = []
+        ends: dict[int, list[slice]] = {}
 
         def add(tokens: TokenIds, start: int, home: int | slice) -> int:
             ids.extend(tokens)
@@ -109,8 +108,9 @@ class PackedDecoder:
                 for row in group:
                     row.branch = first_branch + len(last_places)
                 last_places.append(add(context, len(prompt), rows) if context else prompt_end)
+                ends.setdefault(last_places[-1], []).append(rows)
                 self.rows += group
-        return self.model.states(ids, positions, Prefill(self.cache, blocks, homes))[last_places]
+        return self.model.states(ids, positions, Prefill(self.cache, blocks, homes, ends))[last_places]
 
     def _advance(self) -> Tensor:
         """Runs each branch's latest token."""
@@ -124,34 +124,3 @@ class PackedDecoder:
             layout = Branches(layout, [row.branch for row in rows], self.cache.device)
         positions = [len(row.request.prompt_ids) + row.length - 1 for row in leaders.values()]
         return self.model.states([token for _, token in leaders], positions, layout)
-
-
-class PlainDecoder:
-    """One group at a time with the model's own cache, for models that the packed path does not fit."""
-
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-        self.rows: list[Row] = []
-        self._cache: Any = None
-        self._cache_rows: list[int] = []  # each row's place in the cache
-
-    def next_logits(self, waiting: Waiting) -> Tensor:
-        """Starts the next group if none is running, and gives each row's logits for its next token."""
-        device = self.policy.device
-        if not self.rows:  # the prompt runs once, and its cache is then repeated
-            self.rows, self._cache = waiting.popleft(), None
-            ids, cache_rows = [self.rows[0].all_ids], [0] * len(self.rows)
-        elif self._cache is None:  # a model that keeps none
-            ids, cache_rows = [row.all_ids for row in self.rows], self._cache_rows
-        else:
-            self._cache.reorder_cache(torch.tensor(self._cache_rows, dtype=torch.long, device=device))
-            ids, cache_rows = [row.sample.ids[-1:] for row in self.rows], list(range(len(self.rows)))
-        with self.policy.network.autocast():
-            output = self.policy.base(torch.tensor(ids, device=device), past_key_values=self._cache, use_cache=True)
-        self._cache, self._cache_rows = getattr(output, "past_key_values", None), cache_rows
-        return output.logits[:, -1].expand(len(self.rows), -1)
-
-    def keep(self, stays: list[bool]) -> None:
-        """Removes the other rows."""
-        self.rows = [row for row, is_kept in zip(self.rows, stays, strict=True) if is_kept]
-        self._cache_rows = [place for place, is_kept in zip(self._cache_rows, stays, strict=True) if is_kept]

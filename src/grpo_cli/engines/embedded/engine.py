@@ -5,8 +5,9 @@ from collections import deque
 
 import torch
 
-from grpo_cli.engines.embedded.decoders import PackedDecoder, PlainDecoder
+from grpo_cli.engines.embedded.decoders import PackedDecoder
 from grpo_cli.engines.embedded.merged import MergedModel, TrainersModel, may_merge
+from grpo_cli.engines.embedded.plain import PlainDecoder, may_pad
 from grpo_cli.engines.embedded.rows import Row, extend_rows
 from grpo_cli.engines.stepped import Job, SteppedEngine
 from grpo_cli.model.policy import Policy
@@ -20,6 +21,7 @@ class EmbeddedEngine(SteppedEngine):
     def __init__(self, policy: Policy, stop_ids: list[int], max_rows: int) -> None:
         super().__init__(max_rows)
         self.policy, self.stop_ids, self.merges = policy, set(stop_ids), may_merge(policy)
+        self.pads = not policy.layout and may_pad(policy)
         self._waiting: deque[list[Row]] = deque()  # each entry shares a prompt, and fits the batch
         self._decoder: PackedDecoder | PlainDecoder | None = None
         self._merged: MergedModel | None = None
@@ -53,7 +55,7 @@ class EmbeddedEngine(SteppedEngine):
     def _new_decoder(self) -> PackedDecoder | PlainDecoder:
         """Whether it merges follows from the requests and not from a timing, so that a resumed run rounds alike."""
         if not self.policy.layout:
-            return PlainDecoder(self.policy)
+            return PlainDecoder(self.policy, self.max_rows, self.pads)
         model: MergedModel | TrainersModel = TrainersModel(self.policy)
         if self.merges and max(job.request.max_tokens for job in self.jobs) >= SHORTEST_MERGED_RESPONSE:
             model = self._merged = self._merged or MergedModel(self.policy)

@@ -16,8 +16,11 @@ from grpo_cli.messages import first_line
 from grpo_cli.model.forward.packed import hidden_states
 from grpo_cli.model.forward.packing import Block
 from grpo_cli.model.kernels.attention import Layout, SdpaLayout
-from grpo_cli.model.kernels.linear import FusedLinear, prepacked, product
+from grpo_cli.model.kernels.head import Head
+from grpo_cli.model.kernels.linear import FusedLinear, prepacked
+from grpo_cli.model.kernels.scores import Scoring
 from grpo_cli.model.policy import Policy
+from grpo_cli.model.quantisation import is_quantised
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +39,7 @@ class TrainersModel:
         return hidden_states(self.policy.network, ids, positions, layout)
 
     def logits(self, states: Tensor) -> Tensor:
-        return product(states.to(self.policy.dtype), self.policy.head.weight, self.policy.head.bias)
+        return Head(self.policy.head, softcap=self.policy.network.softcap).logits(states)
 
 
 class _Product:
@@ -70,6 +73,8 @@ class _Layer:
         self.own, self.attention, mlp = layer, layer.self_attn, layer.mlp
         query, key, value = self.attention.q_proj, self.attention.k_proj, self.attention.v_proj
         self.heads = [each.out_features // self.attention.head_dim for each in (query, key)]
+        window = getattr(self.attention, "sliding_window", getattr(self.attention.config, "sliding_window", None))
+        self.scoring = Scoring(self.attention.scaling, window)
         self.query_key_value, self.output = _Product(query, key, value), _Product(self.attention.o_proj)
         self.gate_and_up, self.down = _Product(mlp.gate_proj, mlp.up_proj), _Product(mlp.down_proj)
 
@@ -81,7 +86,7 @@ class _Layer:
             query, key = turned.split(self.heads, dim=1)
             turned = torch.cat([_normed(query, attention.q_norm), _normed(key, attention.k_norm)], dim=1)
         query, key = (turned * cos).addcmul_(turned.roll(width // 2, dims=-1), signed_sin).split(self.heads, dim=1)
-        x = self.output(layout.attend(attention.layer_idx, query, key, value, attention.scaling).flatten(1)).add_(x)
+        x = self.output(layout.attend(attention.layer_idx, query, key, value, self.scoring).flatten(1)).add_(x)
         gate, up = self.gate_and_up(_normed(x, self.own.post_attention_layernorm)).chunk(2, dim=-1)
         return self.down(F.silu(gate).mul_(up)).add_(x)
 
@@ -107,7 +112,7 @@ def may_merge(policy: Policy) -> bool:
     """Whether the copy suits this model and device, and gives the trainer's log-probs under a test adapter."""
     size = 4 * sum(parameter.numel() for name, parameter in policy.base.named_parameters() if "lora_" not in name)
     suits = policy.device.type == "cpu" and policy.dtype == torch.float32 and size <= _LARGEST_COPY
-    if not (suits and policy.layout and policy.base.config.model_type in _FAMILIES):
+    if not (suits and policy.layout and policy.base.config.model_type in _FAMILIES) or is_quantised(policy.base):
         return False
     ids, positions, layout = (
         list(range(100, 112)),

@@ -19,6 +19,10 @@ class Block:
     is_prompt: bool = False
     is_prefix: bool = False
 
+    @property
+    def is_response(self) -> bool:
+        return not (self.is_prompt or self.is_prefix)
+
 
 @dataclass(frozen=True)
 class Packed:

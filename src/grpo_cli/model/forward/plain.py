@@ -1,11 +1,13 @@
 """The model's own forward pass, which is right for any causal model, and which the packed pass is checked against."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from grpo_cli.model.families import position_switch
 from grpo_cli.model.memory import to_device
 from grpo_cli.model.network import Network
 from grpo_cli.records import Sequence
@@ -17,7 +19,6 @@ class PlainForward:
 
     network: Network
     temperature: float
-    may_pad: bool  # whether several sequences may run in one pass
 
     def states(self, sequences: list[Sequence]) -> Tensor:
         """The hidden state that predicts each target."""
@@ -38,10 +39,16 @@ class PlainForward:
     def _run(self, module: Any, sequences: list[Sequence]) -> Tensor:
         """The module's output at the places that predict the targets.
 
-        Rows are padded on the right, which no earlier token of a causal model can see, so there is no mask.
+        Rows are padded on the right, which no earlier token of a causal model can see, so there is no mask. Rows that
+        would get different position encodings by themselves do not share a pass.
         """
-        if len(sequences) > 1 and not self.may_pad:
-            return torch.cat([self._run(module, [sequence]) for sequence in sequences])
+        switch = position_switch(self.network.model.config)
+        runs = itertools.groupby(
+            sequences, key=lambda each: switch and len(each.prompt_ids) + len(each.ids) > switch + 1
+        )
+        return torch.cat([self._run_padded(module, list(run)) for _, run in runs])
+
+    def _run_padded(self, module: Any, sequences: list[Sequence]) -> Tensor:
         device = self.network.device
         rows = [[*sequence.prompt_ids, *sequence.ids[:-1]] for sequence in sequences]
         width = max(map(len, rows))

@@ -13,6 +13,7 @@ from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.forward.packing import Block
 from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
+from grpo_cli.model.kernels.scores import Scoring
 from grpo_cli.model.policy import Policy
 from grpo_cli.records import Sequence
 from grpo_cli.system.ranks import Ranks
@@ -81,10 +82,11 @@ def tolerance(policy: Policy, sequences: list[Sequence], plain: tuple[Tensor, Te
     return Difference(*(min(max(least, _NOISE_FACTOR * own), most) for least, own, most in bounds))
 
 
-def kernel_error(layout: type[SdpaLayout | VarlenLayout], device: torch.device, dtype: torch.dtype) -> float:
+def kernel_error(layout: type[SdpaLayout], device: torch.device, dtype: torch.dtype) -> float:
     """The worst relative error of the attention's output and gradients, against a dense mask in float32.
 
-    In bfloat16 a whole model's noise would hide a kernel with a wrong backward pass.
+    In bfloat16 a whole model's noise would hide a kernel with a wrong backward pass. And a model's own window is longer
+    than the probe, so a short one is tried here.
     """
     blocks = [Block(6, is_prefix=True), Block(9, is_prompt=True), Block(3), Block(5, count=2)]
     blocks += [Block(4, is_prompt=True), Block(7)]
@@ -94,18 +96,26 @@ def kernel_error(layout: type[SdpaLayout | VarlenLayout], device: torch.device, 
     generator = torch.Generator().manual_seed(0)
     *inputs, weights = (torch.randn(len(segment), n, 64, generator=generator).to(device, dtype) for n in (4, 2, 2, 4))
 
-    def dense(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def dense(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         query, key, value = (
             t.float().repeat_interleave(4 // t.shape[1], 1).transpose(0, 1) for t in (query, key, value)
         )
-        return ((query @ key.mT * scale).masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(0, 1)
+        seen_since = visible.flip(1).cumsum(1).flip(1)
+        hidden = ~visible | (seen_since > (scoring.window or len(segment)))
+        return ((query @ key.mT * scoring.scale).masked_fill(hidden, -torch.inf).softmax(-1) @ value).transpose(0, 1)
 
-    def results(attend: Callable[..., Tensor]) -> list[Tensor]:
-        output = attend(*(tensor.requires_grad_() for tensor in inputs), 0.1).float()
+    def results(attend: Callable[..., Tensor], window: int | None) -> list[Tensor]:
+        output = attend(*(tensor.requires_grad_() for tensor in inputs), Scoring(0.1, window)).float()
         return [output.detach(), *torch.autograd.grad((output * weights).sum(), inputs, materialize_grads=True)]
 
-    pairs = zip(results(partial(layout(blocks, device).attend, 0)), results(dense), strict=True)
-    return float(torch.stack([(ours - plain).float().norm() / plain.float().norm() for ours, plain in pairs]).max())
+    errors = [
+        (ours - plain).float().norm() / plain.float().norm()
+        for window in (None, 4)
+        for ours, plain in zip(
+            results(partial(layout(blocks, device).attend, 0), window), results(dense, window), strict=True
+        )
+    ]
+    return float(torch.stack(errors).max())
 
 
 def choose_path(policy: Policy, tokenizer: Any, why_not_packed: str | None, ranks: Ranks) -> None:

@@ -1,18 +1,19 @@
-"""Attention over a packed batch, through transformers' AttentionInterface and a `layout` forward keyword."""
+"""Which tokens of a packed batch see which. Attention gets this through transformers' AttentionInterface."""
 
 import inspect
 import itertools
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from grpo_cli.model.forward.packing import Block
+from grpo_cli.model.kernels.recurrent import Recurrence, State, repeated
+from grpo_cli.model.kernels.scores import Scoring, causal_attention
 from grpo_cli.model.memory import to_device
 
 IMPLEMENTATION = "grpo_layout"
@@ -23,15 +24,19 @@ if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
 
 
 class Layout(Protocol):
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """Each tensor is [tokens, heads, head_dim]."""
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Attention. Each tensor is [tokens, heads, head_dim]."""
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: Tensor) -> Tensor:
+        """A recurrent layer, from and to [tokens, hidden]."""
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **kwargs: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return layout.attend(module.layer_idx, query, key, value, kwargs.get("scaling"))[None], None
+    scoring = Scoring(*map(kwargs.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    return layout.attend(module.layer_idx, query, key, value, scoring)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -44,31 +49,46 @@ class SdpaLayout:
         self.blocks = blocks
         self.sizes = [block.length * block.count for block in blocks]
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def recur(self, layer: int, recurrence: Recurrence, inputs: Tensor) -> Tensor:
+        """A prompt's responses run as one batch. It is padded on the right, which no earlier token can see."""
+        outputs, prefix, prompt = [], State(), State()
+        parts = zip(self.blocks, inputs.split(self.sizes), strict=True)
+        for are_responses, run in itertools.groupby(parts, key=lambda pair: pair[0].is_response):
+            if are_responses:
+                rows = [row for block, part in run for row in part.split(block.length)]
+                padded, _ = recurrence(pad_sequence(rows, batch_first=True), repeated(prompt, len(rows)))
+                outputs += [output[: len(row)] for output, row in zip(padded.unbind(), rows, strict=True)]
+                continue
+            for block, part in run:
+                output, prompt = recurrence(part[None], prefix)
+                if block.is_prefix:
+                    prefix = prompt
+                outputs.append(output[0])
+        return torch.cat(outputs)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         outputs = []
         prefix: tuple[Tensor, Tensor] | None = None
         prompt: tuple[Tensor, Tensor] | None = None
         # split, not slices: the backward pass of each slice would fill a tensor of the whole packed length.
         for block, *parts in zip(self.blocks, *(t.split(self.sizes) for t in (query, key, value)), strict=True):
             q, k, v = (part.unflatten(0, (block.count, block.length)).transpose(1, 2) for part in parts)
-            mask = None
             if earlier := prefix if block.is_prompt else prompt:
                 k = torch.cat([earlier[0].expand(block.count, -1, -1, -1), k], dim=2)
                 v = torch.cat([earlier[1].expand(block.count, -1, -1, -1), v], dim=2)
-                mask = causal_lower_right(block.length, k.shape[2])  # is_causal would align with the first key
             if block.is_prefix:
                 prefix = k, v
             elif block.is_prompt:
                 prompt = k, v
-            output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
+            outputs.append(causal_attention(q, k, v, scoring).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs)
 
 
-class VarlenLayout:
+class VarlenLayout(SdpaLayout):
     """One FlashAttention call per layer, on CUDA. Each response's keys are its prompt's and then its own."""
 
     def __init__(self, blocks: list[Block], device: torch.device) -> None:
+        super().__init__(blocks, device)
         query_lengths, key_lengths, keys, place = [], [], [], 0
         prefix: list[int] = []
         prompt: list[int] = []
@@ -88,16 +108,19 @@ class VarlenLayout:
         self.offsets = [to_device([0, *itertools.accumulate(n)], device).int() for n in (query_lengths, key_lengths)]
         self.longest = max(query_lengths), max(key_lengths)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if not scoring.has_fused_kernel:
+            return super().attend(layer, query, key, value, scoring)
         # Recomputed in the backward pass, so that no layer keeps a copy of the prompt's keys for each response.
-        return checkpoint(self._attend, query, key, value, scale, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(self._attend, query, key, value, scoring, use_reentrant=False, preserve_rng_state=False)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         key, value = (t.index_select(0, self.keys).to(value.dtype) for t in (key, value))
         output = varlen.varlen_attn(
             *(query.to(value.dtype).contiguous(), key, value, self.offsets[0], self.offsets[1], *self.longest),
-            scale=scale,
-            window_size=(-1, 0),  # causal, aligned with the last key; the default is not causal
+            scale=scoring.scale,
+            # Causal, aligned with the last key. The default is not causal.
+            window_size=(scoring.window - 1 if scoring.window else -1, 0),
             **_GROUPED_QUERIES,
         )
         assert isinstance(output, Tensor)

@@ -6,6 +6,7 @@ from grpo_cli.columns import structured
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Messages
 
+TEXT_ONLY = "Only text is trained on, in a multimodal model too. Keep the rows that can be solved from their text."
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
@@ -24,6 +25,8 @@ def read_messages(value: Any, place: str) -> Messages:
         if "role" not in fields and isinstance(speaker := fields.pop("from", None), str):
             fields |= {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": fields.pop("value", None)}
         content = fields.get("content")
+        if isinstance(content, list) and (kind := next(filter(None, map(_medium, content)), None)):
+            raise UsageError(f"{place}: the prompt holds {kind} content. {TEXT_ONLY}")
         if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
             content = "".join(part["text"] for part in content)
         has_content = isinstance(content, str) or (content is None and "tool_calls" in fields)
@@ -33,6 +36,12 @@ def read_messages(value: Any, place: str) -> Messages:
             fields["tool_calls"] = structured(fields["tool_calls"], "[")
         turns.append({"role": fields["role"], "content": content} | fields | {"content": content})
     return turns
+
+
+def _medium(part: Any) -> str | None:
+    """What a part of a turn's content is, unless it is text."""
+    names = [str(part.get("type")), *without_nulls(part)] if isinstance(part, dict) else []
+    return next((medium for medium in ("image", "video", "audio") for name in names if medium in name), None)
 
 
 def without_nulls(value: Any) -> Any:

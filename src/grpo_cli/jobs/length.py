@@ -1,0 +1,59 @@
+"""How long a run trains: its steps from `train.epochs`, and an early end from `eval.patience`."""
+
+import logging
+import math
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from grpo_cli.config.root import Config
+from grpo_cli.jobs.preflight import Prepared
+from grpo_cli.rewards.grader import Grader
+from grpo_cli.runs import history
+from grpo_cli.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def with_steps_of_epochs(config: Config, prepared: Prepared, grader: Grader) -> Config:
+    """The config with the `train.steps` that its epochs come to, now that the data is known. Rewards see them too."""
+    if config.train.epochs is None:
+        return config
+    steps = math.ceil(Fraction(str(config.train.epochs)) * len(prepared.train) / config.rollout.prompts)
+    log.info("%g epochs of %d problems are %d steps.", config.train.epochs, len(prepared.train), steps)
+    if config.algo.pretrain_steps >= steps:
+        log.warning("Only the critic will train: that is within algo.critic.pretrain_steps.")
+    for scorer in grader.scorers.values():
+        scorer.limits = replace(scorer.limits, last_step=steps)
+    return replace(config, train=replace(config.train, steps=steps))
+
+
+def warn_of_a_new_decay(config: Config, run: dict[str, Any], step: int) -> None:
+    """A decay is spread over the run's length, so another length moves the rate."""
+    if config.train.schedule != "constant" and run.get("planned_steps", config.train.steps) != config.train.steps:
+        log.warning(
+            "The %s decay was planned for %d steps, and now spans %d. From step %d the rate jumps to that of a run "
+            "that was always this long. The steps so far had other rates, so the result is not that run's.",
+            *(config.train.schedule, run["planned_steps"], config.train.steps, step + 1),
+        )
+
+
+def is_out_of_patience(config: Config, folder: RunFolder, step: int) -> bool:
+    """Whether the evaluation at this step was the `eval.patience`-th in a row without a gain.
+
+    It reads the run folder, so that a resumed run stops where an unbroken one does. Evaluations of a policy that
+    still waits for its critic do not count.
+    """
+    evaluations = history.evaluations(folder) if config.eval.patience else {}
+    if step not in evaluations:
+        return False
+    best, without_gain = None, 0
+    for at, summary in sorted(evaluations.items()):
+        score = summary["reward"] if summary["accuracy"] is None else summary["accuracy"]
+        if score is None or at > step:
+            continue
+        if best is None or score > best:
+            best, without_gain = score, 0
+        elif at > config.algo.pretrain_steps:
+            without_gain += 1
+    return without_gain >= (config.eval.patience or math.inf)
