@@ -1,3 +1,5 @@
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,9 @@ from grpo_cli.config import sweep
 from grpo_cli.config.checks import check_training
 from grpo_cli.config.compose import compose, resolved_settings, to_yaml
 from grpo_cli.config.keys import SETTINGS
+from grpo_cli.config.other_trainers import OURS
 from grpo_cli.config.presets import GROUPS, presets
+from grpo_cli.config.trees import nest
 from grpo_cli.errors import UsageError
 from support.plain import ALGORITHMS
 
@@ -209,3 +213,37 @@ def test_the_maths_presets_leave_room_for_their_solutions():
     assert limits == [512, 2048, 4096]
     assert compose(["data=math", "rollout.max_new_tokens=100"]).rollout.max_new_tokens == 100
     assert compose(["data=math", "data.train=my.csv"]).data.eval == "HuggingFaceH4/MATH-500@test"
+
+
+@pytest.mark.parametrize(
+    ("key", "answer"),
+    [
+        ("beta", "algo.kl.beta"),
+        ("train.num_train_epochs", "train.epochs"),
+        ("lora_target_modules", "model.lora.targets"),
+        ("lr_scheduler_type", "train.schedule"),
+        ("epsilon_high", "algo.clip.high"),
+        ("actor_rollout_ref.rollout.n", "rollout.group_size"),
+        ("actor_rollout_ref.actor.optim.lr", "train.lr"),
+        ("critic.optim.lr", "algo.critic.lr"),
+        ("data.train_files", "data.train"),
+        ("trainer.total_epochs", "train.epochs"),
+        ("num_iterations", "not supported"),
+        ("rollout.min_p", "not supported"),
+        ("data.truncation", "not supported"),
+        ("actor_rollout_ref.actor.ulysses_sequence_parallel_size", "not supported"),
+    ],
+)
+def test_a_setting_of_trl_or_verl_is_answered_with_ours_and_not_with_a_look_alike(key, answer):
+    Path("theirs.yaml").write_text(json.dumps(nest({key: 1})))
+    for arguments, files in ([f"{key}=1"], []), ([], [Path("theirs.yaml")]):
+        with pytest.raises(UsageError, match=re.escape(answer)) as error:
+            compose(arguments, files)
+        assert "Did you mean" not in str(error.value)
+
+
+def test_every_setting_that_such_an_answer_names_exists():
+    named = re.findall(
+        r"\b(?:algo|model|data|reward|sampler|rollout|train|eval|logger|run)\.[a-z_.]*[a-z]\b(?!\.)", " ".join(OURS)
+    )
+    assert len(named) > 60 and not set(named) - set(SETTINGS)

@@ -25,14 +25,19 @@ EXPECTED = {
     "smollm2-360m": "fits fits fits fits",
     "qwen-0.5b": "fits fits fits fits",
     "qwen3-0.6b": "sleeps fits fits fits",
+    "gemma3-1b": "sleeps fits fits fits",
     "qwen-1.5b": "sleeps fits fits fits",
+    "qwen3-1.7b": "sleeps fits fits fits",
+    "smollm3-3b": "no sleeps fits fits",
     "qwen-3b": "no fits fits fits",
-    "qwen-7b": "no no sleeps fits",
+    "qwen3-4b": "no sleeps fits fits",
+    "qwen-7b": "no shares sleeps fits",
 }
-PUBLISHED_MILLIONS = dict(zip(EXPECTED, (135, 362, 494, 596, 1544, 3086, 7616), strict=True))
+PUBLISHED_MILLIONS = dict(zip(EXPECTED, (135, 362, 494, 596, 1000, 1544, 1721, 3075, 3086, 4022, 7616), strict=True))
+RECURRENT = {"qwen3.5-0.8b": (752, 6), "qwen3.5-2b": (1882, 6), "lfm2-1.2b": (1170, 6)}  # and its attention layers
 
 
-@pytest.mark.parametrize("preset", presets("model"))
+@pytest.mark.parametrize("preset", sorted(set(presets("model")) - set(RECURRENT)))
 def test_the_plan_for_each_card_and_preset(preset):
     config = model_config(preset)
     parameters = Shape.of(config).parameters
@@ -45,6 +50,9 @@ def test_the_plan_for_each_card_and_preset(preset):
                 plan(preset, card)
             continue
         found = plan(preset, card)
+        assert found.shares_base == (expected == "shares")
+        if found.shares_base:
+            continue
         assert found.fits and found.sleeps == (expected == "sleeps"), card
         # A T4 trains in float32, and its engine still takes two bytes a number.
         assert found.footprint.weights == parameters * (4 if card == "t4" else 2)
@@ -53,6 +61,26 @@ def test_the_plan_for_each_card_and_preset(preset):
         assert found.rows >= 256 or found.sleeps
         both = found.sampler + found.activations
         assert found.footprint.weights + (found.sampler if found.sleeps else both) < found.card.free - GIB
+
+
+@pytest.mark.parametrize("preset", RECURRENT)
+def test_only_attention_layers_have_a_cache_that_grows(preset):
+    config, (millions, attending) = model_config(preset), RECURRENT[preset]
+    shape, head_width = Shape.of(config), getattr(config, "head_dim", 64)
+    assert round(shape.parameters / 1e6) == millions and shape.state_per_row > 0
+    assert shape.cache_per_token == 2 * attending * config.num_key_value_heads * head_width
+    found = plan(preset, "a100-40")
+    assert found.fits and found.cache > found.rows * 4 * shape.state_per_row
+
+
+def test_one_copy_of_the_base_fits_a_7b_model_on_24_gb():
+    found = plan("qwen-7b", "rtx4090")
+    assert found.fits and found.shares_base and found.sleeps and found.rows > 128
+    assert found.sampler < found.footprint.weights / 2 and found.peak < found.card.free - GIB
+    with pytest.raises(UsageError, match="does not fit beside the trainer"):
+        plan("qwen-7b", "rtx4090", "sampler.vllm.share_base=false")
+    with pytest.raises(UsageError, match="needs one type"):
+        plan("qwen-0.5b", "t4", "sampler.vllm.share_base=true")
 
 
 def test_the_table_in_the_docs_is_current():

@@ -1,8 +1,10 @@
-"""Warnings, the report, wandb and export."""
+"""Warnings, the report, dashboards and export."""
 
+import base64
 import json
 import re
 import shlex
+import shutil
 import sys
 import threading
 from pathlib import Path
@@ -14,6 +16,7 @@ from grpo_cli.reporting import wandb_log
 from grpo_cli.reporting.health import Circumstances, symptoms
 from grpo_cli.reporting.metrics import GAP
 from support import processes
+from support.hub import accept_uploads
 from support.tiny import STOPS, read_jsonl, tokenizer, write_jsonl
 
 HEALTHY = {"reward": 0.5, "reward_std": 0.5, "rewards/math/mean": 0.5, "entropy": 1.0, GAP: 0.02, "accuracy": 0.5}
@@ -190,3 +193,43 @@ def test_an_export_that_loads_differently_is_not_written(train, grpo, monkeypatc
     monkeypatch.setattr(LoraModel, "merge_and_unload", LoraModel.unload)
     grpo("export", "run", "--to", "merged", "--merge").refused("differs from the policy", code=1)
     assert not list(Path("merged").iterdir())
+
+
+def test_an_export_is_pushed_whole_and_in_private_and_a_failed_push_keeps_it(train, grpo, monkeypatch, dead_url):
+    def hub_at(url):
+        for name, value in {"ENDPOINT": url, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    train("run.dir=run").ok()
+    hub_at(dead_url)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", "no-token")
+    grpo("export", "run", "--to", "kept", "--push", "me/model").refused("hf auth login")
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    grpo("export", "run", "--to", "kept", "--push", "a/b/c").refused("OWNER/NAME")
+    grpo("export", "run", "--to", "kept", "--public").refused("Add --push")
+    grpo("export", "run", "--to", "kept", "--push", "me/model").refused("hf upload me/model", code=1)
+    assert Path("kept/adapter_model.safetensors").exists()
+    with accept_uploads(files=["model.safetensors", "notes.txt"]) as (url, received):
+        hub_at(url)
+        result = grpo("export", "run", "--to", "sent", "--push", "me/model", "--json").ok().json
+    created, *changes = received
+    assert result["pushed_to"] == f"{url}/me/model" and created["visibility"] == "private"
+    files = {each["value"]["path"]: each["value"]["content"] for each in changes if each["key"] == "file"}
+    assert files == {file.name: base64.b64encode(file.read_bytes()).decode() for file in Path("sent").iterdir()}
+    assert [each["value"]["path"] for each in changes if each["key"] == "deletedFile"] == ["model.safetensors"]
+
+
+def test_tensorboard_has_each_step_once_across_resumes(train):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    options = "eval.every=2", "train.save_every=2", "run.dir=run"
+    train(*options).ok()
+    train(*options, "logger=tensorboard", "train.steps=4").ok()
+    shutil.rmtree("run/checkpoints/step-4")  # as if it was killed before that one
+    train(*options, "logger=tensorboard", "train.steps=4").ok()
+    events = EventAccumulator("run/tensorboard").Reload()
+    expected = [(row["step"], pytest.approx(row["reward"])) for row in read_jsonl("run/metrics.jsonl")]
+    assert [(each.step, each.value) for each in events.Scalars("reward")] == expected and len(expected) == 4
+    assert [each.step for each in events.Scalars("eval/accuracy")] == [0, 2, 4]

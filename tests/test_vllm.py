@@ -21,6 +21,13 @@ def test_each_published_adapter_is_the_one_that_samples(tiny):
     assert "matched" in processes.run(script, env=os.environ | {"PYTHONPATH": str(TESTS)}).stdout
 
 
+def test_windowed_models_and_mixtures_train_through_vllm_also_on_its_copy_of_the_base(tiny, models):
+    names = "gemma2", "gemma3_text+shared", "mixtral", "qwen3_moe+shared"
+    script = [sys.executable, TESTS / "support/vllm_families.py", tiny, models.root, *names]
+    printed = processes.run(script, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}).stdout
+    assert all(f"trained {name}" in printed for name in names)
+
+
 def test_training_learns_through_vllm(tiny):
     without_hint = {name: value for name, value in os.environ.items() if name != "VLLM_ENABLE_V1_MULTIPROCESSING"}
     options = "algo=dapo", "train.steps=8", "train.lr=0.01", "rollout.temperature=0.8", "eval.every=8", "run.dir=run"

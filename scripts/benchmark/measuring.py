@@ -27,6 +27,7 @@ class Work:
     rank: int = 16
     lr: float = 1e-5
     steps: int = 1
+    targets: str | list[str] = "all-linear"  # of TRL's adapter
 
 
 @dataclass(frozen=True)

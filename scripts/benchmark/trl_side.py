@@ -63,6 +63,8 @@ TimedTrainer(
     reward_funcs=reward,
     args=settings,
     train_dataset=Dataset.from_list([json.loads(line) for line in data.read_text().splitlines()]),
-    peft_config=LoraConfig(task_type="CAUSAL_LM", r=work["rank"], lora_alpha=work["rank"], target_modules="all-linear"),
+    peft_config=LoraConfig(
+        task_type="CAUSAL_LM", r=work["rank"], lora_alpha=work["rank"], target_modules=work["targets"]
+    ),
     callbacks=[StepTimer()],
 ).train()

@@ -41,7 +41,8 @@ PACKED = {
     "ministral": ALTERNATING,
     "olmo3": ALTERNATING,
     "gemma2": ALTERNATING
-    | {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 8.0, "query_pre_attn_scalar": 20},
+    | {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 8.0, "query_pre_attn_scalar": 20}
+    | {"tie_word_embeddings": True},
     "gemma3_text": ALTERNATING | {"tie_word_embeddings": True},
     "mixtral": WINDOW | LOCAL_EXPERTS,
     "qwen3_moe": EXPERTS | WINDOW | {"use_sliding_window": True, "mlp_only_layers": [0]},

@@ -70,3 +70,45 @@ def serve_hub(repositories, cache, later=None):
         hub = {"HF_ENDPOINT": url, "HF_HOME": str(cache), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
         yield inherited | hub | {"http_proxy": url, "https_proxy": url}
         server.shutdown()
+
+
+@contextlib.contextmanager
+def accept_uploads(files=()):
+    """Gives an address that takes one repository's commits, and a list of what it was sent. It has `files` already."""
+    received = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            body, path = self.rfile.read(int(self.headers.get("Content-Length", 0))), urlparse(self.path).path
+            sent, address = [json.loads(line) for line in body.splitlines()], f"{url}/me/model"
+            reply = {
+                "url": address,
+                "id": "me/model",
+                "sha": COMMIT,
+                "commitOid": COMMIT,
+                "commitUrl": f"{address}/commit/1",
+            }
+            if "/tree/" in path:
+                reply = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
+            elif "/preupload/" in path:
+                reply = {
+                    "files": [each | {"uploadMode": "regular", "shouldIgnore": False} for each in sent[0]["files"]]
+                }
+            elif path.endswith("/create") or "/commit/" in path:
+                received.extend(sent)
+            body = json.dumps(reply).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_GET = do_POST = answer
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        yield url, received
+        server.shutdown()

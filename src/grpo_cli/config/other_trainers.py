@@ -1,7 +1,7 @@
 """Answers a setting of TRL or verl with ours, or says that there is none. Spelling alone would mislead."""
 
 # Our setting, or what to know, for each of TRL's names and for the ends of verl's keys.
-_OURS = {
+OURS = {
     "run.dir": "output_dir trainer.default_local_dir",
     "run.dir: the same command resumes": "resume_from_checkpoint trainer.resume_mode trainer.resume_from_path",
     "data.seed for the held-out split, and seed for the order": "data_seed",
@@ -147,7 +147,7 @@ _VERL_SECTIONS = (
     "transfer_queue",
 )
 _ANSWERS: dict[str, str | None] = dict.fromkeys(_UNSUPPORTED.split())
-_ANSWERS |= {name: ours for ours, names in _OURS.items() for name in names.split()}
+_ANSWERS |= {name: ours for ours, names in OURS.items() for name in names.split()}
 _NOT_SUPPORTED = "That setting of TRL or verl is not supported. docs/migrating.md says what is."
 
 

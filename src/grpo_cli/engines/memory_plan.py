@@ -99,7 +99,8 @@ def plan_memory(
             "or train.fsdp=true with sampler=vllm_server on several GPUs."
         )
     graphs = _CUDA_GRAPHS if card and settings.engine == "vllm" and not settings.vllm.enforce_eager else 0
-    tokens = micro_batch_tokens or _micro_batch(card, footprint, work, graphs)
+    held_asleep = graphs + _vllms_adapter(card, footprint) if settings.engine == "vllm" else 0
+    tokens = micro_batch_tokens or _micro_batch(card, footprint, work, held_asleep)
     if settings.engine == "vllm":
         return _with_one_or_two_bases(card, footprint, work, settings, tokens, graphs)
     if settings.engine == "transformers":
@@ -122,12 +123,17 @@ def _activations(footprint: Footprint, work: Workload, tokens: int, card: Card |
     return footprint.activations(tokens, work.longest_sequence, "cuda" if card else "cpu")
 
 
-def _micro_batch(card: Card | None, footprint: Footprint, work: Workload, graphs: int) -> int:
+def _vllms_adapter(card: Card | None, footprint: Footprint) -> int:
+    width = engine_dtype(footprint.dtype, card).itemsize
+    return footprint.shape.linear_widths * served_rank(footprint.lora_rank) * width
+
+
+def _micro_batch(card: Card | None, footprint: Footprint, work: Workload, held: int) -> int:
     """About a fifth of the card, or less if that is what is left."""
     if card is None:
         return _CPU_MICRO_BATCH
     tokens = min(max(card.free // 5 // footprint.per_token // 1024, 1) * 1024, _MAX_MICRO_BATCH)
-    while tokens > _MIN_MICRO_BATCH and _activations(footprint, work, tokens, card) > _room(card, footprint) - graphs:
+    while tokens > _MIN_MICRO_BATCH and _activations(footprint, work, tokens, card) > _room(card, footprint) - held:
         tokens -= _MIN_MICRO_BATCH
     return tokens
 
@@ -185,7 +191,7 @@ def _with_vllm(
 ) -> MemoryPlan:
     """vLLM stays awake if a usual round fits beside the update. Asleep, it frees its cache, and weights of its own."""
     shape, settings, width = footprint.shape, sampler.vllm, engine_dtype(footprint.dtype, card).itemsize
-    adapter = shape.linear_widths * served_rank(footprint.lora_rank) * width
+    adapter = _vllms_adapter(card, footprint)
     weights = adapter if shares else adapter + shape.parameters * width
     one_pass = VLLM_PASS_TOKENS * (3 * shape.widest_linear + 6 * shape.hidden) * width
     fixed, logits_per_row = weights + graphs + one_pass, _SAMPLING_BYTES_PER_LOGIT * shape.vocabulary

@@ -160,7 +160,9 @@ def _full_base(facts: ModelFacts) -> Any:
     """In float32: adding a small update to a bfloat16 weight rounds much of it away, and to a quantised one all."""
     if not stored_bits(facts.config):
         return load_base(facts, dtype=torch.float32)
-    return load_base(facts, dtype=torch.float32, device_map="cpu").dequantize(torch.float32)
+    unpacked = load_base(facts, dtype=torch.float32, device_map="cpu").dequantize(torch.float32)
+    unpacked._weight_conversions = None  # or saving it would try to undo how the quantised files were read
+    return unpacked
 
 
 def _write_text_side(folder: Path, facts: ModelFacts, config: Config) -> None:

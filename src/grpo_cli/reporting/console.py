@@ -39,6 +39,8 @@ class _Handler(logging.Handler):
 def start_logging(is_main: bool) -> None:
     if not (is_main and sys.stderr.isatty()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # PEFT imports it for every run, and it warns of a missing kernel that only its own sampling on a CPU would use.
+    logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
     already_said.clear()
     logger = logging.getLogger("grpo_cli")
     logger.handlers, logger.propagate = [_Handler()], False

@@ -1,0 +1,1 @@
+name: Qwen/Qwen3-4B-Instruct-2507
