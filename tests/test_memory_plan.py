@@ -56,7 +56,8 @@ def test_the_plan_for_each_card_and_preset(preset):
         assert found.fits and found.sleeps == (expected == "sleeps"), card
         # A T4 trains in float32, and its engine still takes two bytes a number.
         assert found.footprint.weights == parameters * (4 if card == "t4" else 2)
-        assert 2 * parameters < found.sampler - found.cache < 2 * parameters + 6 * GIB
+        mostly_logits = 6 * GIB * max(config.vocab_size / 152064, 1)
+        assert 2 * parameters < found.sampler - found.cache < 2 * parameters + mostly_logits
         assert found.cache >= found.rows * (105 / 8 + 256) * token_bytes
         assert found.rows >= 256 or found.sleeps
         both = found.sampler + found.activations

@@ -1,7 +1,7 @@
 """Times an update of a windowed model and of a mixture, here and in TRL, on the same work.
 
-The models are random, with the layers of Gemma 3 and of Qwen3-MoE at a size that a CPU trains in seconds. A random model
-never stops, so every response has the full length on both sides, and nothing is padded.
+The models are random, with the layers of Gemma 3 and of Qwen3-MoE at a size that a CPU trains in seconds. A random
+model hardly ever stops, so responses have the full length on both sides, and none is padded.
 """
 
 import argparse

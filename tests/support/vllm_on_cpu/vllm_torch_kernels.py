@@ -72,13 +72,15 @@ def capped_or_with_sinks(q, k, v, mask, scale, softcap, sinks):
     return (scores - total).exp() @ v
 
 
-def experts(output, inputs, gate_up, down, gate_up_bias, down_bias, weights, chosen, activation, isa, on_input=False):
-    assert activation == "silu" and gate_up_bias is None and down_bias is None and not on_input
-    total = torch.zeros_like(inputs)
-    for expert in chosen.unique().tolist():
-        rows, ranks = (chosen == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(inputs[rows], gate_up[expert]).chunk(2, -1)
-        total.index_add_(0, rows, F.linear(F.silu(gate) * up, down[expert]) * weights[rows, ranks, None])
+def experts(kernel, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **options):
+    """Each token through its chosen experts. Without this, an engine with adapters asks for Triton on a CPU too."""
+    assert activation.value == "silu" and not options["apply_router_weight_on_input"]
+    assert kernel.w1_bias is None and kernel.w2_bias is None
+    total = torch.zeros_like(hidden_states)
+    for expert in topk_ids.unique().tolist():
+        rows, ranks = (topk_ids == expert).nonzero(as_tuple=True)
+        gate, up = F.linear(hidden_states[rows], w1[expert]).chunk(2, -1)
+        total.index_add_(0, rows, F.linear(F.silu(gate) * up, w2[expert]) * topk_weights[rows, ranks, None])
     output.copy_(total)
 
 
@@ -104,6 +106,7 @@ def register():
         return
     from vllm import _custom_ops as ops
     from vllm.lora.ops import torch_ops
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
 
@@ -113,8 +116,7 @@ def register():
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = attention
-    ops.cpu_prepack_moe_weight = lambda weight, isa: weight
-    ops.cpu_fused_moe = experts
+    TritonExperts.apply = experts
     for module in torch_ops, torch_ops.lora_ops:
         module.bgmv_shrink, module.bgmv_expand_slice = lora_shrink, lora_expand
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
