@@ -160,6 +160,7 @@ def test_the_whole_examination_on_a_cpu(grpo, nvidia_smi, monkeypatch):
     )
     assert [line.split()[1] for line in ran.err.splitlines() if not line.startswith(" ")] == list(checks)
     assert checks["vllm_swaps"]["figures"]["gap"] < 1e-4 < checks["vllm_swaps"]["figures"]["adapter_effect"]
+    assert checks["vllm_shared_base"]["figures"]["gradient_difference"] < 1e-5
     assert all(0 < checks[name]["figures"]["share_of_limit"] < 1 for name in ("update", "sampling", "vllm_sampling"))
 
     monkeypatch.setattr(gpu_check, "examine", lambda longer, tiny: ran.json)

@@ -93,14 +93,12 @@ def test_the_samplers_logprobs_are_the_stock_ones_with_many_prompts_in_a_pass(fa
     assert (engine.usage.passes < one_group_at_a_time) == (name != "longrope")
 
 
-@pytest.mark.parametrize(
-    "name", ["gemma2", "olmo3", "mixtral", "qwen3_moe", "gpt_oss", "qwen3_next", "lfm2", *MULTIMODAL]
-)
+@pytest.mark.parametrize("name", [*PACKED, *MULTIMODAL, *OTHERS])
 def test_a_run_exports_what_loads_on_the_checkpoints_own_class(name, train, grpo, models):
     folder = family_model(models, name)
     settings = f"model.name={folder}", "algo=ppo", "train.activation_checkpointing=true", "rollout.prompts=2"
     ran = train(*settings, by_parity(), "train.steps=1", "run.dir=run", "--json").ok()
-    assert ran.json["forward"] == "packed" and "The adapter is on " in ran.err
+    assert ran.json["forward"] == ("plain" if name in OTHERS else "packed") and "The adapter is on " in ran.err
     assert ("the router, the experts" in ran.err) == ("moe" in name or name in ("mixtral", "gpt_oss", "qwen3_next"))
     grpo("export", "run", "--to", "adapter").ok()
     grpo("export", "run", "--to", "merged", "--merge").ok()

@@ -51,6 +51,7 @@ FULL = (
     Part("vllm_memory", "grpo_cli.doctor.samplers:check_vllm_memory", 150, _VLLM, "vllm"),
     Part("vllm_sleep", "grpo_cli.doctor.samplers:check_vllm_sleep", 150, _VLLM, "vllm"),
     Part("compile", "grpo_cli.doctor.trainer:check_compile", 240, own_process=True),
+    Part("vllm_shared_base", "grpo_cli.doctor.samplers:check_shared_base", 240, _VLLM, "vllm", own_process=True),
 )
 ON_RANKS = (
     Part("nccl", "grpo_cli.doctor.several_ranks:check_all_reduce", 100, own_process=True),

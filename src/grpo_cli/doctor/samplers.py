@@ -13,7 +13,9 @@ from grpo_cli.engines.checks import AdapterProbe, probe_adapter
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.memory_plan import MemoryPlan, engine_dtype
 from grpo_cli.engines.protocol import Engine, generate_all
+from grpo_cli.engines.vllm_local import VllmEngine
 from grpo_cli.model.footprint import GIB
+from grpo_cli.model.forward.self_check import TOLERANCE, difference, measure, probe_sequences
 
 _WITHOUT_VLLM = f"Use sampler=transformers or sampler=vllm_server here. {REPORT_IT}"
 
@@ -128,6 +130,29 @@ def check_vllm_sleep(bench: Bench) -> Finding:
         f"Sleep {frees}, and with waking takes {asleep + awake:.1f} s. {probe}",
         f"Set sampler.vllm.sleep=false here. {REPORT_IT}",
         _figures(probe) | {"freed_gib": freed / GIB, "sleep_seconds": asleep, "wake_seconds": awake},
+    )
+
+
+def check_shared_base(bench: Bench) -> Finding:
+    """The trainer computes with vLLM's weights, also while the engine sleeps, and the engine is right after that."""
+    policy, sequences = bench.policy, probe_sequences(bench.facts.tokenizer)
+    if engine_dtype(policy.dtype, bench.card) != policy.dtype:
+        return Finding("skipped", "This card trains in float32, which vLLM's adapters do not take.")
+    sizes = "sampler.vllm.sleep=true" if bench.card else "sampler.vllm.kv_cache_gib=0.1"
+    plan, apart = bench.plan("sampler=vllm", "sampler.vllm.share_base=true", sizes), measure(policy, sequences)
+    sampler = VllmEngine(bench.config().sampler.vllm, bench.facts, plan, policy, bench.ranks)
+    try:
+        before = _free_bytes(bench)
+        sampler.rest()
+        freed, moved = _free_bytes(bench) - before, difference(measure(policy, sequences), apart)
+        probe = probe_adapter(sampler, policy, tuple(range(150)), max_tokens=6, seed=0)
+    finally:
+        sampler.close(failed=True)  # which leaves its shutdown to the process's end
+    return judged(
+        probe.follows and moved.within(TOLERANCE[policy.dtype]) and freed >= (0.9 * plan.cache if bench.card else 0),
+        f"vLLM's weights move the trainer's {moved}, and sleep frees {freed / GIB:.1f} GiB. {probe}",
+        f"Set sampler.vllm.share_base=false here. {REPORT_IT}",
+        _figures(probe) | {"gradient_difference": moved.gradient, "freed_gib": freed / GIB},
     )
 
 
