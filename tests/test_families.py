@@ -72,6 +72,15 @@ def test_logprobs_and_gradients_equal_the_stock_pass_on_any_split(family, monkey
         policy.model.zero_grad()
 
 
+def test_training_never_calls_the_decoding_kernel_of_linear_attention(tiny, models, monkeypatch):
+    """That of flash-linear-attention, which transformers takes where it is installed, has no backward pass."""
+    _, policy = load(tiny, f"model.name={family_model(models, 'qwen3_next')}")
+    sequences = [Sequence.of(group, (*PREFIX, group), (50, 51)) for group in (0, 0, 1)]
+    expected = torch.cat([policy.fixed_logprobs([Sequence.of(0, each.prompt_ids, (50, 51, 1, 2))])[:2] for each in sequences])
+    monkeypatch.setattr("transformers.models.qwen3_next.modeling_qwen3_next.torch_recurrent_gated_delta_rule", None)
+    torch.testing.assert_close(policy.logprobs(sequences)[0], expected, atol=2e-5, rtol=1e-5)
+
+
 def test_the_samplers_logprobs_are_the_stock_ones_with_many_prompts_in_a_pass(family):
     name, policy, model = family
     prompts = [(*PREFIX, 1, 2, 3), (*PREFIX, 4), (*PREFIX, 4), tuple(range(100, 109)), (*PREFIX, 9, 9)]

@@ -27,6 +27,9 @@ class OwnConfig(Qwen2Config):
 
 class OwnModel(Qwen2ForCausalLM):
     config_class = OwnConfig
+
+    def forward(self, input_ids, attention_mask=None, past_key_values=None, use_cache=None):
+        return super().forward(input_ids, attention_mask, past_key_values=past_key_values, use_cache=use_cache)
 """
 
 
@@ -101,6 +104,7 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(train, grpo, models, tmp
         {"prompt": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}]}]},
         {"prompt": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
         {"prompt": "What is it?", "image": "cats/1.jpg"},
+        {"prompt": "<image>What is it?", "image_url": "https://example.org/1"},
         {"prompt": "<image>What is it?", "images": [{"bytes": None, "path": "1.png"}]},
     ],
 )
@@ -114,3 +118,8 @@ def test_a_column_that_only_has_an_images_name_is_text(train):
         "data.jsonl", [{"prompt": f"Q{n}", "answer": "1", "figure": "42", "image": None} for n in (1, 2)]
     )
     assert train(f"data.train={data}", "--dry-run", "--json").ok().json["data"]["train"] == 2
+
+
+def test_a_link_to_where_a_text_is_from_gets_a_warning(train):
+    rows = [{"prompt": f"Q{n}", "answer": "1", "video_url": f"https://example.org/{n}"} for n in (1, 2)]
+    assert "video_url links to" in train(f"data.train={write_jsonl('data.jsonl', rows)}", "--dry-run").ok().err

@@ -1,6 +1,7 @@
 """A base in 4 bits, through the real bitsandbytes, against a plain model with the same unpacked weights."""
 
 import importlib.util
+import shutil
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,11 @@ def test_a_run_learns_resumes_exactly_and_merges_into_the_full_base(train, grpo,
 def test_a_quantised_checkpoint_trains_and_merges_into_itself_unpacked_or_into_its_full_base(
     train, grpo, models, quantised
 ):
-    train(f"model.name={quantised}", "train.lr=0.02", "run.dir=run").ok()
+    train(f"model.name={quantised}", NF4, "train.lr=0.02", "run.dir=run").ok()
+    tuned = stock(models["qwen2"])
+    tuned.get_input_embeddings().weight.data[5] += 0.01
+    tuned.save_pretrained(shutil.copytree(models["qwen2"], "tuned"))
+    grpo("export", "run", "--to", "wrong", "--merge", "--base", "tuned").refused("embeddings differ")
     assert all(row[GAP] < 1e-4 for row in read_jsonl("run/metrics.jsonl"))
     assert "--base names the full one" in grpo("export", "run", "--to", "unpacked", "--merge").ok().err
     grpo("export", "run", "--to", "full", "--merge", "--base", models["qwen2"]).ok()
@@ -82,6 +87,18 @@ def test_a_quantised_checkpoint_trains_and_merges_into_itself_unpacked_or_into_i
         expected = logprobs_of(PeftModel.from_pretrained(base, "run/checkpoints/step-2").eval())
         torch.testing.assert_close(logprobs_of(stock(Path(name))), expected, atol=5e-5, rtol=1e-5)
         assert "quantization_config" not in Path(name, "config.json").read_text()
+
+
+def test_a_checkpoint_in_eight_bits_trains_and_merges(train, grpo, models):
+    settings = BitsAndBytesConfig(load_in_8bit=True)
+    eight = AutoModelForCausalLM.from_pretrained(models["qwen2"], quantization_config=settings, device_map="cpu")
+    eight.save_pretrained("eight")
+    tokenizer().save_pretrained("eight")
+    train("model.name=eight", "train.lr=0.02", "run.dir=run").ok()
+    grpo("export", "run", "--to", "full", "--merge", "--base", models["qwen2"]).ok()
+    expected = logprobs_of(stock(models["qwen2"], "run/checkpoints/step-2"))
+    torch.testing.assert_close(logprobs_of(stock(Path("full"))), expected, atol=5e-5, rtol=1e-5)
+    assert (expected - logprobs_of(stock(models["qwen2"]))).abs().max() > 0.01
 
 
 def test_what_cannot_work_with_a_quantised_base_is_refused_in_a_dry_run(train, models, monkeypatch):

@@ -211,7 +211,12 @@ def test_an_export_is_pushed_whole_and_in_private_and_a_failed_push_keeps_it(tra
     grpo("export", "run", "--to", "kept", "--public").refused("Add --push")
     grpo("export", "run", "--to", "kept", "--push", "me/model").refused("hf upload me/model", code=1)
     assert Path("kept/adapter_model.safetensors").exists()
-    with accept_uploads(files=["model.safetensors", "notes.txt"]) as (url, received):
+    for refusal, repository in ("is public", {"private": False}), ("did not push", {"files": ["model.safetensors"]}):
+        with accept_uploads(**repository) as (url, received):
+            hub_at(url)
+            grpo("export", "run", "--to", refusal, "--push", "me/model").refused(refusal, "was not pushed")
+        assert len(received) == 1  # the request to make it, and no commit
+    with accept_uploads(["model.safetensors", "notes.txt"], last_commit="Upload an export of grpo") as (url, received):
         hub_at(url)
         result = grpo("export", "run", "--to", "sent", "--push", "me/model", "--json").ok().json
     created, *changes = received

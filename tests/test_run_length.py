@@ -8,7 +8,7 @@ import transformers
 
 from grpo_cli.training.schedule import Schedule
 from support.runs import assert_identical
-from support.tiny import read_jsonl
+from support.tiny import read_jsonl, two_tasks
 
 
 def rates(run):
@@ -47,13 +47,19 @@ def test_epochs_are_the_steps_that_visit_each_problem_so_often(train):
     assert len({tuple(row["prompt_ids"]) for file in Path("run/samples").iterdir() for row in read_jsonl(file)}) == 14
 
 
+def test_an_epoch_of_a_mix_visits_every_problem_whatever_the_weights(train, tiny):
+    ran = train(*two_tasks(tiny), "tasks.ones.weight=1", "train.epochs=1", "rollout.group_size=2", "run.dir=run").ok()
+    prompts = {tuple(row["prompt_ids"]) for file in Path("run/samples").iterdir() for row in read_jsonl(file)}
+    assert len(prompts) == 14 + 5 and len(rates("run")) == 7 and "ones 1, twos 2.8" in ran.err
+
+
 def test_patience_stops_a_run_where_an_unbroken_one_stops(train):
     options = "train.lr=1e-9", "eval.every=2", "rollout.prompts=2"  # so that nothing is gained
-    train(*options, "train.steps=2", "run.dir=run").ok()
+    train(*options, "train.steps=3", "run.dir=run").ok()  # which closes with an evaluation out of turn
     for run in "run", "whole", "whole":
-        result = train(*options, "eval.patience=2", "train.steps=9", f"run.dir={run}", "--json").ok().json
-        assert (result["steps"], result["stopped_early"]) == (4, True)
-    assert_identical("run", "whole", 4)
+        ran = train(*options, "eval.patience=2", "train.steps=9", f"run.dir={run}", "--json").ok()
+        assert (ran.json["steps"], ran.json["stopped_early"]) == (4, True) and "not even the best" in ran.err
+    assert read_jsonl("run/samples/step-4.jsonl") == read_jsonl("whole/samples/step-4.jsonl")
     assert train(*options, "eval.patience=3", "train.steps=9", "run.dir=run", "--json").ok().json["steps"] == 6
     train("eval.patience=2").refused("eval.every")
 

@@ -54,10 +54,14 @@ PACKED = {
     "lfm2_moe": CONV | EXPERTS | {"num_dense_layers": 1},
 }
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 1, "mamba_chunk_size": 8}
 # By a name of ours: the model's type, and its settings.
 OTHERS = {
     "cohere2": ("cohere2", ALTERNATING | {"head_dim": 16, "logit_scale": 0.5}),
     "longrope": ("phi3", {"head_dim": 16, "original_max_position_embeddings": 8, "rope_parameters": LONGROPE}),
+    "bamba": ("bamba", MAMBA | {"attn_layer_indices": [1], "head_dim": 16}),  # whose cache does not count positions
+    "doge": ("doge", {"keep_window_size": 512, "head_dim": 16, "sliding_window": 512}),  # not causal under SDPA
+    "mamba": ("mamba", {}),
 }
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOWER |= {"image_size": 28, "patch_size": 14}

@@ -73,7 +73,7 @@ def serve_hub(repositories, cache, later=None):
 
 
 @contextlib.contextmanager
-def accept_uploads(files=()):
+def accept_uploads(files=(), last_commit="Initial commit", private=True):
     """Gives an address that takes one repository's commits, and a list of what it was sent. It has `files` already."""
     received = []
 
@@ -84,12 +84,15 @@ def accept_uploads(files=()):
             reply = {
                 "url": address,
                 "id": "me/model",
+                "private": private,
                 "sha": COMMIT,
                 "commitOid": COMMIT,
                 "commitUrl": f"{address}/commit/1",
             }
             if "/tree/" in path:
                 reply = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
+            elif "/commits/" in path:
+                reply = [{"id": COMMIT, "authors": [], "date": "2026-01-01T00:00:00Z", "title": last_commit, "message": ""}]
             elif "/preupload/" in path:
                 reply = {
                     "files": [each | {"uploadMode": "regular", "shouldIgnore": False} for each in sent[0]["files"]]

@@ -75,7 +75,8 @@ def compose(
     config = validate({key: value for key, value in tasks.expanded(settings).items() if key not in unset})
     for key, origin in without_effect.items():
         if reason := why_ignored(key, settings):
-            raise UsageError(f"{origin} sets {key}, which algo={config.algo.name} ignores. {reason}")
+            by = f"algo={config.algo.name}" if key.startswith("algo.") else "this run"
+            raise UsageError(f"{origin} sets {key}, which {by} ignores. {reason}")
     return config
 
 

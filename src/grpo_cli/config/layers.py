@@ -21,6 +21,7 @@ from grpo_cli.settings import FREE_TEXT
 TASK_GROUP = re.compile(r"tasks\.[^.]+\.(?P<group>data|reward)")
 _NUMBER = r"-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 _ADVICE = {
+    "train.temperature": "Use rollout.temperature for training, and eval.temperature for evaluations.",
     "rollout.top_p": "Top-p would bias the gradient, so it is for evaluation only: eval.top_p.",
     "rollout.top_k": "Top-k would bias the gradient, so it is for evaluation only: eval.top_k.",
 }

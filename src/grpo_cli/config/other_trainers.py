@@ -6,6 +6,7 @@ OURS = {
     "run.dir: the same command resumes": "resume_from_checkpoint trainer.resume_mode trainer.resume_from_path",
     "data.seed for the held-out split, and seed for the order": "data_seed",
     "model.name": "model_name_or_path model.path",
+    "model.name, which brings its tokenizer": "processing_class",
     "model.adapter": "model.lora_adapter_path",
     "model.revision": "model_revision",
     "model.trust_remote_code": "trust_remote_code",
@@ -80,7 +81,7 @@ OURS = {
     ),
     "algo.gae.gamma": "algorithm.gamma",
     "algo.gae.lam": "algorithm.lam",
-    "algo.critic.lr": "critic.optim.lr",
+    "algo.critic.lr": "critic.optim.lr critic.lr",
     "algo.critic.clip": "cliprange_value",
     "algo.critic.max_grad_norm": "critic.grad_clip",
     "algo.critic.pretrain_steps": "critic_warmup",
@@ -132,6 +133,7 @@ _UNSUPPORTED = """
     data.return_raw_input_ids data.return_raw_chat data.return_full_prompt data.shuffle data.validation_shuffle
     data.filter_overlong_prompts_workers data.truncation data.image_key data.video_key data.image_patch_size
     data.custom_cls data.sampler data.datagen data.return_multi_modal_inputs
+    reward_processing_classes rollout_func callbacks optimizers reward_model.model.path critic.model.path ref.model.path
     reward.reward_model reward.reward_manager reward.sandbox_fusion
 """
 _VERL_SECTIONS = (

@@ -1,12 +1,16 @@
 """Knows a run's base model by its content, so that its adapters are never put on other weights."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from grpo_cli.config.schema import Model
 from grpo_cli.errors import UsageError
-from grpo_cli.model.base_files import identity
+from grpo_cli.messages import first_line
+from grpo_cli.model.base_files import identity, load_base
 from grpo_cli.model.facts import ModelFacts, read_model_facts
 from grpo_cli.model.quantisation import stored_bits
 from grpo_cli.runs.checksums import ADAPTER, ADAPTER_CONFIG, CHECKSUMS, damage_to
@@ -49,3 +53,25 @@ def check_same_base(run: dict[str, Any], facts: ModelFacts, is_named: bool) -> N
     if not is_named:
         raise UsageError(f"{message}\nRestore it, or name it with model.name (in `grpo export`, with --base).")
     log.warning("%s", message)
+
+
+def check_was_quantised_from(stored: dict[str, Any], full: ModelFacts, settings: Model) -> None:
+    """Refuses a full base that a run's quantised checkpoint was not made from.
+
+    No hash shows that. But the embeddings are not quantised, and they tell even a model from its own fine-tuning.
+    """
+    for change in changed_base(stored | {"weights": None, "config": None, "revision": None}, base_record(full), "--base"):
+        log.warning("%s from the run's. The export has the full base's.", change)
+    try:
+        quantised = read_model_facts(replace(settings, name=stored["name"], revision=stored["revision"], adapter=None))
+        trained_on = load_base(quantised, device_map="cpu").get_input_embeddings().weight.float()
+    except UsageError as error:
+        log.warning("Nothing shows that %s is the full base of this run. %s", full.name, first_line(error))
+        return
+    named = load_base(full).get_input_embeddings().weight.float()
+    # Within bfloat16's rounding, since either may have been held in it.
+    if named.shape != trained_on.shape or not torch.allclose(named, trained_on, rtol=2**-7, atol=1e-6):
+        raise UsageError(
+            f"{stored['name']} was not quantised from {full.name}: their embeddings differ.\n"
+            "Name the model that it was made from with --base, or leave --base out to export on the quantised one."
+        )

@@ -17,12 +17,13 @@ from grpo_cli.config.schema import Data, Model
 from grpo_cli.config.trees import Settings
 from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.jobs.base_model import check_same_base, facts_for
+from grpo_cli.jobs.base_model import check_same_base, check_was_quantised_from, facts_for
 from grpo_cli.jobs.first_release import reads_as_first_release
 from grpo_cli.jobs.model_card import model_card
 from grpo_cli.model.adapter_checks import adapter_shapes
 from grpo_cli.model.adapters import largest_rank, lora_config, read_adapter, with_adapter, write_for_vllm
 from grpo_cli.model.base_files import load_as, load_base
+from grpo_cli.model.classes import auto_class, is_multimodal
 from grpo_cli.model.facts import ModelFacts, file_of
 from grpo_cli.model.quantisation import stored_bits
 from grpo_cli.model.targets import renamed_for
@@ -54,7 +55,9 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
     facts = facts_for(config.model, info, reads_as_first_release(info))
     was_quantised = config.model.quantization or info.get("base_model", {}).get("bits")
     is_on_full_base = was_quantised and not stored_bits(facts.config)
-    if config.model.quantization or not is_on_full_base:  # no hash shows what a quantised checkpoint was made from
+    if is_on_full_base and info.get("base_model", {}).get("bits"):
+        check_was_quantised_from(info["base_model"], facts, config.model)
+    else:
         check_same_base(info, facts, is_named=False)
     adapter_shapes(config.model, facts)
     has_own_prompting = _set_template_defaults(facts.tokenizer, config) or facts.has_adapters_tokenizer
@@ -70,6 +73,8 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
         log.info("The adapter was trained on a quantised base, and is exported on the full one. Evaluate it there too.")
     elif was_quantised:
         log.info("The base is the quantised checkpoint%s. --base names the full one.", ", unpacked" if merge else "")
+    if is_multimodal(facts.config) and not merge:
+        log.info("In transformers, put this adapter on the base as %s loads it.", auto_class(facts.config).__name__)
     serve = ["vllm", "serve", str(target)]
     if not merge:
         serve = ["vllm", "serve", config.model.name, *(["--revision", facts.revision] if facts.revision else [])]

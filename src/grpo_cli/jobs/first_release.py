@@ -44,5 +44,6 @@ def _differing_part(old: Problem, new: Problem) -> str:
 def explain_corrections() -> None:
     log.info(
         "An earlier release began this run. It keeps its reading of the data and its tokenizer, and takes today's "
-        "corrections of the built-in graders, of which reward decides `correct`, and of stop and control tokens."
+        "corrections of the built-in graders, of which reward decides `correct`, of stop and control tokens, and of "
+        "Gemma 2's cap on attention scores."
     )

@@ -19,8 +19,15 @@ def with_steps_of_epochs(config: Config, prepared: Prepared, grader: Grader) -> 
     """The config with the `train.steps` that its epochs come to, now that the data is known. Rewards see them too."""
     if config.train.epochs is None:
         return config
-    steps = math.ceil(Fraction(str(config.train.epochs)) * len(prepared.train) / config.rollout.prompts)
+    tasks = {name: task for name, task in prepared.tasks.items() if task.train}
+    weights = {name: Fraction(str(task.weight)) for name, task in tasks.items()}
+    # In a mix the weights decide the order, so each task takes its own number of prompts to come round.
+    one_round = {name: len(task.train) * sum(weights.values()) / weights[name] for name, task in tasks.items()}
+    steps = math.ceil(Fraction(str(config.train.epochs)) * max(one_round.values()) / config.rollout.prompts)
     log.info("%g epochs of %d problems are %d steps.", config.train.epochs, len(prepared.train), steps)
+    if len(tasks) > 1:
+        visits = (f"{name} {float(steps * config.rollout.prompts / own):.3g}" for name, own in one_round.items())
+        log.info("At their weights, the tasks get these epochs: %s.", ", ".join(visits))
     if config.algo.pretrain_steps >= steps:
         log.warning("Only the critic will train: that is within algo.critic.pretrain_steps.")
     for scorer in grader.scorers.values():
@@ -42,18 +49,31 @@ def is_out_of_patience(config: Config, folder: RunFolder, step: int) -> bool:
     """Whether the evaluation at this step was the `eval.patience`-th in a row without a gain.
 
     It reads the run folder, so that a resumed run stops where an unbroken one does. Evaluations of a policy that
-    still waits for its critic do not count.
+    still waits for its critic do not count, nor does the closing one of a shorter run that this one extends.
     """
-    evaluations = history.evaluations(folder) if config.eval.patience else {}
+    if not config.eval.patience:
+        return False
+    evaluations = {at: each for at, each in history.evaluations(folder).items() if at % config.eval.every == 0}
     if step not in evaluations:
         return False
     best, without_gain = None, 0
     for at, summary in sorted(evaluations.items()):
-        score = summary["reward"] if summary["accuracy"] is None else summary["accuracy"]
+        score = _score(summary)
         if score is None or at > step:
             continue
         if best is None or score > best:
             best, without_gain = score, 0
         elif at > config.algo.pretrain_steps:
             without_gain += 1
-    return without_gain >= (config.eval.patience or math.inf)
+    return without_gain >= config.eval.patience
+
+
+def warn_if_nothing_was_gained(folder: RunFolder) -> None:
+    """The model that a run began with has no checkpoint, so the best one may be worse than it."""
+    scores = {at: score for at, each in history.evaluations(folder).items() if (score := _score(each)) is not None}
+    if 0 in scores and scores[0] == max(scores.values()):
+        log.warning("No checkpoint, not even the best, has scored above the model that the run began with.")
+
+
+def _score(summary: dict[str, Any]) -> float | None:
+    return summary["reward"] if summary["accuracy"] is None else summary["accuracy"]

@@ -1,6 +1,7 @@
 """`grpo export --push`: uploads an export to the Hugging Face hub."""
 
 import shlex
+from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
@@ -8,6 +9,10 @@ from huggingface_hub.utils import validate_repo_id
 
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import first_line
+
+_COMMIT = "Upload an export of grpo"
+# An earlier export's weights would be loaded in place of the new ones, or together with them.
+_WEIGHTS = ["adapter_config.json", "adapter_model.*", "config.json", "model*.safetensors*"]
 
 
 def check_can_push(repository: str) -> None:
@@ -22,19 +27,29 @@ def check_can_push(repository: str) -> None:
 
 def push(folder: Path, repository: str, public: bool) -> str:
     """Uploads the folder in one commit, and returns the repository's address. A new one is private unless asked."""
-    hub = HfApi()
+    hub, again = HfApi(), ["hf", "upload", repository, str(folder), *([] if public else ["--private"])]
     try:
         address = hub.create_repo(repository, private=not public, exist_ok=True)
-        hub.upload_folder(
-            repo_id=address.repo_id,
-            folder_path=folder,
-            commit_message="Upload an export of grpo",
-            # An earlier export's weights would be loaded in place of these, or together with them.
-            delete_patterns=["adapter_config.json", "adapter_model.*", "config.json", "model*.safetensors*"],
-        )
+        if not (obstacle := _obstacle(hub, address.repo_id, public)):
+            again += [f"--delete={pattern}" for pattern in _WEIGHTS]
+            hub.upload_folder(
+                repo_id=address.repo_id, folder_path=folder, commit_message=_COMMIT, delete_patterns=_WEIGHTS
+            )
     except Exception as error:
-        again = shlex.join(["hf", "upload", repository, str(folder), *([] if public else ["--private"])])
         raise RunError(
-            f"The export is in {folder}, but it could not be pushed: {first_line(error)}\nTo try again: {again}"
+            f"The export is in {folder}, but it could not be pushed: {first_line(error)}\n"
+            f"To try again: {shlex.join(again)}"
         ) from None
+    if obstacle:
+        raise UsageError(f"The export is in {folder}, but was not pushed, since {repository} {obstacle}")
     return str(address)
+
+
+def _obstacle(hub: HfApi, repository: str, public: bool) -> str | None:
+    """What a push would publish or delete that the user has not asked for, with the way out."""
+    if not public and not hub.repo_info(repository).private:
+        return "is public. Add --public, or name another repository."
+    has_weights = any(fnmatch(name, pattern) for name in hub.list_repo_files(repository) for pattern in _WEIGHTS)
+    if has_weights and all(commit.title != _COMMIT for commit in hub.list_repo_commits(repository)):
+        return "holds a model that grpo did not push, and which the push would replace. Name another repository."
+    return None

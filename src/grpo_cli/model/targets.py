@@ -18,6 +18,8 @@ T = TypeVar("T")
 PEFT_PREFIX = "base_model.model."
 # A small change to a router sends tokens to other experts, which moves the policy by a jump that no clip bounds.
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+# Their fused kernel reads the weight of `out_proj` itself, and would pass over an adapter.
+_MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 _OTHER_CLASSES_DECODER = re.compile(rf"{re.escape(PEFT_PREFIX)}(language_model\.)?model\.(?=layers\.)")
 
 
@@ -29,16 +31,22 @@ def linear_layers(model: Any) -> dict[str, Any]:
 
 
 def needs_full_names(model: Any) -> bool:
-    """Whether PEFT would take `all-linear` or a short name to mean experts, a router or a vision tower too."""
-    return is_multimodal(model.config) or Trait.EXPERTS in traits_of(model.config)
+    """Whether PEFT would take `all-linear` or a short name to mean layers too that stay frozen here."""
+    return is_multimodal(model.config) or bool(_left_alone(model.config))
+
+
+def _left_alone(config: Any) -> set[str]:
+    """The names of the language model's linear layers that get no adapter by default."""
+    routers = _ROUTERS if Trait.EXPERTS in traits_of(config) else set()
+    return routers | ({"out_proj"} if config.model_type in _MAMBA_TYPES else set())
 
 
 def chosen_layers(model: Any, targets: str | list[str]) -> list[str]:
     """The layers that `model.lora.targets` names: as in PEFT, by the ends of their names or by a regular expression."""
     layers = list(linear_layers(model))
     if targets == ALL_LINEAR:
-        has_experts = Trait.EXPERTS in traits_of(model.config)
-        return [name for name in layers if not (has_experts and _ROUTERS.intersection(name.split(".")))]
+        left_alone = _left_alone(model.config)
+        return [name for name in layers if left_alone.isdisjoint(name.split("."))]
     chosen: set[str] = set()
     for target in [targets] if isinstance(targets, str) else targets:
         found = {name for name in layers if f".{name}".endswith(f".{target}")}

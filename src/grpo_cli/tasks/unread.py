@@ -20,6 +20,7 @@ _PART_OF_A_QUESTION = re.compile(
     r"|options?|choices|endings|system|tools|starter_code|image|images|question|problem)"
 )
 _IMAGE_COLUMN = re.compile(r"(?:.*_)?(?:image|img|picture|photo|figure|video)s?(?:_.*)?")
+_THE_IMAGE = ("image", "images", "img")
 _IMAGE_FILE = re.compile(r"(?i)^data:(?:image|video)/|^https?://|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp4)\b")
 
 
@@ -52,11 +53,18 @@ def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str
 
 
 def check_no_images(source: ProblemSet, read_by_rewards: Collection[str]) -> None:
-    """Refuses a column of images, without which the model would be trained to guess."""
+    """Refuses a column of images, without which the model would be trained to guess.
+
+    A link in a column such as `video_url` may only say where a text is from, so that gets a warning.
+    """
     for name in {name for _, names in source.parts for name in names if name not in read_by_rewards}:
         cells = (value_at(row.columns, (name,)) for row in source.problems)
-        if _IMAGE_COLUMN.fullmatch(plain_name(name)) and any(map(_is_image, cells)):
+        if not _IMAGE_COLUMN.fullmatch(plain_name(name)) or not (image := next(filter(_is_image, cells), None)):
+            continue
+        is_link = isinstance(image, str) and not image.startswith("data:") and plain_name(name) not in _THE_IMAGE
+        if not is_link or any("<image>" in row.question for row in source.problems):
             raise UsageError(f"{source.source}: the column {name} holds images. {TEXT_ONLY} Then remove the column.")
+        log.warning("%s: the model is not shown what the column %s links to. It reads only text.", source.source, name)
 
 
 def _is_image(cell: Any) -> bool:

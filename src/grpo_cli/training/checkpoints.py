@@ -116,7 +116,8 @@ def read_critic(checkpoint: str, adapter: Shapes) -> dict[str, Tensor]:
         )
     if damage := damage_to(Path(checkpoint), CRITIC):
         raise UsageError(f"algo.critic.init: {damage}.")
-    tensors = load_file(file)
+    # The first release put adapters on a vision tower too, which text never trains.
+    tensors = {name: each for name, each in load_file(file).items() if name in adapter or ".vision_tower." not in name}
     if fault := misfit({name: tuple(each.shape) for name, each in tensors.items() if "lora_" in name}, adapter):
         raise UsageError(f"algo.critic.init={checkpoint} does not fit: {fault}.")
     return tensors

@@ -67,12 +67,12 @@ class PlainDecoder:
         device, new = self.policy.device, self._width if self._cache is None else 1
         ids = torch.tensor([([0] * (self._width - len(row)) + row)[-new:] for row in rows], device=device)
         options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
+        padding = torch.tensor([self._width - len(row) for row in rows], device=device)
+        positions = torch.arange(self._width, device=device) - padding[:, None]
         if self.may_pad:
-            padding = torch.tensor([self._width - len(row) for row in rows], device=device)
-            positions = torch.arange(self._width, device=device) - padding[:, None]
             options["attention_mask"] = (positions >= 0).long()
-            if "position_ids" in self._takes:
-                options["position_ids"] = positions.clamp(min=0)[:, -new:]
+        if "position_ids" in self._takes:  # some models, such as Bamba, do not count them on from their cache
+            options["position_ids"] = positions.clamp(min=0)[:, -new:]
         with self.policy.network.autocast():
             output = self.policy.base(input_ids=ids, past_key_values=self._cache, use_cache=True, **options)
         self._cache = getattr(output, "past_key_values", None)

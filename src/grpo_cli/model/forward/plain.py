@@ -1,5 +1,6 @@
 """The model's own forward pass, which is right for any causal model, and which the packed pass is checked against."""
 
+import inspect
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +56,8 @@ class PlainForward:
         ids = to_device([token for row in rows for token in row + [0] * (width - len(row))], device)
         # Counted from the end, since the model may leave out the logits of earlier places.
         places = [[len(each.prompt_ids) - 1 + target - width for target in each.targets] for each in sequences]
-        options = {"logits_to_keep": -min(own[0] for own in places)} if module is self.network.model else {}
+        may_skip_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
+        options = {"logits_to_keep": -min(own[0] for own in places)} if may_skip_logits else {}
         with self.network.autocast():
             outputs = module(input_ids=ids.view(len(rows), width), use_cache=False, **options)[0]
         kept = outputs.shape[1]

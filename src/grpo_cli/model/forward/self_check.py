@@ -144,6 +144,18 @@ def choose_path(policy: Policy, tokenizer: Any, why_not_packed: str | None, rank
         log.warning("Using the plain path, which is several times slower. `grpo doctor --full` checks the kernels.")
     if policy.sharded:
         raise UsageError("train.fsdp needs the fast path, which this model does not take. Set train.fsdp=false.")
+    if not _is_causal(policy, tokenizer):
+        policy.base.set_attn_implementation("eager")
+        if not _is_causal(policy, tokenizer):
+            raise UsageError("This model's log-probs depend on later tokens, so it is no causal language model.")
+        log.info("Using eager attention, since with its default one this model's tokens see later ones.")
+
+
+def _is_causal(policy: Policy, tokenizer: Any) -> bool:
+    """Whether what follows a token leaves its log-prob as it is, which the plain pass's padding relies on."""
+    ids = tokenizer.encode(_PROBE_TEXT)
+    one, other = (policy.fixed_logprobs([Sequence.of(0, ids[:1], ids[1:4] + end)]) for end in (ids[4:8], ids[20:24]))
+    return float((one - other)[:3].abs().mean()) <= TOLERANCE[policy.dtype].logprobs
 
 
 def compile_if_right(policy: Policy, tokenizer: Any, ranks: Ranks) -> None:

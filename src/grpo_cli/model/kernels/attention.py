@@ -5,6 +5,7 @@ import itertools
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen
 from torch.nn.utils.rnn import pad_sequence
@@ -50,20 +51,25 @@ class SdpaLayout:
         self.sizes = [block.length * block.count for block in blocks]
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: Tensor) -> Tensor:
-        """A prompt's responses run as one batch. It is padded on the right, which no earlier token can see."""
-        outputs, prefix, prompt = [], State(), State()
+        """A prompt's responses run as one batch. It is padded on the right, which no earlier token can see.
+
+        No call has one token after a state. transformers would take that for decoding, whose kernel has no gradient.
+        """
+        outputs, prefix_inputs, prefix, prompt = [], inputs[:0], State(), State()
         parts = zip(self.blocks, inputs.split(self.sizes), strict=True)
         for are_responses, run in itertools.groupby(parts, key=lambda pair: pair[0].is_response):
             if are_responses:
                 rows = [row for block, part in run for row in part.split(block.length)]
-                padded, _ = recurrence(pad_sequence(rows, batch_first=True), repeated(prompt, len(rows)))
+                batch = pad_sequence(rows, batch_first=True)
+                padded, _ = recurrence(F.pad(batch, (0, 0, 0, int(batch.shape[1] == 1))), repeated(prompt, len(rows)))
                 outputs += [output[: len(row)] for output, row in zip(padded.unbind(), rows, strict=True)]
                 continue
             for block, part in run:
-                output, prompt = recurrence(part[None], prefix)
+                given, before = (part, prefix) if len(part) > 1 else (torch.cat([prefix_inputs, part]), State())
+                output, prompt = recurrence(given[None], before)
                 if block.is_prefix:
-                    prefix = prompt
-                outputs.append(output[0])
+                    prefix_inputs, prefix = part, prompt
+                outputs.append(output[0, -len(part) :])
         return torch.cat(outputs)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
