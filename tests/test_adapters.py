@@ -116,8 +116,8 @@ def test_an_adapter_that_changes_its_bases_weights_is_refused(train, models):
     train(f"model.adapter={adapter}").refused("changes base_model.model.lm_head.base_layer.weight")
 
 
-def test_an_adapter_of_a_4_bit_base_trains_on_the_full_one(grpo, train, models, tiny):
-    quantised = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+def test_an_adapter_of_a_gptq_base_trains_on_the_full_one(grpo, train, models, tiny):
+    quantised = {"quant_method": "gptq", "bits": 4}
     adapter, base = (
         peft_adapter(models["qwen2"], "own"),
         variant(models["qwen2"], "4bit", quantization_config=quantised),
@@ -125,7 +125,7 @@ def test_an_adapter_of_a_4_bit_base_trains_on_the_full_one(grpo, train, models, 
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
     for dry in [], ["--dry-run"]:
         ran = grpo("train", f"model.adapter={adapter}", f"data={tiny.with_name('task.jsonl')}", *dry)
-        ran.refused("quantised with bitsandbytes", "model.name")
+        ran.refused("quantised with gptq", "model.name")
     train(f"model.adapter={adapter}").ok()
 
 

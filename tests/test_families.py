@@ -22,6 +22,7 @@ from grpo_cli.training.micro_batches import MicroBatcher
 from support import plain
 from support.families import MULTIMODAL, OTHERS, PACKED, by_parity, family_model, stock, stock_logprobs
 from support.processes import TESTS
+from support.tiers import quick_only
 from support.tiny import CPU, STOPS, VOCABULARY, load
 
 PREFIX = tuple(range(30, 40))
@@ -76,7 +77,9 @@ def test_training_never_calls_the_decoding_kernel_of_linear_attention(tiny, mode
     """That of flash-linear-attention, which transformers takes where it is installed, has no backward pass."""
     _, policy = load(tiny, f"model.name={family_model(models, 'qwen3_next')}")
     sequences = [Sequence.of(group, (*PREFIX, group), (50, 51)) for group in (0, 0, 1)]
-    expected = torch.cat([policy.fixed_logprobs([Sequence.of(0, each.prompt_ids, (50, 51, 1, 2))])[:2] for each in sequences])
+    expected = torch.cat(
+        [policy.fixed_logprobs([Sequence.of(0, each.prompt_ids, (50, 51, 1, 2))])[:2] for each in sequences]
+    )
     monkeypatch.setattr("transformers.models.qwen3_next.modeling_qwen3_next.torch_recurrent_gated_delta_rule", None)
     torch.testing.assert_close(policy.logprobs(sequences)[0], expected, atol=2e-5, rtol=1e-5)
 
@@ -102,7 +105,12 @@ def test_the_samplers_logprobs_are_the_stock_ones_with_many_prompts_in_a_pass(fa
     assert (engine.usage.passes < one_group_at_a_time) == (name != "longrope")
 
 
-@pytest.mark.parametrize("name", [*PACKED, *MULTIMODAL, *OTHERS])
+@pytest.mark.parametrize(
+    "name",
+    quick_only(
+        [*PACKED, *MULTIMODAL, *OTHERS], "gemma2", "gpt_oss", "qwen3_next", "lfm2", "mistral3", "qwen3_5_moe", "mamba"
+    ),
+)
 def test_a_run_exports_what_loads_on_the_checkpoints_own_class(name, train, grpo, models):
     folder = family_model(models, name)
     settings = f"model.name={folder}", "algo=ppo", "train.activation_checkpointing=true", "rollout.prompts=2"

@@ -16,7 +16,7 @@ from grpo_cli.doctor.measuring import peak_bytes
 from grpo_cli.jobs.assembly import build_trainer
 from grpo_cli.model.forward import self_check
 from grpo_cli.model.forward.packing import micro_batches, pack, padded_batches
-from grpo_cli.model.kernels import attention, head, linear
+from grpo_cli.model.kernels import attention, head, linear, scores
 from grpo_cli.model.memory import to_host
 from grpo_cli.records import Sequence
 from grpo_cli.training.micro_batches import MicroBatcher
@@ -142,13 +142,12 @@ def test_the_plain_path_trains_alike(tiny, models):
     check_against_separate_models(tiny, models["qwen2"], "vapo", "model.fast_path=false", limits=[1, 30, 1000])
 
 
-@pytest.mark.parametrize(("rope", "passes"), [("default", 1), ("dynamic", 3)])
+@pytest.mark.parametrize(("rope", "passes"), [("default", 1), ("longrope", 3)])
 def test_the_plain_path_pads_responses_into_one_pass_where_that_is_exact(rope, passes, tiny, tmp_path):
-    changes = {
-        "rope_parameters": {"rope_type": rope, "rope_theta": 1e4} | ({"factor": 2.0} if rope != "default" else {})
-    }
+    factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "original_max_position_embeddings": 4}
+    changes = {"rope_parameters": {"rope_type": rope, "rope_theta": 1e4} | (factors if rope != "default" else {})}
     folder = build_model(tmp_path / rope, "mistral", sliding_window=3, **changes)
-    _, policy = load(tiny, f"model.name={folder}")
+    _, policy = load(tiny, f"model.name={folder}", "model.fast_path=false")
     sequences, calls = (
         [
             Sequence.of(0, [1, 2], [3, 4, 5, 6, 7]),
@@ -186,7 +185,8 @@ def test_fixed_logprobs_are_the_updates_own_without_an_entropy(tiny, monkeypatch
 def test_the_head_frees_each_chunk_before_the_next(monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1 << 18)
     layer, hidden = torch.nn.Linear(8, 4096).requires_grad_(False), torch.randn(256, 8, requires_grad=True)
-    peak = peak_bytes(lambda: head.chunked_logprobs(hidden, layer, torch.zeros(256).long(), 1.0, True), CPU.device)
+    output = head.Head(layer, 1.0, None)
+    peak = peak_bytes(lambda: head.chunked_logprobs(hidden, output, torch.zeros(256).long(), True), CPU.device)
     assert 8 << 18 <= peak <= head.BYTES_PER_LOGIT << 18
 
 
@@ -246,7 +246,7 @@ def test_bfloat16_keeps_adapters_and_logprobs_in_float32(tiny):
 
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
-    [("mistral", {"sliding_window": 4}, "sliding window"), ("gemma2", {}, "sliding_attention")],
+    [("starcoder2", {"sliding_window": 4}, "sliding window"), ("vaultgemma", {}, "soft-capped logits")],
 )
 def test_a_model_that_does_not_fit_takes_the_plain_path(kind, changes, reason, tiny, tmp_path, caplog, train):
     folder = build_model(tmp_path / kind, kind, **changes)
@@ -256,7 +256,7 @@ def test_a_model_that_does_not_fit_takes_the_plain_path(kind, changes, reason, t
 
 
 def test_a_wrong_kernel_fails_the_check_and_falls_back(tiny, models, monkeypatch, caplog):
-    monkeypatch.setattr(attention, "causal_lower_right", lambda q, k: torch.ones(q, k, dtype=torch.bool).tril())
+    monkeypatch.setattr(scores, "causal_lower_right", lambda q, k: torch.ones(q, k, dtype=torch.bool).tril())
     _, policy = load(tiny)
     assert policy.layout is None and "failed its check" in caplog.text
     assert_equals_plain(policy, models["qwen2"], 1.0)
@@ -279,11 +279,13 @@ def test_the_varlen_layout_gives_its_kernel_the_right_segments(tiny, models, mon
     ):
         real.bind(query, key, value, query_offsets, key_offsets, longest_query, longest_key, **more)
         enable_gqa = more["enable_gqa"] if "enable_gqa" in real.parameters else True
-        assert window_size == (-1, 0) and query_offsets.dtype == torch.int32
+        assert window_size[1] == 0 and query_offsets.dtype == torch.int32
         assert (longest_query, longest_key) == (query_offsets.diff().max(), key_offsets.diff().max())
         outputs, query_sizes, key_sizes = [], query_offsets.diff().tolist(), key_offsets.diff().tolist()
         for q, k, v in zip(query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True):
             mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+            if window_size[0] >= 0:  # the keys before its own that a query sees
+                mask = mask.triu(len(k) - len(q) - window_size[0])
             q, k, v = (tensor.transpose(0, 1) for tensor in (q, k, v))
             outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa))
         return torch.cat(outputs, dim=1).transpose(0, 1)
@@ -315,7 +317,7 @@ def test_a_micro_batch_holds_a_chunk_of_logits_and_never_waits_for_the_device(ti
     trainer = build_trainer(config, MicroBatcher(policy, CPU, 1000))
     [rows] = trainer.prepare(plain.as_batch(plain.random_rollout(0, "c3po")), 1).policy
     # The same mask as a plain tensor: torch cannot build its subclass while it is watched.
-    monkeypatch.setattr(attention, "causal_lower_right", lambda q, k: torch.ones(q, k, dtype=torch.bool).tril(k - q))
+    monkeypatch.setattr(scores, "causal_lower_right", lambda q, k: torch.ones(q, k, dtype=torch.bool).tril(k - q))
 
     with Watch() as watch:
         trainer.actor._backward(rows, Tally(), is_first=True)

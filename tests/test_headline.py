@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from support import processes
 from support.hub import serve_hub
 from support.processes import GRPO, TESTS
+from support.tiers import quick_only, thorough
 from support.tiny import NO_TEXT, STOPS, read_jsonl, tokenizer
 
 HEADLINE = ["algo=dapo", "model=qwen-0.5b"]
@@ -56,12 +57,13 @@ def test_the_headline_command_with_only_sizes_changed(hub):
     assert all(t.any() for t in load_file(run / "checkpoints/step-2/adapter_model.safetensors").values())
 
 
+@thorough
 def test_after_fetch_the_headline_command_needs_no_hub(hub):
     processes.run([*GRPO, "fetch", *HEADLINE], env=hub)
     processes.run([*GRPO, "train", *HEADLINE, *SIZES, "eval.limit=2"], env=hub | {"HF_HUB_OFFLINE": "1"})
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", quick_only(["wheel", "git"], "wheel"))
 def test_an_installed_package_trains_outside_the_checkout(source, tiny, tmp_path):
     """The tests themselves run on the editable install."""
     copy, uv = tmp_path / "copy", [sys.executable, "-m", "uv"]

@@ -11,6 +11,7 @@ from grpo_cli.config.compose import compose
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.trainer import Trainer
 from support.plain import ALGORITHMS, WITH_CRITIC
+from support.tiers import quick_only
 from support.tiny import read_jsonl
 
 
@@ -44,14 +45,14 @@ def test_reward_rises(algo, train):
         assert critic_has_learnt()
 
 
-@pytest.mark.parametrize("algo", WITH_CRITIC)
+@pytest.mark.parametrize("algo", quick_only(WITH_CRITIC, "ppo"))
 def test_a_dead_critic_does_not_pass_for_one_that_has_learnt(algo, train):
     """The reward may rise all the same, since whitened returns are a baseline too."""
     reward_gain(train, algo, "algo.critic.lr=1e-30")
     assert not critic_has_learnt()
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", quick_only(ALGORITHMS, "grpo", "ppo", "distill"))
 def test_reward_does_not_rise_with_the_sign_flipped(algo, train, monkeypatch):
     def flipped(*arguments, prepare=Trainer.prepare):
         updates = prepare(*arguments)

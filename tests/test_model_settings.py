@@ -28,7 +28,8 @@ class OwnConfig(Qwen2Config):
 class OwnModel(Qwen2ForCausalLM):
     config_class = OwnConfig
 
-    def forward(self, input_ids, attention_mask=None, past_key_values=None, use_cache=None):
+    def forward(self, input_ids, attention_mask=None, past_key_values=None, use_cache=None, inputs_embeds=None,
+                labels=None, output_attentions=None, output_hidden_states=None, return_dict=None):
         return super().forward(input_ids, attention_mask, past_key_values=past_key_values, use_cache=use_cache)
 """
 

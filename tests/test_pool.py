@@ -20,6 +20,7 @@ from grpo_cli.engines.protocol import Repetition
 from grpo_cli.training.checkpoints import Progress
 from support import plain
 from support.runs import POOL, assert_ends_at_loops, assert_pool_was_sound, gradient
+from support.tiers import quick_only
 from support.tiny import read_jsonl, variant
 
 STEPS, SIZE = 8, 3
@@ -75,7 +76,7 @@ def test_every_group_is_trained_on_once_in_time_and_a_resumed_pool_is_the_same(a
             assert len(batch.kept) == SIZE
 
 
-@pytest.mark.parametrize("algo, staleness", [("grpo", 1), ("grpo", 2), ("dapo", 2)])
+@pytest.mark.parametrize("algo, staleness", quick_only([("grpo", 1), ("grpo", 2), ("dapo", 2)], ("grpo", 1)))
 def test_on_real_lengths_it_takes_far_fewer_passes_and_trains_on_the_lengths_that_it_samples(algo, staleness):
     draw = random.Random(0)
     groups = [

@@ -18,16 +18,20 @@ from support import processes
 from support.plain import ALGORITHMS, WITH_CRITIC
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
 from support.runs import POOL, assert_identical, assert_pool_was_sound, assert_same_step, copies
+from support.tiers import quick_only, thorough
 from support.tiny import read_jsonl, two_tasks
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
-def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, tiny, models, wandb_home):
+@pytest.mark.parametrize(
+    "algorithms", [["grpo", "gspo", "t_ppo"], pytest.param(ALGORITHMS, marks=thorough)], ids=["some", "all"]
+)
+def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(algorithms, grpo, tiny, models, wandb_home):
     """Three prompts, so the ranks' work is unequal; and one prompt, so that a rank has none."""
-    cases = {algo: [f"algo={algo}", "rollout.prompts=3"] for algo in ALGORITHMS}
-    cases["distill"].append(f"algo.teacher={models.teacher}")
+    cases = {algo: [f"algo={algo}", "rollout.prompts=3"] for algo in algorithms}
+    cases["distill"] = ["algo=distill", "rollout.prompts=3", f"algo.teacher={models.teacher}"]
     cases["idle"] = ["algo=ppo", "rollout.prompts=1", "algo.kl.beta=0.1"]
     cases["mix"] = ["algo=dapo", "rollout.prompts=3", "rollout.group_size=3", *two_tasks(tiny)]
     # T-PPO has no gradient until a rewarded sequence has finished, which takes three windows.
@@ -61,7 +65,7 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, t
         assert Path(f"{name}-one/summary.json").read_text() == Path(f"{name}-two/summary.json").read_text()
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+@pytest.mark.parametrize("number", quick_only([signal.SIGUSR1, signal.SIGTERM], signal.SIGTERM))
 def test_a_signal_to_two_ranks_ends_in_75_and_one_rank_resumes(number, tiny, train):
     command = [*GRPO, "train", "--config", tiny, "train.steps=9999", "run.dir=run", "--nproc", "2", "--json"]
     with started(command, "log") as launcher:
@@ -78,7 +82,7 @@ def test_a_signal_to_two_ranks_ends_in_75_and_one_rank_resumes(number, tiny, tra
     assert f"Resuming from step {done}" in train("run.dir=run", f"train.steps={done + 1}").ok().err
 
 
-@pytest.mark.parametrize("rank", ["0", "1"])
+@pytest.mark.parametrize("rank", quick_only(["0", "1"], "0"))
 def test_a_rank_that_is_killed_leaves_a_failed_run_that_no_script_would_requeue(rank, tiny):
     with started(
         [*TORCHRUN, "-m", "grpo_cli", "train", "--config", tiny, "train.steps=9999", "run.dir=run"], "log"
@@ -90,6 +94,7 @@ def test_a_rank_that_is_killed_leaves_a_failed_run_that_no_script_would_requeue(
     assert (stored["status"], stored["error"][:11]) == ("failed", f"Rank {rank} died")
 
 
+@thorough
 def test_ranks_that_are_stuck_for_good_still_end_with_the_cause():
     with started([*TORCHRUN, TESTS / "support/stuck_rank.py"], "log") as launcher:
         wait_until(Path("run/.failure").exists, launcher)
@@ -127,6 +132,7 @@ def test_torchrun_is_given_only_options_that_it_has(monkeypatch):
     assert not any("shutdown" in option for option in torchrun_options(2))
 
 
+@thorough
 def test_a_signal_stops_a_sweep_and_a_failed_job_does_not(tiny):
     sweep = "-m", f"data.train=gone.csv,{tiny.with_name('task.jsonl')}", "train.steps=9999", "run.dir=sweep", "--json"
     with started([*GRPO, "train", "--config", tiny, *sweep], "log") as launcher:

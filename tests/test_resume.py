@@ -17,6 +17,7 @@ from grpo_cli.training import checkpoints
 from grpo_cli.training.trainer import Trainer
 from support.processes import run_forked, steps_done
 from support.runs import assert_identical
+from support.tiers import thorough
 from support.tiny import read_jsonl, two_tasks
 
 SYNC = "grpo_cli.system.files.sync"
@@ -32,12 +33,12 @@ def status(run):
 @pytest.mark.parametrize(
     "algo",
     [
-        "dapo",
-        "r1 algo.kl.refresh_every=2",
-        "vapo algo.critic.pretrain_steps=1",
-        "t_ppo algo.critic.pretrain_steps=1",
-        "c3po",
-        "dapo TWO_TASKS",
+        pytest.param("dapo", marks=thorough),
+        pytest.param("r1 algo.kl.refresh_every=2", marks=thorough),
+        pytest.param("vapo algo.critic.pretrain_steps=1", marks=thorough),
+        pytest.param("t_ppo algo.critic.pretrain_steps=1", marks=thorough),
+        pytest.param("c3po", marks=thorough),
+        pytest.param("dapo TWO_TASKS", marks=thorough),
         "dapo TWO_TASKS pace=fast rollout.max_new_tokens=20 rollout.group_size=4 sampler.max_rows=24",
         "t_ppo algo.critic.pretrain_steps=1 TWO_TASKS",
     ],

@@ -48,7 +48,8 @@ def test_epochs_are_the_steps_that_visit_each_problem_so_often(train):
 
 
 def test_an_epoch_of_a_mix_visits_every_problem_whatever_the_weights(train, tiny):
-    ran = train(*two_tasks(tiny), "tasks.ones.weight=1", "train.epochs=1", "rollout.group_size=2", "run.dir=run").ok()
+    equals = [argument for argument in two_tasks(tiny) if argument != "tasks.ones.weight=3"]
+    ran = train(*equals, "train.epochs=1", "rollout.group_size=2", "run.dir=run").ok()
     prompts = {tuple(row["prompt_ids"]) for file in Path("run/samples").iterdir() for row in read_jsonl(file)}
     assert len(prompts) == 14 + 5 and len(rates("run")) == 7 and "ones 1, twos 2.8" in ran.err
 

@@ -1,5 +1,6 @@
 """A run knows its base and its own files, names any that is damaged, and deletes nothing that was not its own."""
 
+import itertools
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ from grpo_cli.system.scratch import ScratchFolder, abandoned
 from support import hub, processes
 from support.processes import GRPO, run_forked
 from support.runs import assert_identical
+from support.tiers import quick_only, thorough
 from support.tiny import edit_json, read_jsonl, write_jsonl
 
 OPTIONS = "algo=ppo", "algo.kl.beta=0.1", "algo.kl.refresh_every=5", "eval.every=2", "train.save_every=1"
@@ -60,6 +62,7 @@ def test_other_weights_or_another_template_at_the_same_path_are_refused(train, g
     assert "Resuming" in train("run.dir=run", "train.steps=3").ok().err  # the same weights under another name
 
 
+@thorough
 def test_a_run_stays_on_the_hubs_revision_that_it_began_with(tiny, models, tmp_path):
     shutil.copytree(models["qwen2"], "newer")
     nudge("newer/model.safetensors")
@@ -187,8 +190,13 @@ def test_the_list_of_files_to_damage_is_whole(runs):
     }
 
 
-@pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("damage", [cut, zeroed, removed])
+def damaged_in_each_way(names):
+    """By default each file is damaged in one of the ways, which take turns."""
+    ways = cut, zeroed, removed
+    return quick_only(list(itertools.product(names, ways)), *zip(names, itertools.cycle(ways)))
+
+
+@pytest.mark.parametrize(("name", "damage"), damaged_in_each_way(FILES))
 @settings(max_examples=2)
 @given(share=st.floats(0, 0.98))
 def test_a_run_with_any_one_file_damaged_resumes_exactly_or_names_it(name, damage, share, runs, train):
@@ -211,10 +219,11 @@ def test_a_run_with_any_one_file_damaged_resumes_exactly_or_names_it(name, damag
         assert_identical(runs / "whole", run, 3)
 
 
-@pytest.mark.parametrize("damage", [cut, zeroed, removed])
 @pytest.mark.parametrize(
-    "name",
-    ["run.json", "config.yaml", "metrics.jsonl", "samples/step-2.jsonl", "eval/step-2.json", "eval/step-0.jsonl"],
+    ("name", "damage"),
+    damaged_in_each_way(
+        ["run.json", "config.yaml", "metrics.jsonl", "samples/step-2.jsonl", "eval/step-2.json", "eval/step-0.jsonl"]
+    ),
 )
 def test_an_older_run_with_a_damaged_file_names_it_and_its_checkpoints_stay_usable(name, damage, runs, grpo, train):
     shutil.copytree(runs / "start", "run")
@@ -278,7 +287,7 @@ def test_a_hang_up_saves_and_a_report_that_a_signal_stopped_is_written_by_the_ne
     assert "Loading" not in train(*command[3:]).ok().err and Path("run/report.html").exists()
 
 
-@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+@pytest.mark.parametrize("redirection", quick_only(["2>&-", "2>/dev/full"], "2>&-"))
 def test_a_run_goes_on_without_its_stderr(redirection, tiny):
     Path("loud.py").write_text(
         "def r(completions, **_):\n    print('x' * 99999)\n    return [len(c) for c in completions]\n"

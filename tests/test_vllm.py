@@ -7,10 +7,13 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+import pytest
+
 from grpo_cli.reporting.metrics import GAP
 from support import processes
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
 from support.runs import POOL, assert_ends_at_loops, assert_ends_at_stop_strings, assert_pool_was_sound
+from support.tiers import thorough
 from support.tiny import peft_adapter, read_jsonl, variant
 
 ENGINE = "sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.1"
@@ -21,13 +24,18 @@ def test_each_published_adapter_is_the_one_that_samples(tiny):
     assert "matched" in processes.run(script, env=os.environ | {"PYTHONPATH": str(TESTS)}).stdout
 
 
-def test_windowed_models_and_mixtures_train_through_vllm_also_on_its_copy_of_the_base(tiny, models):
-    names = "gemma2", "gemma3_text+shared", "mixtral", "qwen3_moe+shared"
+@pytest.mark.parametrize(
+    "names",
+    [["gemma3_text+shared", "qwen3_moe+shared"], pytest.param(["gemma2", "mixtral"], marks=thorough)],
+    ids="-".join,
+)
+def test_windowed_models_and_mixtures_train_through_vllm_also_on_its_copy_of_the_base(names, tiny, models):
     script = [sys.executable, TESTS / "support/vllm_families.py", tiny, models.root, *names]
     printed = processes.run(script, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}).stdout
     assert all(f"trained {name}" in printed for name in names)
 
 
+@thorough
 def test_training_learns_through_vllm(tiny):
     without_hint = {name: value for name, value in os.environ.items() if name != "VLLM_ENABLE_V1_MULTIPROCESSING"}
     options = "algo=dapo", "train.steps=8", "train.lr=0.01", "rollout.temperature=0.8", "eval.every=8", "run.dir=run"
@@ -46,6 +54,7 @@ def test_a_standing_pool_on_two_ranks_continues_rows_and_ends_loops(tiny, models
     assert_ends_at_loops([row for file in Path("run/samples").iterdir() for row in read_jsonl(file)], limit=20)
 
 
+@thorough
 def test_stop_strings_an_adapter_with_several_ranks_beside_its_base_and_a_killed_runs_leftovers(tiny, models):
     shutil.copytree(
         models["qwen2"], peft_adapter(models["qwen2"], "both", rank_pattern={"down_proj": 16}), dirs_exist_ok=True
@@ -68,6 +77,7 @@ def test_stop_strings_an_adapter_with_several_ranks_beside_its_base_and_a_killed
     assert all(row[GAP] < 1e-4 for row in read_jsonl("run/metrics.jsonl"))
 
 
+@thorough
 def test_two_ranks_each_with_an_engine_carry_t_ppo_windows(tiny):
     options = "algo=t_ppo", "algo.critic.pretrain_steps=1", "train.steps=4", "run.dir=run", "--nproc", "2", "--json"
     assert json.loads(processes.run([*GRPO, "train", "--config", tiny, *ENGINE, *options]).stdout)["steps"] == 4
@@ -94,6 +104,7 @@ def objective(tokens):
 """
 
 
+@thorough
 def test_a_rank_that_fails_ends_them_all_though_the_engines_shutdown_never_returns(tiny):
     Path("own.py").write_text(BLOCKED_SHUTDOWN)
     options = "algo.objective._target_=own.py:objective", "train.updates=1", "train.steps=9", "run.dir=run"

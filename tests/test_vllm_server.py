@@ -21,6 +21,7 @@ from support.pausing import assert_pauses_and_continues
 from support.processes import GRPO, started, steps_done, wait_until
 from support.proxy import proxy_to
 from support.runs import POOL, assert_ends_at_stop_strings, assert_pool_was_sound, assert_same_step, copies
+from support.tiers import thorough
 from support.tiny import CPU, build_model, load, peft_adapter, read_jsonl, two_tasks, variant, words
 
 KEY = "a-test-key"
@@ -73,6 +74,7 @@ def assert_learnt(run):
     return metrics
 
 
+@thorough
 def test_training_learns_and_survives_the_servers_restart(server, tiny):
     command = [
         *GRPO,
@@ -104,6 +106,7 @@ def test_overlapped_sampling_is_one_step_stale_and_learns(server, train):
     assert max(row["sampling/staleness/max"] for row in metrics) == 1 and max(row[GAP] for row in metrics) < 1e-4
 
 
+@thorough
 def test_a_server_samples_on_while_two_ranks_update_and_a_killed_run_keeps_its_groups(server, train, tiny, models):
     options = *server.options, *POOL, "algo=dapo", "train.save_every=1", "run.dir=run"
     with started([*GRPO, "train", "--config", tiny, *options, "train.steps=999", "--nproc", "2"], "log") as launcher:
@@ -223,6 +226,7 @@ def test_a_spoilt_reply_is_never_trained_on_and_is_asked_for_again(server, train
         assert [row["completion_ids"] for row in sound] == [row["completion_ids"] for row in retried]
 
 
+@thorough
 def test_a_server_that_hangs_is_set_aside_and_tried_again_later(server, train):
     recovered, hung, served = threading.Event(), [], []
 

@@ -92,7 +92,9 @@ def accept_uploads(files=(), last_commit="Initial commit", private=True):
             if "/tree/" in path:
                 reply = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
             elif "/commits/" in path:
-                reply = [{"id": COMMIT, "authors": [], "date": "2026-01-01T00:00:00Z", "title": last_commit, "message": ""}]
+                reply = [
+                    {"id": COMMIT, "authors": [], "date": "2026-01-01T00:00:00Z", "title": last_commit, "message": ""}
+                ]
             elif "/preupload/" in path:
                 reply = {
                     "files": [each | {"uploadMode": "regular", "shouldIgnore": False} for each in sent[0]["files"]]

@@ -17,7 +17,8 @@ TESTS = Path(__file__).parents[1]
 
 # Forked from a server that has done the slow imports, so that a test can afford many short lives.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["grpo_cli.jobs.train", "transformers.models.qwen2.modeling_qwen2", __name__])
+_SLOW_IMPORTS = "grpo_cli.cli.app", "grpo_cli.cli.dispatch", "grpo_cli.jobs.train", "peft.tuners.lora.bnb"
+_forks.set_forkserver_preload([*_SLOW_IMPORTS, "transformers.models.qwen2.modeling_qwen2", __name__])
 
 
 def _child(arguments, folder, hook, nth, delay, number):

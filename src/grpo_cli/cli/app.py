@@ -114,7 +114,9 @@ def export(
         typer.Option(metavar="DIR|ID", help="The run's base, if it has moved, or the full base of a quantised one."),
     ] = None,
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to the hub too.")] = None,
-    public: Annotated[bool, typer.Option("--public", help="Make a new repository public, or push to one that is.")] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Make a new repository public, or push to one that is.")
+    ] = False,
     as_json: Json = False,
 ) -> int:
     """Write a checkpoint as a PEFT adapter or a merged model."""

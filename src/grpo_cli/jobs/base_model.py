@@ -60,7 +60,9 @@ def check_was_quantised_from(stored: dict[str, Any], full: ModelFacts, settings:
 
     No hash shows that. But the embeddings are not quantised, and they tell even a model from its own fine-tuning.
     """
-    for change in changed_base(stored | {"weights": None, "config": None, "revision": None}, base_record(full), "--base"):
+    for change in changed_base(
+        stored | {"weights": None, "config": None, "revision": None}, base_record(full), "--base"
+    ):
         log.warning("%s from the run's. The export has the full base's.", change)
     try:
         quantised = read_model_facts(replace(settings, name=stored["name"], revision=stored["revision"], adapter=None))

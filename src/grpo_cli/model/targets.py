@@ -18,7 +18,7 @@ T = TypeVar("T")
 PEFT_PREFIX = "base_model.model."
 # A small change to a router sends tokens to other experts, which moves the policy by a jump that no clip bounds.
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
-# Their fused kernel reads the weight of `out_proj` itself, and would pass over an adapter.
+# Their fused kernel reads the weights of `dt_proj` and `out_proj` itself, and would pass over an adapter.
 _MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 _OTHER_CLASSES_DECODER = re.compile(rf"{re.escape(PEFT_PREFIX)}(language_model\.)?model\.(?=layers\.)")
 
@@ -38,7 +38,7 @@ def needs_full_names(model: Any) -> bool:
 def _left_alone(config: Any) -> set[str]:
     """The names of the language model's linear layers that get no adapter by default."""
     routers = _ROUTERS if Trait.EXPERTS in traits_of(config) else set()
-    return routers | ({"out_proj"} if config.model_type in _MAMBA_TYPES else set())
+    return routers | ({"dt_proj", "out_proj"} if config.model_type in _MAMBA_TYPES else set())
 
 
 def chosen_layers(model: Any, targets: str | list[str]) -> list[str]:

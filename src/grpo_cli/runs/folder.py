@@ -65,7 +65,7 @@ def _is_info(text: bytes) -> bool:
 
 def _is_config(text: bytes) -> bool:
     try:
-        stored = yaml.safe_load(text)
+        stored = yaml.load(text, yaml.CSafeLoader)
     except yaml.YAMLError:
         return False
     return isinstance(stored, dict) and all(isinstance(stored.get(name), dict) for name in ("algo", "model", "train"))
@@ -112,7 +112,7 @@ class RunFolder:
         return file
 
     def settings(self) -> Settings:
-        return flatten(yaml.safe_load(self.readable_config().read_bytes()))
+        return flatten(yaml.load(self.readable_config().read_bytes(), yaml.CSafeLoader))
 
     def _way_out(self) -> str:
         if not (step := self.last_step()):

@@ -39,6 +39,7 @@ TOLERANCE = {torch.float32: Difference(1e-3, 1e-3), torch.bfloat16: Difference(0
 _NOISE_FACTOR, _WIDEST_TOLERANCE = 3, Difference(0.5, 0.75)
 KERNEL_TOLERANCE = 0.02
 _PROBE_STRENGTH = 0.05
+_PROBE_SCALE = 0.1  # of the scores; not a kernel's default, so that one which ignores it shows
 # Real text: on random tokens a trained model's gradient is ill-conditioned, and rounding alone moves it by half.
 _PROBE_TEXT = (
     "The sum of twelve and seven is nineteen, and half of eighteen is nine. "
@@ -102,10 +103,10 @@ def kernel_error(layout: type[SdpaLayout], device: torch.device, dtype: torch.dt
         )
         seen_since = visible.flip(1).cumsum(1).flip(1)
         hidden = ~visible | (seen_since > (scoring.window or len(segment)))
-        return ((query @ key.mT * scoring.scale).masked_fill(hidden, -torch.inf).softmax(-1) @ value).transpose(0, 1)
+        return ((query @ key.mT * _PROBE_SCALE).masked_fill(hidden, -torch.inf).softmax(-1) @ value).transpose(0, 1)
 
     def results(attend: Callable[..., Tensor], window: int | None) -> list[Tensor]:
-        output = attend(*(tensor.requires_grad_() for tensor in inputs), Scoring(0.1, window)).float()
+        output = attend(*(tensor.requires_grad_() for tensor in inputs), Scoring(_PROBE_SCALE, window)).float()
         return [output.detach(), *torch.autograd.grad((output * weights).sum(), inputs, materialize_grads=True)]
 
     errors = [
