@@ -85,6 +85,11 @@ def test_an_adapter_from_a_multimodal_models_text_class_loads_on_its_own_class(m
     torch.testing.assert_close(found, stock_logprobs(text_class, each.prompt_ids, each.ids)[0], atol=5e-5, rtol=1e-5)
 
 
+def test_a_model_whose_tokens_see_later_ones_is_refused(train, models):
+    both_ways = family_model(models, "gemma3_text", use_bidirectional_attention=True)
+    train(f"model.name={both_ways}").refused("depend on later tokens")
+
+
 def test_a_models_own_code_runs_only_when_it_is_trusted(train, grpo, models, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = Path(shutil.copytree(models["qwen2"], tmp_path / "own"))

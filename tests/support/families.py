@@ -60,7 +60,6 @@ OTHERS = {
     "cohere2": ("cohere2", ALTERNATING | {"head_dim": 16, "logit_scale": 0.5}),
     "longrope": ("phi3", {"head_dim": 16, "original_max_position_embeddings": 8, "rope_parameters": LONGROPE}),
     "bamba": ("bamba", MAMBA | {"attn_layer_indices": [1], "head_dim": 16}),  # whose cache does not count positions
-    "doge": ("doge", {"num_experts": 0, "head_dim": 16, "sliding_window": 512}),  # not causal under SDPA
     "mamba": ("mamba", {}),
 }
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -146,10 +146,7 @@ def choose_path(policy: Policy, tokenizer: Any, why_not_packed: str | None, rank
     if policy.sharded:
         raise UsageError("train.fsdp needs the fast path, which this model does not take. Set train.fsdp=false.")
     if not _is_causal(policy, tokenizer):
-        policy.base.set_attn_implementation("eager")
-        if not _is_causal(policy, tokenizer):
-            raise UsageError("This model's log-probs depend on later tokens, so it is no causal language model.")
-        log.info("Using eager attention, since with its default one this model's tokens see later ones.")
+        raise UsageError("This model's log-probs depend on later tokens. Name a causal language model with model.name.")
 
 
 def _is_causal(policy: Policy, tokenizer: Any) -> bool:
