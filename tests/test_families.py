@@ -127,6 +127,7 @@ def test_a_run_exports_what_loads_on_the_checkpoints_own_class(name, train, grpo
     for model in stock(folder, "adapter"), stock(Path("merged")):
         torch.testing.assert_close(stock_logprobs(model, each.prompt_ids, each.ids)[0], trained, atol=5e-5, rtol=1e-5)
     assert (stock_logprobs(stock(folder), each.prompt_ids, each.ids)[0] - trained).abs().max() > 1e-3
+    assert ("AutoModelForImageTextToText" in Path("adapter/README.md").read_text()) == (name in MULTIMODAL)
     assert Path("merged/preprocessor_config.json").exists() == (name in MULTIMODAL)
     architectures = [
         json.loads((path / "config.json").read_text())["architectures"] for path in (folder, Path("merged"))

@@ -68,6 +68,8 @@ def test_a_target_that_cannot_be_adapted_is_refused_with_those_that_can(train, m
     train("model.lora.targets=[q_prj]", "--dry-run").refused("names no layer", "Did you mean q_proj")
     train("model.lora.targets=[lm_head]", "--dry-run").refused("stay frozen", "down_proj")
     train("model.lora.targets=(", "--dry-run").refused("no regular expression")
+    train("model.lora.targets=*_proj", "--dry-run").refused(".*_proj")
+    train("model.lora.targets=all_linear", "--dry-run").refused("Did you mean all-linear")
     train(mixture, "model.lora.targets=experts", "--dry-run").refused("stay frozen")
     own = f"model.adapter={peft_adapter(models['qwen2'], 'adapter')}"
     train(own, "model.lora.targets=q_proj", "--dry-run").refused("brings its own layers")
@@ -129,3 +131,11 @@ def test_a_column_that_only_has_an_images_name_is_text(train):
 def test_a_link_to_where_a_text_is_from_gets_a_warning(train):
     rows = [{"prompt": f"Q{n}", "answer": "1", "video_url": f"https://example.org/{n}"} for n in (1, 2)]
     assert "video_url links to" in train(f"data.train={write_jsonl('data.jsonl', rows)}", "--dry-run").ok().err
+
+
+def test_a_setting_that_is_typed_as_a_flag_or_as_none_is_answered(train):
+    train("--learning_rate", "1e-5").refused("use train.lr")
+    train("--trust-remote-code").refused("model.trust_remote_code")
+    train("--seed=1").refused("seed=VALUE")
+    train("--dryrun").refused("--dry-run")
+    train("reward.correct=none", "--dry-run").refused("write null")

@@ -67,6 +67,7 @@ def test_a_run_learns_resumes_exactly_and_merges_into_the_full_base(train, grpo,
     assert metrics[-1]["accuracy"] > metrics[0]["accuracy"] + 0.3 and all(row[GAP] < 1e-4 for row in metrics)
     train("algo.kl.beta=0.01", "train.lr=0.02", "train.steps=6", "run.dir=run").refused("model.quantization")
     assert "exported on the full one" in grpo("export", "run", "--to", "merged", "--merge").ok().err
+    assert "on the base in 4 bits" in Path("merged/README.md").read_text()
     expected = logprobs_of(stock(models["qwen2"], "run/checkpoints/step-5"))
     torch.testing.assert_close(logprobs_of(stock(Path("merged"))), expected, atol=5e-5, rtol=1e-5)
 

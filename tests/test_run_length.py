@@ -73,3 +73,24 @@ def test_a_gain_renews_the_patience(train):
     accuracies = [read_jsonl(f"run/eval/step-{step}.jsonl") for step in range(steps + 1)]
     accuracies = [sum(row["correct"] for row in rows) for rows in accuracies]
     assert 0 < accuracies.index(max(accuracies)) == steps - 3
+
+
+def test_a_better_reward_at_the_same_accuracy_is_a_gain(train):
+    Path("later.py").write_text(
+        "def later(completions, trainer_state):\n    return [trainer_state.global_step] * len(completions)\n"
+    )
+    rewards = "reward.fn=[exact,later.py:later]", "reward.correct=exact"
+    ran = train(*rewards, "train.lr=1e-9", "eval.every=1", "eval.patience=2", "train.steps=3", "--json").ok()
+    assert ran.json["steps"] == 3 and not ran.json.get("stopped_early")
+
+
+@pytest.mark.parametrize("length", ["train.steps=4", "train.epochs=1"])
+def test_a_decay_or_a_patience_that_the_run_is_too_short_for_is_said(train, length):
+    def said(*options):
+        return train(length, *options, "--dry-run").ok().err
+
+    assert "train.schedule=cosine cannot act" in said("train.schedule=cosine", "train.warmup_steps=3")
+    assert "eval.patience cannot act" in said("eval.every=2", "eval.patience=2")
+    assert "cannot act: the run" not in said(
+        "train.schedule=cosine", "train.warmup_steps=2", "eval.every=1", "eval.patience=3"
+    )

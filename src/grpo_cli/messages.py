@@ -6,13 +6,20 @@ import re
 from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+NO_VALUE = ("none", "None", "NONE", "no", "off", "false", "False")  # what people type for null
 already_said: set[str] = set()
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the choice most like `word`."""
-    match = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.0)
+    choices = list(choices)
+    match = [choice for choice in choices if word.startswith(f"{choice}_")]
+    match = match or difflib.get_close_matches(word, choices, n=1, cutoff=0.0)
     return f"Did you mean {match[0]}?" if match else ""
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number} {thing}{'' if number == 1 else 's'}"
 
 
 def printable(text: str) -> str:

@@ -183,10 +183,15 @@ def run(arguments: Sequence[str]) -> int:
         return app(list(arguments) or ["--help"], prog_name="grpo", standalone_mode=False) or 0
     except typer.TyperException as error:
         from grpo_cli.cli import outcome
+        from grpo_cli.config.layers import setting_for_flag
         from grpo_cli.errors import UsageError
 
-        def refuse(message: str = error.format_message()) -> outcome.Result:
-            raise UsageError(f"{message}\nSee grpo --help.")
+        flag = getattr(error, "option_name", "")
+        setting = setting_for_flag(flag) if flag else None
+        message = f"No such option: {flag}. {setting}" if setting else f"{error.format_message()}\nSee grpo --help."
+
+        def refuse() -> outcome.Result:
+            raise UsageError(message)
 
         return outcome.respond("", refuse, "--json" in arguments)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from grpo_cli.messages import shorten
+from grpo_cli.messages import counted, shorten
 from grpo_cli.records import prompt_text
 from grpo_cli.reporting.comparison import as_table
 from grpo_cli.runs import history
@@ -86,7 +86,7 @@ def _train(result: dict[str, Any]) -> Lines:
             yield f"\n{_one_line(prompt_text(new['prompt']))}"
             for name, row in ("before", old), ("after ", new):
                 yield f"  {name} ({row['status'].replace('_', ' ')}): {_one_line(row['completion'])}"
-    yield f"\nTrained {result['steps']} steps. The adapter is {result['checkpoint']}"
+    yield f"\nTrained {counted(result['steps'], 'step')}. The adapter is {result['checkpoint']}"
     if result["stopped_early"]:
         yield "It stopped early, since the evaluations showed no gain. --checkpoint best names the best one."
     if (folder.path / "report.html").exists():
@@ -160,14 +160,15 @@ def _plan(result: dict[str, Any]) -> Lines:
     if "tasks" not in result:
         yield _first_prompt(result["data"])
     config = result["config"]
+    sizes = ", ".join(f"{size:g} {name}" for name, size in result["memory_gib"].items() if name != "total")
     rows = [] if "tasks" in result else _task_rows(result)
     rows += [
         ["Model", f"{config['model']['name']} on {result['device']}, sampled with {result['sampler']}"],
-        ["Adapter", result["adapter"]],
+        ["Layers", result["adapter"]],
         ["Algorithm", config["algo"]["name"]],
         *([["Teacher", config["algo"]["teacher"]]] if "teacher" in config["algo"] else []),
         ["Batch", result["batch"]],
-        ["Memory, GiB", "about " + ", ".join(f"{size:g} {name}" for name, size in result["memory_gib"].items())],
+        ["Memory, GiB", f"about {sizes}; {result['memory_gib']['total']:g} at once, at most"],
     ]
     if result["gpu"]:
         rows.append(["GPU", result["gpu"]["summary"]])

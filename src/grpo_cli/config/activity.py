@@ -1,5 +1,6 @@
 """Says whether a setting acts, given the parts that the other settings choose."""
 
+import json
 from typing import Any
 
 from grpo_cli.config.keys import SETTINGS
@@ -44,5 +45,7 @@ def _switched_off(key: str, settings: Settings) -> str | None:
         if isinstance(tag, ScaledBy) and value_of(tag.key) == 0:
             return f"It acts when {tag.key} is above 0."
         if isinstance(tag, ReplacedBy) and value_of(tag.key) != tag.unless:
-            return f"{tag.key}={settings[tag.key]} takes its place."
+            return (
+                f"{tag.key}={settings[tag.key]} takes its place. Set {tag.key}={json.dumps(tag.unless)} for it to act."
+            )
     return None

@@ -12,7 +12,7 @@ from grpo_cli.config.root import Config
 from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, Algo, Plugin
 from grpo_cli.config.trees import Settings, nest
 from grpo_cli.errors import UsageError
-from grpo_cli.messages import nearest
+from grpo_cli.messages import NO_VALUE, nearest
 from grpo_cli.records import LOOP_RUNS
 
 log = logging.getLogger(__name__)
@@ -28,11 +28,13 @@ def validate(settings: Settings) -> Config:
     try:
         return SCHEMA.validate_python(nest(settings))
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = next((each for each in error.errors() if each["type"] == "too_short"), error.errors()[0])
         place = ".".join(map(str, problem["loc"]))
         key = max((key for key in settings if f"{place}.".startswith(f"{key}.")), key=len, default=place)
         message = f"{key}={problem['input']}: {problem['msg'].replace('Input', 'it')}."
-        if problem["type"] == "literal_error":
+        if problem["input"] in NO_VALUE and (setting := setting_of(key)) and setting.takes(type(None)):
+            message += " For none, write null."
+        elif problem["type"] == "literal_error":
             choices = problem["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
             message += f" {nearest(str(problem['input']), choices)}"
         if key in PLUGIN_KEYS:
@@ -61,8 +63,21 @@ def check_training(config: Config) -> None:
         log.warning("rollout.staleness has no effect: algo.collector=windowed keeps the engine full by itself.")
     if (repeats := config.rollout.max_repeats) and LOOP_RUNS[0] * repeats >= config.rollout.max_new_tokens:
         log.warning("rollout.max_repeats cannot act: a loop has at least %d tokens.", LOOP_RUNS[0] * repeats)
-    if algo.pretrain_steps >= config.train.steps and not config.train.epochs:
-        log.warning("Only the critic will train: train.steps is within algo.critic.pretrain_steps.")
+    if not config.train.epochs:
+        warn_of_too_few_steps(config, config.train.steps)
+
+
+def warn_of_too_few_steps(config: Config, steps: int) -> None:
+    """Warns of each setting that would act only in a longer run."""
+    train, waiting = config.train, config.algo.pretrain_steps
+    if waiting >= steps:
+        log.warning("Only the critic will train: the run ends within algo.critic.pretrain_steps.")
+    elif train.schedule != "constant" and steps <= waiting + train.warmup_steps + 1:
+        log.warning(
+            "train.schedule=%s cannot act: the run ends with its warm-up. Lower train.warmup_steps.", train.schedule
+        )
+    if config.eval.patience and config.eval.patience * config.eval.every >= steps:
+        log.warning("eval.patience cannot act: the run ends before it has so many evaluations. Lower eval.every.")
 
 
 def _objective(algo: Algo) -> type[Objective]:

@@ -67,6 +67,15 @@ def check_key(key: str, origin: str) -> None:
     raise UsageError(f"{origin}: there is no setting {key}. {_ADVICE.get(key) or _suggestion(key)}")
 
 
+def setting_for_flag(flag: str) -> str | None:
+    """What to write in place of a flag that is one of our settings, or another trainer's."""
+    key = flag.lstrip("-").replace("-", "_")
+    if setting_of(key) or names_a_preset(key):
+        return f"Write it without dashes, as {key}=VALUE."
+    answer = other_trainers.answer_for(key)
+    return answer and f"{answer} Settings are written KEY=VALUE."
+
+
 def _suggestion(key: str) -> str:
     if "reward.args" in key:
         return "Write reward.args.LABEL.NAME=VALUE, where LABEL is the name of the reward's function."

@@ -37,7 +37,8 @@ OURS = {
     "train.updates, the updates that a batch is split into": "steps_per_generation ppo_mini_batch_size",
     "train.lr": "learning_rate optim.lr",
     "train.schedule": "lr_scheduler_type optim.warmup_style",
-    "train.warmup_steps": "warmup_steps warmup_ratio lr_warmup_steps lr_warmup_steps_ratio",
+    "train.warmup_steps": "warmup_steps lr_warmup_steps",
+    "train.warmup_steps, which counts steps and is no share": "warmup_ratio lr_warmup_steps_ratio",
     "train.weight_decay": "weight_decay",
     "train.max_grad_norm": "max_grad_norm grad_clip clip_grad",
     "train.micro_batch_tokens for memory, and rollout.prompts and train.updates for an update's size": (
@@ -137,6 +138,7 @@ _UNSUPPORTED = """
     reward.reward_model reward.reward_manager reward.sandbox_fusion
 """
 _VERL_SECTIONS = (
+    "actor",
     "actor_rollout_ref",
     "algorithm",
     "critic",

@@ -65,7 +65,9 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
         _write_text_side(partial, facts, config)
         error, change = _write_weights(partial, facts, config.model, merge, dtype)
         step = int(checkpoint.name.removeprefix("step-"))
-        card = model_card(run, stored | {"model.name": config.model.name}, step, merge)
+        card = model_card(
+            run, stored | {"model.name": config.model.name}, step, merge, auto_class(facts.config).__name__
+        )
         (partial / "README.md").write_text(card, encoding="utf-8")
     if dtype != "float32" and error > change / 2:
         log.warning("Rounding to %s moves the logits about as much as training did. Export the adapter instead.", dtype)

@@ -6,8 +6,10 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+from grpo_cli.config.checks import warn_of_too_few_steps
 from grpo_cli.config.root import Config
 from grpo_cli.jobs.preflight import Prepared
+from grpo_cli.messages import counted
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
@@ -24,12 +26,11 @@ def with_steps_of_epochs(config: Config, prepared: Prepared, grader: Grader) -> 
     # In a mix the weights decide the order, so each task takes its own number of prompts to come round.
     one_round = {name: len(task.train) * sum(weights.values()) / weights[name] for name, task in tasks.items()}
     steps = math.ceil(Fraction(str(config.train.epochs)) * max(one_round.values()) / config.rollout.prompts)
-    log.info("%g epochs of %d problems are %d steps.", config.train.epochs, len(prepared.train), steps)
+    log.info("train.epochs=%g comes to %s.", config.train.epochs, counted(steps, "step"))
     if len(tasks) > 1:
         visits = (f"{name} {float(steps * config.rollout.prompts / own):.3g}" for name, own in one_round.items())
         log.info("At their weights, the tasks get these epochs: %s.", ", ".join(visits))
-    if config.algo.pretrain_steps >= steps:
-        log.warning("Only the critic will train: that is within algo.critic.pretrain_steps.")
+    warn_of_too_few_steps(config, steps)
     for scorer in grader.scorers.values():
         scorer.limits = replace(scorer.limits, last_step=steps)
     return replace(config, train=replace(config.train, steps=steps))
@@ -58,7 +59,7 @@ def is_out_of_patience(config: Config, folder: RunFolder, step: int) -> bool:
         return False
     best, without_gain = None, 0
     for at, summary in sorted(evaluations.items()):
-        score = _score(summary)
+        score = history.score_of(summary)
         if score is None or at > step:
             continue
         if best is None or score > best:
@@ -70,10 +71,6 @@ def is_out_of_patience(config: Config, folder: RunFolder, step: int) -> bool:
 
 def warn_if_nothing_was_gained(folder: RunFolder) -> None:
     """The model that a run began with has no checkpoint, so the best one may be worse than it."""
-    scores = {at: score for at, each in history.evaluations(folder).items() if (score := _score(each)) is not None}
+    scores = {at: score for at, each in history.evaluations(folder).items() if (score := history.score_of(each))}
     if 0 in scores and scores[0] == max(scores.values()):
         log.warning("No checkpoint, not even the best, has scored above the model that the run began with.")
-
-
-def _score(summary: dict[str, Any]) -> float | None:
-    return summary["reward"] if summary["accuracy"] is None else summary["accuracy"]

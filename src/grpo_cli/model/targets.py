@@ -62,17 +62,19 @@ def _matching(pattern: str, layers: list[str]) -> set[str]:
     try:
         return set(filter(re.compile(pattern).fullmatch, layers))
     except re.error as error:
-        raise UsageError(f"model.lora.targets={pattern} is no regular expression: {error}.") from None
+        hint = f" For any characters, write .*: {pattern.replace('*', '.*')}" if pattern.startswith("*") else ""
+        raise UsageError(f"model.lora.targets={pattern} is no regular expression: {error}.{hint}") from None
 
 
 def _why_not_found(target: str, model: Any, layers: list[str]) -> str:
     kinds = list(dict.fromkeys(map(_kind, layers)))
     if "," in target:
         return f"is no layer. Write a list in brackets, as 'model.lora.targets=[{target}]'."
-    choice = f"The language model's linear layers are {', '.join(kinds)}."
+    choice = f"The layers that can be adapted are {', '.join(kinds)}."
     if any(f".{target}." in f".{name}." for name, _ in model.named_parameters(remove_duplicate=False)):
-        return f"is not adapted: experts, embeddings, the output layer and a vision tower stay frozen. {choice}"
-    return f"names no layer. {choice} {nearest(target, kinds)}"
+        frozen = "experts, a router that is no linear layer, embeddings, the output layer and a vision tower"
+        return f"is not adapted: {frozen} stay frozen. {choice}"
+    return f"names no layer. {choice} {nearest(target, [*kinds, ALL_LINEAR])}"
 
 
 def _kind(layer: str) -> str:

@@ -63,14 +63,15 @@ def _evaluation_series(folder: RunFolder, task: TaskName = None) -> list[Evaluat
     return list(series.values())
 
 
+def score_of(summary: dict[str, Any]) -> tuple[float, float] | None:
+    """What evaluations are compared by: the accuracy, and then the reward."""
+    return None if summary["reward"] is None else (summary["accuracy"] or 0, summary["reward"])
+
+
 def _best_step(folder: RunFolder, series: Evaluations) -> int | None:
     """The saved step with the highest accuracy. Ties go to the higher reward, and then to the later step."""
     saved = folder.steps_in("checkpoints")
-    scores = {
-        step: (result["accuracy"] or 0, result["reward"], step)
-        for step, result in series.items()
-        if step in saved and result["reward"] is not None
-    }
+    scores = {step: (score, step) for step, result in series.items() if step in saved and (score := score_of(result))}
     return max(scores, key=lambda step: scores[step], default=None)
 
 
