@@ -77,7 +77,7 @@ def test_a_gain_renews_the_patience(train):
 
 def test_a_better_reward_at_the_same_accuracy_is_a_gain(train):
     Path("later.py").write_text(
-        "def later(completions, trainer_state):\n    return [trainer_state.global_step] * len(completions)\n"
+        "import time\ndef later(completions):\n    return [time.monotonic()] * len(completions)\n"
     )
     rewards = "reward.fn=[exact,later.py:later]", "reward.correct=exact"
     ran = train(*rewards, "train.lr=1e-9", "eval.every=1", "eval.patience=2", "train.steps=3", "--json").ok()
