@@ -92,7 +92,7 @@ def check_against_separate_models(tiny, folder, algo, *overrides, beta=None, lim
         stock_tables(folder, policy, 0.7),
     )
     # The teacher is the student's own base. Close to it, an advantage is a small difference, and much of it rounding.
-    gap = 0.5 if algo == "distill" else 0.03
+    gap = 0.4 if algo == "distill" else 0.03
     for group in rollout.kept:
         for c in group.completions:
             c.logprobs = (tables(group.prompt_ids, c.ids)["old"] + gap).tolist()
