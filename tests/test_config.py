@@ -123,6 +123,7 @@ def test_typed_paths_arrive_intact(monkeypatch, tmp_path):
     [
         ("train.step=3", "Did you mean train.steps"),
         ("+train.stepz=3", "Did you mean train.steps"),
+        ("reward_fn=math", "Did you mean reward.fn"),
         ("lr=3", "Did you mean train.lr"),
         ("num_generations=3", "rollout.group_size"),
         ("algo=dapoo", "Did you mean dapo"),

@@ -12,9 +12,7 @@ already_said: set[str] = set()
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the choice most like `word`."""
-    choices = list(choices)
-    match = [choice for choice in choices if word.startswith(f"{choice}_")]
-    match = match or difflib.get_close_matches(word, choices, n=1, cutoff=0.0)
+    match = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.0)
     return f"Did you mean {match[0]}?" if match else ""
 
 

@@ -36,7 +36,8 @@ def validate(settings: Settings) -> Config:
             message += " For none, write null."
         elif problem["type"] == "literal_error":
             choices = problem["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-            message += f" {nearest(str(problem['input']), choices)}"
+            word = str(problem["input"])
+            message += f" {nearest(word, [choice for choice in choices if word.startswith(f'{choice}_')] or choices)}"
         if key in PLUGIN_KEYS:
             message += f"\nFor your own, set {key}._target_=file.py:name."
         raise UsageError(message) from None
