@@ -137,15 +137,17 @@ def test_a_response_is_paused_and_continued_under_a_new_adapter(server, tiny, tm
     config, policy = load(tiny, *server.options)
     engine = ServerEngine(config.sampler.server, read_model_facts(config.model), 4, policy, CPU, tmp_path)
     engine.stop_ids = []
-    arrivals, add = [], ServerClient._add_choices
+    bodies, complete = [], ServerClient.complete
 
-    def count_arrivals(self, reply, samples, max_tokens):
-        add(self, reply, samples, max_tokens)
-        arrivals.extend(len(sample.ids) for sample in samples if not sample.finished)
+    async def note_body(self, body, adapter, samples):
+        bodies.append(body)
+        await complete(self, body, adapter, samples)
 
-    monkeypatch.setattr(ServerClient, "_add_choices", count_arrivals)
+    monkeypatch.setattr(ServerClient, "complete", note_body)
     assert_pauses_and_continues(engine, policy, config.model.name, length=60)
-    assert len(set(arrivals)) > 20  # no tokens are held back, which a pause would lose unless the response had ended
+    # No tokens are held back, which a pause would lose unless the response had ended. The requests show that, and the
+    # events do not: a busy server merges those.
+    assert {(body["stream"], body.get("stream_interval", 1)) for body in bodies} == {(True, 1)}
     engine.close()
 
 

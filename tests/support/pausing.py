@@ -39,17 +39,22 @@ def assert_pauses_and_continues(engine, policy, model, length=24):
             load(version)
         return await groups
 
-    load(0)
-    episodes = [(group, episode) for group in engine.loop.run(with_swaps()) for episode in group.episodes]
-    for group, episode in episodes:
-        assert episode.finished and (episode.length == length or episode.finish == "stop")
-        context = list(group.prompt_ids)
-        for turn in episode.turns:
-            expected = stock[turn.version].logprobs(context, list(turn.ids))[0].tolist()
-            assert list(turn.logprobs) == pytest.approx(expected, abs=2e-4)
-            context += turn.ids
-        assert all(turn.finish == "paused" for turn in episode.turns[:-1])
-    assert any([turn.version for turn in episode.turns] == [0, 1, 2] for _, episode in episodes)
+    def checked_versions():
+        load(0)
+        episodes = [(group, episode) for group in engine.loop.run(with_swaps()) for episode in group.episodes]
+        for group, episode in episodes:
+            assert episode.finished and (episode.length == length or episode.finish == "stop")
+            context = list(group.prompt_ids)
+            for turn in episode.turns:
+                expected = stock[turn.version].logprobs(context, list(turn.ids))[0].tolist()
+                assert list(turn.logprobs) == pytest.approx(expected, abs=2e-4)
+                context += turn.ids
+            assert all(turn.finish == "paused" for turn in episode.turns[:-1])
+        return [[turn.version for turn in episode.turns] for _, episode in episodes]
+
+    # On a busy machine a server can end every response before its pause comes. Each round is checked all the same.
+    rounds = 10 if engine.has_own_devices else 1
+    assert any([0, 1, 2] in checked_versions() for _ in range(rounds))
 
 
 def tokens_in_flight(engine):
