@@ -1,13 +1,11 @@
 """What the trainer and a reward's worker process send each other."""
 
-import pickle
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from grpo_cli.records import Finish, Problem, TokenIds, opens_thinking
 
 CompletionsForm = Literal["auto", "text", "chat", "with_prompt"]
-HEADER_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -83,12 +81,6 @@ class Reply:
     traits: list[Traits] = field(default_factory=list)
     source_files: dict[str, str] = field(default_factory=dict)  # the hash of each of the user's newly imported files
     may_be_anothers_fault: bool = False  # the worker was lost with other calls in flight
-
-
-def frame(message: Any) -> bytes:
-    """A message as it goes over the socket: its length, and then its pickle."""
-    data = pickle.dumps(message)
-    return len(data).to_bytes(HEADER_BYTES) + data
 
 
 def timed_out(seconds: float) -> Verdict:

@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import itertools
-import pickle
 import socket
 import subprocess
 import sys
 import time
 from typing import Any, Self
 
-from grpo_cli.rewards.calls import HEADER_BYTES, Reply, Verdict, frame, timed_out
+from grpo_cli.rewards.calls import Reply, Verdict, timed_out
+from grpo_cli.system.framing import frame, receive_from
 
 # Kills the worker and every process that a reward started, once its stdin closes: when the handle closes it, or when
 # the trainer dies, even by SIGKILL.
@@ -79,8 +79,7 @@ class WorkerProcess:
     async def _read_replies(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                size = int.from_bytes(await self._reader.readexactly(HEADER_BYTES))
-                number, reply = pickle.loads(await self._reader.readexactly(size))
+                number, reply = await receive_from(self._reader)
                 self._last_progress = time.monotonic()
                 if number in self._waiting:
                     self._waiting.pop(number)[0].set_result(reply)

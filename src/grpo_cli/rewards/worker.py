@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import inspect
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -17,8 +16,9 @@ from typing import Any
 
 from grpo_cli.errors import UsageError
 from grpo_cli.rewards.builtin import BuiltIn
-from grpo_cli.rewards.calls import HEADER_BYTES, Call, Reply, Traits, UsersReward, Verdict, frame, timed_out
+from grpo_cli.rewards.calls import Call, Reply, Traits, UsersReward, Verdict, timed_out
 from grpo_cli.rewards.conventions import LoadedFunction, Logged
+from grpo_cli.system.framing import frame, receive
 from grpo_cli.system.plugins import ImportedFiles, user_traceback
 from grpo_cli.system.signals import die_with_parent, leave_stops_to_parent
 from grpo_cli.system.streams import forgiving
@@ -34,11 +34,11 @@ class Server:
 
     def serve(self) -> None:
         self.loop.add_reader(self.connection, self.loop.stop)
-        self._load(*self._receive())
+        self._load(*receive(self.connection))
         try:
             while True:
                 self.loop.run_forever()  # async calls advance until the next message comes
-                self._start(*self._receive())
+                self._start(*receive(self.connection))
         finally:
             self.loop.set_exception_handler(lambda loop, context: None)  # nobody waits for the calls that are left
 
@@ -96,17 +96,6 @@ class Server:
         traits = [Traits(each.needs_answer) if isinstance(each, BuiltIn) else each.traits for each in self.rewards]
         sys.stdout.flush()
         self.connection.sendall(frame((number, Reply(verdicts or [], failure, traits, self.imported.new_hashes()))))
-
-    def _receive(self) -> Any:
-        return pickle.loads(self._read(int.from_bytes(self._read(HEADER_BYTES))))
-
-    def _read(self, count: int) -> bytes:
-        data = b""
-        while len(data) < count:
-            if not (part := self.connection.recv(count - len(data), socket.MSG_WAITALL)):
-                raise EOFError
-            data += part
-        return data
 
 
 def _failure(error: BaseException, advice: str = "") -> Verdict:

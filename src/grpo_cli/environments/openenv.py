@@ -1,0 +1,125 @@
+"""An OpenEnv server's session, in the form of a text environment. It speaks the server's WebSocket protocol."""
+
+import json
+import re
+from typing import Any
+from urllib.request import urlopen
+
+from grpo_cli.errors import UsageError
+
+_OPEN_SECONDS = 20
+_MOST_PROBED = 64
+_NOT_SHOWN = ("reward", "done", "metadata")
+
+
+class ServerFull(ConnectionError):
+    """The server allows no further session."""
+
+
+class Refused(RuntimeError):
+    """The server has answered with an error."""
+
+
+class OpenEnvServer:
+    """What is found out once: how an action is written, and how many sessions the server takes."""
+
+    def __init__(self, url: str) -> None:
+        self.url = re.sub(r"^ws", "http", url.rstrip("/").removesuffix("/ws"))
+        try:
+            with urlopen(f"{self.url}/schema", timeout=_OPEN_SECONDS) as reply:
+                action = json.load(reply)["action"]
+            self.capacity = self._capacity()
+        except (OSError, ValueError, KeyError) as error:
+            raise UsageError(f"env={url} does not answer as an OpenEnv server: {error}") from None
+        fields = {name: each for name, each in action.get("properties", {}).items() if name != "metadata"}
+        names = action.get("required") or list(fields)
+        is_text = len(names) == 1 and fields[names[0]].get("type") == "string"
+        self.text_field: str | None = names[0] if is_text else None
+        self.fields = fields
+
+    def _capacity(self) -> int | None:
+        """Opens sessions until one is refused. None if the server takes more than are tried."""
+        sessions: list[OpenEnvSession] = []
+        try:
+            for _ in range(_MOST_PROBED):
+                sessions.append(session := OpenEnvSession(self))
+                session.ask("state")
+        except ServerFull:
+            if len(sessions) == 1:
+                raise
+            return len(sessions) - 1
+        finally:
+            for session in sessions:
+                session.close()
+        return None
+
+
+class OpenEnvSession:
+    def __init__(self, server: OpenEnvServer) -> None:
+        from websockets.sync.client import connect
+
+        self.server = server
+        address = f"{server.url.replace('http', 'ws', 1)}/ws"
+        self.socket = connect(address, open_timeout=_OPEN_SECONDS, max_size=None, ping_interval=None)
+
+    def reset(self, **row: Any) -> str:
+        """The server gets the row's plain columns, and the group's seed."""
+        plain = {name: cell for name, cell in row.items() if isinstance(cell, str | int | float | bool)}
+        text = _shown(self.ask("reset", plain)["observation"])
+        return text if self.server.text_field else f"{text}\n\n{self._how_to_act()}".lstrip()
+
+    def step(self, text: str) -> tuple[str, float, bool]:
+        """An action that the server cannot take is the model's mistake, and is answered."""
+        if (action := self._action(text)) is None:
+            return f"That is no action. {self._how_to_act()}", 0.0, False
+        try:
+            outcome = self.ask("step", action)
+        except Refused as error:
+            if error.args[0] != "VALIDATION_ERROR":
+                raise
+            return f"That action is not valid. {self._how_to_act()}", 0.0, False
+        return _shown(outcome["observation"]), outcome.get("reward") or 0.0, bool(outcome.get("done"))
+
+    def close(self) -> None:
+        """Waits for the server's end of the session, since only then is its place free."""
+        from websockets.exceptions import ConnectionClosed
+
+        try:
+            self.socket.send(json.dumps({"type": "close"}))
+            self.socket.recv(_OPEN_SECONDS)
+        except (ConnectionClosed, TimeoutError):
+            pass
+        finally:
+            self.socket.close()
+
+    def ask(self, kind: str, data: dict[str, Any] | None = None) -> dict[str, Any]:
+        from websockets.exceptions import ConnectionClosed
+
+        try:
+            self.socket.send(json.dumps({"type": kind} | ({} if data is None else {"data": data})))
+        except ConnectionClosed:
+            pass  # the server may have said why
+        reply = json.loads(self.socket.recv())
+        if reply["type"] != "error":
+            return reply["data"]
+        code, message = reply["data"].get("code"), reply["data"].get("message")
+        raise ServerFull(message) if code == "CAPACITY_REACHED" else Refused(code, message)
+
+    def _action(self, text: str) -> dict[str, Any] | None:
+        if self.server.text_field:
+            return {self.server.text_field: text}
+        try:
+            return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+        except (ValueError, RecursionError):
+            return None
+
+    def _how_to_act(self) -> str:
+        return f"Reply with one JSON object that has these fields: {json.dumps(self.server.fields)}"
+
+
+def _shown(observation: dict[str, Any]) -> str:
+    """An observation's one text, or else its fields as JSON."""
+    fields = {name: value for name, value in observation.items() if name not in _NOT_SHOWN and value is not None}
+    if len(fields) == 1 and isinstance(only := next(iter(fields.values())), str):
+        return only
+    return json.dumps(fields, ensure_ascii=False) if fields else ""

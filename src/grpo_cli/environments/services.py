@@ -1,0 +1,129 @@
+"""The tools that the trainer calls itself, since they already run elsewhere: the Python tool, and an MCP server's."""
+
+import asyncio
+import os
+import shlex
+from typing import Any, Protocol
+
+from grpo_cli.environments.schemas import schema_of
+from grpo_cli.environments.terms import PYTHON_TOOL, Declaration, EnvFailure, Result, is_url
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import first_line
+from grpo_cli.sandbox.running import Sandbox, SandboxError, probe, run
+from grpo_cli.system.concurrency import in_daemon_thread
+
+_PYTHON_DOC = """Runs a Python program, and returns what it prints. Nothing is kept between calls.
+
+Args:
+    code: The program. It must print its results.
+"""
+_CONNECTING_SECONDS, _CLOSING_SECONDS = 120, 5
+
+
+class Service(Protocol):
+    async def open(self) -> list[dict[str, Any]]:
+        """Starts it, and gives its tools' schemas."""
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Result: ...
+
+    async def close(self) -> None: ...
+
+
+class PythonTool:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        # The limit on time is by the clock, so a program must not wait for a core.
+        self._cores = asyncio.Semaphore(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
+
+    async def open(self) -> list[dict[str, Any]]:
+        probe(self.sandbox, f"tools={PYTHON_TOOL}")
+        return [schema_of(Declaration(PYTHON_TOOL, _PYTHON_DOC, {"code": str}, ["code"]))]
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Result:
+        if set(arguments) != {"code"} or not isinstance(arguments["code"], str):
+            return Result.error("It takes one argument, code, which is text.")
+        try:
+            async with self._cores:
+                outcome = await asyncio.wrap_future(in_daemon_thread(lambda: run(self.sandbox, arguments["code"])))
+        except SandboxError as error:
+            raise EnvFailure(str(error)) from None
+        if outcome.code == 0:
+            return Result(outcome.stdout.rstrip("\n") or "(The program printed nothing.)")
+        cause = (outcome.stderr.strip().splitlines() or [f"It ended with code {outcome.code}."])[-1]
+        if outcome.code is None:
+            cause = f"It took over {self.sandbox.seconds:g} s, and was stopped."
+        return Result(outcome.stdout + cause, failed=True)
+
+    async def close(self) -> None:
+        """Each program is gone when its call returns."""
+
+
+class McpServer:
+    """One connection, which all episodes of a rank share. `target` is a URL, or `mcp:COMMAND` for a server to start."""
+
+    def __init__(self, target: str, seconds: float) -> None:
+        self.target, self.seconds = target, seconds
+        self._client: Any = None
+        self._keeper: asyncio.Task[None] | None = None
+        self._closing = asyncio.Event()
+
+    async def open(self) -> list[dict[str, Any]]:
+        try:
+            from mcp import Client, StdioServerParameters
+        except ImportError:
+            raise UsageError(f"tools={self.target} needs the mcp extra: pip install 'grpo-cli[mcp]'.") from None
+        server: Any = self.target
+        if not is_url(server):
+            command, *words = shlex.split(server.removeprefix("mcp:")) or [""]
+            server = StdioServerParameters(command=command, args=words, env=dict(os.environ))
+        listed: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
+        self._keeper = asyncio.create_task(self._keep(Client(server), listed))
+        try:
+            tools = await asyncio.wait_for(listed, _CONNECTING_SECONDS)
+        except Exception as error:
+            raise UsageError(f"tools={self.target} does not answer as an MCP server: {_cause(error)}") from None
+        functions = ({"name": t.name, "description": t.description or "", "parameters": t.input_schema} for t in tools)
+        return [{"type": "function", "function": function} for function in functions]
+
+    async def _keep(self, client: Any, listed: asyncio.Future[list[Any]]) -> None:
+        """Holds the connection, which must be opened and closed by one task."""
+        try:
+            async with client:
+                pages = [await client.list_tools()]
+                while pages[-1].next_cursor:
+                    pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
+                self._client = client
+                listed.set_result([tool for page in pages for tool in page.tools])
+                await self._closing.wait()
+        except Exception as error:
+            if not listed.done():
+                listed.set_exception(error)
+        finally:
+            self._client = None
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Result:
+        from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
+
+        if self._client is None:
+            raise EnvFailure(f"the connection to the MCP server {self.target} is lost")
+        try:
+            result = await self._client.call_tool(name, arguments, read_timeout_seconds=self.seconds)
+        except Exception as error:
+            is_dead = isinstance(error, ConnectionClosedError | RequestTimeoutError | SessionNotFoundError)
+            if isinstance(error, MCPError) and not is_dead:
+                return Result.error(str(error))
+            raise EnvFailure(f"the MCP server {self.target} does not answer: {_cause(error)}") from None
+        text = "\n".join(getattr(part, "text", f"({part.type}, not shown)") for part in result.content)
+        return Result.error(text) if result.is_error else Result(text)
+
+    async def close(self) -> None:
+        self._closing.set()
+        if self._keeper:
+            await asyncio.wait([self._keeper], timeout=_CLOSING_SECONDS)
+            self._keeper.cancel()
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return first_line(error)
