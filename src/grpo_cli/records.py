@@ -5,7 +5,7 @@ earlier turns are never rendered or tokenised again, so the trainer sees exactly
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any, Literal
@@ -57,6 +57,16 @@ class Problem:
     system: str | None = None  # the row's own system prompt
     template_arguments: dict[str, Any] | None = None  # the row's own keywords for the chat template, with its tools
     inserted: tuple[str, ...] = ()  # the cells that data.prompt_template put into the prompt
+    setup: str = ""  # where an environment's reset reads the row: all of it, since it may be all that sets it apart
+
+    def opened_with(self, text: str) -> "Problem":
+        """The problem with the text of an environment's reset at the end of its prompt."""
+        if not text or isinstance(self.prompt, str):
+            return replace(self, prompt=f"{self.prompt}{text}") if text else self
+        *earlier, last = self.prompt
+        if last["role"] != "user":
+            return replace(self, prompt=[*self.prompt, {"role": "user", "content": text.lstrip()}])
+        return replace(self, prompt=[*earlier, last | {"content": text_of(last) + text}])
 
     @property
     def place(self) -> str:
@@ -111,6 +121,20 @@ class Score:
     stalled: str | None = None  # how the episode defeated a built-in reward, which then gave it 0
 
 
+@dataclass(frozen=True, slots=True)
+class Play:
+    """What an episode with tools or an environment has beside its turns."""
+
+    opening: str = ""  # the text that the environment's reset added to the prompt
+    prompt_ids: TokenIds = ()  # of the prompt with that text, if there is any
+    reward: float | None = None  # the sum of the environment's rewards; None if it gives none
+    calls: int = 0  # of tools
+    failed_calls: int = 0
+    out_of_turns: bool = False
+    failure: str | None = None  # how the environment crashed, which leaves the episode without a score
+    state: bytes | None = None  # the environment, pickled: to go on after a pause, or at the end for a reward to read
+
+
 @dataclass(frozen=True)
 class Episode:
     """All that follows one prompt: a list of turns. In a single-turn task it is one response."""
@@ -123,6 +147,21 @@ class Episode:
     score: Score = field(default_factory=Score)
     penalty: float = 0.0  # for its length
     looped: bool = False  # whether it was cut off before the limit, since it repeated itself
+    play: Play | None = None  # None in a task with one turn
+
+    @property
+    def exchange(self) -> Messages:
+        """All messages after the prompt."""
+        return [*self.messages, {"role": "assistant", "content": self.text}]
+
+    @property
+    def replies(self) -> int:
+        """The number of the policy's messages, which `rollout.max_turns` bounds."""
+        return sum(message["role"] == "assistant" for message in self.exchange)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.play and self.play.failure)
 
     @property
     def finished(self) -> bool:
@@ -168,6 +207,13 @@ class Group:
     prompt_ids: TokenIds
     episodes: tuple[Episode, ...]
     rendered_prompt: str = ""  # the text of `prompt_ids`
+
+    def prompt_ids_of(self, episode: Episode) -> TokenIds:
+        """An environment may open each episode with a text of its own."""
+        return episode.play.prompt_ids if episode.play and episode.play.opening else self.prompt_ids
+
+    def problem_of(self, episode: Episode) -> Problem:
+        return self.problem.opened_with(episode.play.opening) if episode.play else self.problem
 
     @property
     def scored(self) -> list[Episode]:
@@ -218,7 +264,7 @@ class Sequence:
     Only the targets' log-probs are gathered, so objectives and reductions never see a mask.
     """
 
-    group: int  # sequences of one group share their prompt
+    group: int  # sequences of one group share their prompt, unless an environment has opened them differently
     prompt_ids: TokenIds
     ids: TokenIds  # after the prompt, up to the last target
     targets: tuple[int, ...]  # the places in `ids` that are in the loss, in order

@@ -75,6 +75,12 @@ class Request:
     stop: StopStrings | None = None
     context: TokenIds = ()  # apart from the prompt, which the other episodes of its group share
     repetition: Repetition | None = None  # a loop ends a sample, with the finish `length`
+    is_one_episode: bool = False  # whether it is one episode's, in a task whose episodes advance apart
+
+    @property
+    def is_part_of_a_group(self) -> bool:
+        """Whether other requests may hold the rest of its group's rows."""
+        return self.pausable or self.is_one_episode
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ class ServerEngine:
         )
         try:
             async for attempt in retrying:
-                async with self.rota.place(request.n if request.pausable else self.group_size) as server:
+                async with self.rota.place(request.n if request.is_part_of_a_group else self.group_size) as server:
                     with attempt:
                         await self._ask(server, request, progress)
         except _TRANSIENT as error:

@@ -1,5 +1,6 @@
 """An OpenEnv server's session, in the form of a text environment. It speaks the server's WebSocket protocol."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -95,10 +96,8 @@ class OpenEnvSession:
     def ask(self, kind: str, data: dict[str, Any] | None = None) -> dict[str, Any]:
         from websockets.exceptions import ConnectionClosed
 
-        try:
+        with contextlib.suppress(ConnectionClosed):  # the server may have said why
             self.socket.send(json.dumps({"type": kind} | ({} if data is None else {"data": data})))
-        except ConnectionClosed:
-            pass  # the server may have said why
         reply = json.loads(self.socket.recv())
         if reply["type"] != "error":
             return reply["data"]

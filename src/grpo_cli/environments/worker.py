@@ -1,6 +1,6 @@
 """The host of a task's tools and environment: `python -m grpo_cli.environments.worker SOCKET`.
 
-It imports the user's code once, and then forks a process for each episode. So an episode starts in a millisecond, shares
+It imports the user's code once, and then forks a process for each episode. So an episode starts at once, shares
 no state with another, and can hang or crash alone.
 """
 

@@ -85,19 +85,20 @@ class Visit:
         if play.state is not None:
             await self._ask("restore", play.state)
 
-    async def react(self, text: str, play: Play, turn: int, is_last: bool) -> Reaction:
+    async def react(self, opened: str, text: str, play: Play, turn: int, is_last: bool) -> Reaction:
         """Runs the message's calls in order, or else gives it to the environment.
 
+        `opened` is the <think> that the template wrote before the text, if it did.
         As in TRL, the calls of the last turn are not run, since the model would never see their results.
         """
         world, seed = self.world, derive_seed(self.seed, turn)
         message: dict[str, Any] = {"role": "assistant", "content": text}
-        rest, calls = self.dialect.parse(text, world.schemas) if world.schemas else (text, [])
+        rest, calls = self.dialect.parse(opened + text, world.schemas) if world.schemas else (text, [])
         if calls and is_last:
             return Reaction(play, message, [])
         if calls:
             if readable := [call.as_stored() for call in calls if not call.fault]:
-                message |= {"content": rest, "tool_calls": readable}
+                message |= {"content": rest.removeprefix(opened), "tool_calls": readable}
             if len(calls) > MOST_CALLS:
                 calls = [ToolCall(fault=f"A message may make {MOST_CALLS} calls at most. None was run.")]
             results = [await self._result(call, derive_seed(seed, place)) for place, call in enumerate(calls)]
@@ -107,7 +108,7 @@ class Visit:
             return Reaction(play, message, [{"role": "tool", "name": c.name, "content": r.text} for c, r in pairs])
         if not world.env:
             return Reaction(play, message)
-        observation, reward, is_done = await self._ask("step", without_reasoning(text), seed)
+        observation, reward, is_done = await self._ask("step", without_reasoning(opened + text), seed)
         play = replace(play, reward=(play.reward or 0.0) + reward)
         return Reaction(play, message, None if is_done else [{"role": "user", "content": observation}])
 

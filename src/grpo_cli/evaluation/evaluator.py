@@ -8,6 +8,7 @@ from grpo_cli.records import Group, TaskName
 from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.rollout.turn_loop import Assignment, Sampling
 from grpo_cli.seeds import derive_seed
+from grpo_cli.tasks.data.problems import prompt_key
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Evaluator:
         for task in self.scheduler.tasks.values():
             for index, problem in enumerate(task.eval):
                 seed = derive_seed(self.seed, "eval", index, *filter(None, [task.name]))
-                assignments.append(Assignment(len(assignments), problem, self.samples, seed))
+                world_seed = derive_seed("eval", prompt_key(problem))  # so that every run meets the same test
+                assignments.append(Assignment(len(assignments), problem, self.samples, seed, world_seed=world_seed))
         self.scheduler.load(version)
         groups = self.scheduler.groups(assignments, self.sampling)
         sampling = asdict(self.sampling.decoding) | {"max_new_tokens": self.sampling.max_new_tokens}

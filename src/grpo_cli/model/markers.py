@@ -23,8 +23,8 @@ class Markers:
     def of(cls, tokenizer: Any) -> Self:
         added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
         question, reply = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}
-        exchange = _rendered(tokenizer, [question, reply, question], True)
-        with_system = _rendered(tokenizer, [{"role": "system", "content": _SYSTEM}, question], True)
+        exchange = rendered(tokenizer, [question, reply, question], True)
+        with_system = rendered(tokenizer, [{"role": "system", "content": _SYSTEM}, question], True)
         turns = [
             token
             for token, is_special in added.items()
@@ -34,7 +34,7 @@ class Markers:
         ends = {tokenizer.bos_token, tokenizer.eos_token}
         others = [token for token in added if added[token] and (token in ends or not _is_tag(token, added))]
         before_reply, _, after_reply = exchange.partition(_REPLY)
-        prompt, bare = (_rendered(tokenizer, [question], opens) for opens in (True, False))
+        prompt, bare = (rendered(tokenizer, [question], opens) for opens in (True, False))
         openings = exchange.partition(_QUESTION)[0], with_system.partition(_SYSTEM)[0]
         return cls(
             turns=tuple(turns),
@@ -51,9 +51,9 @@ def _is_tag(token: str, added: dict[str, bool]) -> bool:
     return partner in added or bool(_THINKING.fullmatch(token))
 
 
-def _rendered(tokenizer: Any, turns: list[dict[str, str]], opens_reply: bool) -> str:
+def rendered(tokenizer: Any, turns: list[dict[str, Any]], opens_reply: bool, **keywords: Any) -> str:
     """Nothing where there is no template, or where it refuses these turns, as some do a system turn."""
     try:
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=opens_reply)
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=opens_reply, **keywords)
     except (TemplateError, ValueError, TypeError):
         return ""

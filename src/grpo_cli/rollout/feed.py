@@ -39,7 +39,8 @@ def is_all_stale(batch: Batch, step: int) -> bool:
 
 def within_bound(batch: Batch, step: int, staleness: int) -> Batch:
     """The batch with its staleness in its metrics. A token that is older than the bound stops the run."""
-    turns = fresh_turns(batch)
+    if not (turns := fresh_turns(batch)):
+        raise RunError(f"Step {step} has no token to train on, since all of its environments have failed.")
     ages = [step - 1 - (turn.version or 0) for turn in turns]
     if max(ages) > staleness:
         raise RunError(f"Step {step} was sampled with the stale adapter of step {step - 1 - max(ages)}.")

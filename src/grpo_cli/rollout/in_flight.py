@@ -10,6 +10,8 @@ from typing import Any
 from grpo_cli.engines.protocol import Engine
 from grpo_cli.records import Group, TaskName
 from grpo_cli.rewards.grader import Grader
+from grpo_cli.rollout.agent_loop import AgentLoop
+from grpo_cli.rollout.errands import Errands
 from grpo_cli.rollout.turn_loop import Assignment, Sampling, TurnLoop
 from grpo_cli.tasks.task import Task
 
@@ -32,7 +34,7 @@ class InFlight:
         self._sampling: set[asyncio.Task[None]] = set()
         self._scoring: dict[int, concurrent.futures.Future[Group]] = {}
         self._unscored: dict[int, Group] = {}  # those that are being scored, and those that a halt has ended
-        self._is_halted = False
+        self._is_halted, self._errands = False, Errands(engine, grader)
 
     @property
     def being_sampled(self) -> int:
@@ -106,7 +108,8 @@ class InFlight:
 
     async def _sample(self, place: int, assignment: Assignment) -> None:
         task = self.tasks[assignment.problem.task]
-        group = await TurnLoop(self.engine, task, assignment, self.sampling, lambda: self._is_halted).run()
+        loop = AgentLoop if task.environment else TurnLoop
+        group = await loop(self._errands, task, assignment, self.sampling, lambda: self._is_halted).run()
         self._unscored[place] = group
         if not self._is_halted or all(episode.finished for episode in group.episodes):
             self._scoring[place] = self.grader.submit(self._scored(task, group, self.step))
@@ -118,7 +121,8 @@ class InFlight:
         episodes = []
         for episode in group.episodes:
             if episode.finished:
-                episode = replace(episode, score=next(scores))
+                play = episode.play and replace(episode.play, state=None)
+                episode = replace(episode, score=next(scores), play=play)
             if episode.reward is not None:
                 limit = self.sampling.max_new_tokens
                 penalty = self.sampling.overlong.penalty(limit if episode.looped else episode.length, limit)

@@ -27,7 +27,7 @@ def doubt_about_correctness(groups: Sequence[Group]) -> str | None:
             continue
         deciders = {score.decided_by for score in judged}
         for label in judged[0].parts:
-            values = [value for score in judged if (value := score.parts[label]) is not None]
+            values = [value for score in judged if (value := score.parts.get(label)) is not None]
             if label not in deciders and {value >= 1 for value in values} == {True, False}:
                 key = f"tasks.{task}.reward.correct" if task else "reward.correct"
                 return (

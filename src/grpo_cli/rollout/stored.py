@@ -1,10 +1,11 @@
 """Episodes as a checkpoint holds them: T-PPO's unfinished ones, and the standing pool's."""
 
+import base64
 import itertools
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from grpo_cli.records import Episode, Score, Turn
+from grpo_cli.records import Episode, Play, Score, Turn
 
 
 def stored_episode(episode: Episode) -> dict[str, Any]:
@@ -15,6 +16,8 @@ def stored_episode(episode: Episode) -> dict[str, Any]:
         "turns": [[len(turn.ids), turn.version, turn.finish] for turn in episode.turns],
         "messages": episode.messages,
     }
+    if play := episode.play:
+        stored["play"] = asdict(play) | {"state": play.state and base64.b64encode(play.state).decode()}
     if episode.finished:
         stored["end"] = {name: getattr(episode, name) for name in ("finish", "text", "penalty", "looped")}
         stored["score"] = asdict(episode.score)
@@ -27,5 +30,8 @@ def restored_episode(stored: dict[str, Any], step: int) -> Episode:
     for length, version, finish in stored.get("turns", [[len(stored["ids"]), step - 1, "length"]]):
         sampled = None if version is None else tuple(itertools.islice(logprobs, length))
         turns.append(Turn(tuple(itertools.islice(ids, length)), sampled, version, finish))
-    score = Score(**stored.get("score", {}))
-    return Episode(tuple(turns), messages=stored.get("messages", []), score=score, **stored.get("end", {}))
+    episode = Episode(tuple(turns), messages=stored.get("messages", []), **stored.get("end", {}))
+    if play := stored.get("play"):
+        own = {"prompt_ids": tuple(play["prompt_ids"]), "state": play["state"] and base64.b64decode(play["state"])}
+        episode = replace(episode, play=Play(**play | own))
+    return replace(episode, score=Score(**stored.get("score", {})))

@@ -1,14 +1,15 @@
-"""Runs the episodes of one group, turn by turn: the policy samples, and the environment answers or ends it."""
+"""Samples the responses of one group, turn by turn: a window or a pause ends a turn, and the next continues it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from grpo_cli.algorithms.overlong import Overlong
-from grpo_cli.engines.protocol import Decoding, Engine, Repetition, Request, StopStrings
+from grpo_cli.engines.protocol import Decoding, Repetition, Request, StopStrings
 from grpo_cli.records import Episode, Finish, Group, Problem, TokenIds, Turn
+from grpo_cli.rollout.errands import Errands
 from grpo_cli.seeds import derive_seed
-from grpo_cli.tasks.environment import Env
 from grpo_cli.tasks.task import Task
 
 
@@ -35,19 +36,20 @@ class Assignment:
     continues: Episode | None = None
     window: int | None = None  # tokens after which an episode is left paused, for a later step
     halted: tuple[Episode, ...] = ()  # all of the group's episodes, as far as they have come
+    world_seed: int = 0  # for an environment's reset, which all episodes of the group share
 
 
 class TurnLoop:
     def __init__(
         self,
-        engine: Engine,
+        errands: Errands,
         task: Task,
         assignment: Assignment,
         sampling: Sampling,
         is_halted: Callable[[], bool] = lambda: False,
     ) -> None:
         """While `is_halted`, an episode that the engine has paused is returned as it is, and not continued."""
-        self.engine, self.task, self.assignment, self.sampling = engine, task, assignment, sampling
+        self.errands, self.task, self.assignment, self.sampling = errands, task, assignment, sampling
         self.prompt_ids, self.is_halted = task.chat.ids(assignment.problem), is_halted
         self.stop = StopStrings(sampling.stop, task.chat.decode_all) if sampling.stop else None
         earlier = assignment.continues or Episode()
@@ -55,26 +57,44 @@ class TurnLoop:
         self.stops_at = min(earlier.length + (assignment.window or sampling.max_new_tokens), sampling.max_new_tokens)
 
     async def run(self) -> Group:
-        """The group, not yet scored. Its first turns are one request, which shares the prompt; later ones are apart."""
-        assignment = self.assignment
-        if any(episode.turns for episode in assignment.halted):
-            playing = [self._play(number, episode) for number, episode in enumerate(assignment.halted)]
-        else:
-            first_turns = await self._sample(self.start, assignment.episodes, assignment.seed)
-            playing = [self._play(number, self.start, turn) for number, turn in enumerate(first_turns)]
-        episodes, rendered = await asyncio.gather(*playing), self.task.chat.text(assignment.problem)
+        """The group, not yet scored."""
+        assignment, episodes = self.assignment, await asyncio.gather(*await self._begin())
+        rendered = self.task.chat.text(assignment.problem)
         return Group(assignment.group, assignment.problem, self.prompt_ids, tuple(episodes), rendered)
 
-    async def _sample(self, episode: Episode, n: int, seed: int) -> list[Turn]:
-        if self.is_halted():
-            return [Turn((), finish="paused")] * n
+    async def _begin(self) -> list[Coroutine[Any, Any, Episode]]:
+        """The rest of each episode. The first turns are one request, which shares the prompt; later ones are apart."""
+        assignment = self.assignment
+        if any(episode.turns for episode in assignment.halted):
+            return [self._continue(number, episode) for number, episode in enumerate(assignment.halted)]
+        first_turns = await self._sample(self.start, self._request(self.start, assignment.episodes, assignment.seed))
+        return [self._continue(number, self._with_turn(self.start, turn)) for number, turn in enumerate(first_turns)]
+
+    async def _continue(self, number: int, episode: Episode) -> Episode:
+        """Takes one response to its end, to the end of its window, or to a halt."""
+        while self._may_go_on(episode):
+            [turn] = await self._sample(episode, self._request(episode, 1, self._seed(number, episode)))
+            episode = self._with_turn(episode, turn)
+        return episode
+
+    def _may_go_on(self, episode: Episode) -> bool:
+        return not episode.finished and episode.length < self.stops_at and not self.is_halted()
+
+    def _seed(self, number: int, episode: Episode) -> int:
+        return derive_seed(self.assignment.seed, number, len(episode.turns))
+
+    def _request(self, episode: Episode, n: int, seed: int) -> Request:
         sampling, tokens = self.sampling, self.stops_at - episode.length
-        request = Request(
+        return Request(
             *(self.prompt_ids, n, seed, tokens, sampling.decoding, sampling.pausable, self.stop),
             context=episode.ids,
             repetition=sampling.repetition,
         )
-        return [self._cut_at_ending(_latest_message(episode), turn) for turn in await self.engine.generate(request)]
+
+    async def _sample(self, episode: Episode, request: Request) -> list[Turn]:
+        if self.is_halted():
+            return [Turn((), finish="paused")] * request.n
+        return [self._cut_at_ending(latest_message(episode), turn) for turn in await self.errands.generate(request)]
 
     def _cut_at_ending(self, earlier: TokenIds, turn: Turn) -> Turn:
         """Ends the turn at a stop string or a loop. An engine misses one that began in an earlier turn."""
@@ -87,30 +107,15 @@ class TurnLoop:
                 turn = _cut(turn, count - len(earlier), "length")
         return turn
 
-    async def _play(self, number: int, episode: Episode, turn: Turn | None = None) -> Episode:
-        """Takes one episode to its end, to the end of its window, or to a halt."""
-        env = self.task.new_env()
-        if turn:
-            episode = await self._after(turn, episode, env)
-        while not episode.finished and episode.length < self.stops_at and not self.is_halted():
-            [turn] = await self._sample(episode, 1, derive_seed(self.assignment.seed, number, len(episode.turns)))
-            episode = await self._after(turn, episode, env)
-        return episode
-
-    async def _after(self, turn: Turn, episode: Episode, env: Env) -> Episode:
-        """The episode with the policy's turn and the environment's answer, and finished if either ends it."""
-        episode, limit, chat = _with_turn(episode, turn), self.sampling.max_new_tokens, self.task.chat
+    def _with_turn(self, episode: Episode, turn: Turn) -> Episode:
+        """Appends the policy's turn, and finishes the episode if that has ended its message or was cut off."""
+        if turn.ids:  # it may have been paused before its first token
+            episode = replace(episode, turns=(*episode.turns, turn))
+        message, limit, repetition = latest_message(episode), self.sampling.max_new_tokens, self.sampling.repetition
         if turn.finish == "stop":
-            text = chat.decode(_latest_message(episode))
-            messages = [*episode.messages, {"role": "assistant", "content": text}]
-            if (observation := await env.step(messages)) is None:
-                return replace(episode, finish="stop", text=text)
-            if episode.length < limit:
-                episode = _with_turn(episode, Turn(chat.observation_ids(observation, turn.ids[-1])))
-                return replace(episode, messages=messages + observation)
-        message, repetition = _latest_message(episode), self.sampling.repetition
+            return replace(episode, finish="stop", text=self.task.chat.decode(message))
         if episode.length == limit or (repetition and repetition.ends(message)):
-            return replace(episode, finish="length", text=chat.decode(message), looped=episode.length < limit)
+            return replace(episode, finish="length", text=self.task.chat.decode(message), looped=episode.length < limit)
         return episode
 
 
@@ -118,12 +123,7 @@ def _cut(turn: Turn, count: int, finish: Finish) -> Turn:
     return replace(turn, ids=turn.ids[:count], logprobs=(turn.logprobs or ())[:count], finish=finish)
 
 
-def _with_turn(episode: Episode, turn: Turn) -> Episode:
-    """Appends a turn, unless it was paused before its first token."""
-    return replace(episode, turns=(*episode.turns, turn)) if turn.ids else episode
-
-
-def _latest_message(episode: Episode) -> TokenIds:
+def latest_message(episode: Episode) -> TokenIds:
     """The tokens since the last observation, which windows and pauses may have spread over several turns."""
     ids: TokenIds = ()
     for turn in episode.turns:

@@ -1,9 +1,9 @@
-"""Between text and tokens: renders prompts and observations with the model's chat template, and decodes turns.
+"""Between text and tokens: renders prompts with the model's chat template, and decodes turns.
 
 What the model sees is what transformers' `apply_chat_template` gives for a row, with all of its fields.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,16 +15,21 @@ from grpo_cli.model.markers import Markers
 from grpo_cli.records import Messages, Problem, TokenIds, text_of
 from grpo_cli.tasks.control_tokens import ControlTokens, visible
 from grpo_cli.tasks.data.prompt_template import field_names, fill
-
-_REPLY = "grpo-reply"  # stands for the policy's message, to find what the template puts after it
+from grpo_cli.tasks.toolset import Toolset
 
 
 class Chat:
     """One task's way of prompting, which is the same in train, rollout and eval."""
 
     def __init__(
-        self, tokenizer: Any, settings: Data, stop_ids: Collection[int] = (), as_first_release: bool = False
+        self,
+        tokenizer: Any,
+        settings: Data,
+        stop_ids: Collection[int] = (),
+        as_first_release: bool = False,
+        tools: Sequence[dict[str, Any]] = (),
     ) -> None:
+        self.toolset = Toolset.of(tokenizer, list(tools), settings.chat_template)
         self.tokenizer, self.settings, self.markers = tokenizer, settings, Markers.of(tokenizer)
         self.controls = ControlTokens(tokenizer, self.markers.controls)
         self._templates_turns = settings.chat_template or as_first_release
@@ -59,7 +64,19 @@ class Chat:
 
     def template_arguments(self, problem: Problem) -> dict[str, Any]:
         """The template's keywords. A row's own win over the settings'."""
-        return self.settings.chat_template_kwargs | (problem.template_arguments or {})
+        arguments = self._with_tools(problem)
+        if self._describes_tools:
+            del arguments["tools"]
+        return arguments
+
+    def _with_tools(self, problem: Problem) -> dict[str, Any]:
+        tools = {"tools": self.toolset.schemas} if self.toolset.schemas else {}
+        return tools | self.settings.chat_template_kwargs | (problem.template_arguments or {})
+
+    @property
+    def _describes_tools(self) -> bool:
+        """Whether the task has tools that the template would drop."""
+        return bool(self.toolset.schemas) and not self.toolset.is_native
 
     def _render(self, problem: Problem) -> tuple[str, bool]:
         """The prompt with the data's control tokens guarded, and whether it holds the model's special tokens."""
@@ -69,7 +86,7 @@ class Chat:
             written = replace(problem, prompt=self._as_written(problem)) if isinstance(problem.prompt, str) else problem
             return "\n\n".join(map(text_of, self._turns(written))), False
         turns, arguments = self.controls.guarded([self._turns(problem), self.template_arguments(problem)])
-        return self._render_turns(turns, arguments, problem.place)
+        return self.render_turns(turns, arguments, problem.place)
 
     def _as_written(self, problem: Problem) -> str:
         """A prompt whose control tokens are meant as such, but for those in cells that data.prompt_template took."""
@@ -79,7 +96,8 @@ class Chat:
         cells = dict(zip(field_names(template), problem.inserted, strict=True))
         return fill(template, lambda name: self.controls.guarded(cells[name]))
 
-    def _render_turns(self, turns: Messages, arguments: dict[str, Any], place: str) -> tuple[str, bool]:
+    def render_turns(self, turns: Messages, arguments: dict[str, Any], place: str) -> tuple[str, bool]:
+        """The messages in the template, and whether that has added the special tokens."""
         prefilled = turns[-1]["role"] == "assistant"
         if not self.tokenizer.chat_template:
             lines = [f"{turn['role'].capitalize()}: {text_of(turn)}" for turn in turns]
@@ -94,7 +112,7 @@ class Chat:
             )
         except (TemplateError, ValueError, TypeError) as error:
             if any(turn["content"] is None for turn in turns):  # some templates want a tool call's text empty
-                return self._render_turns([turn | {"content": text_of(turn)} for turn in turns], arguments, place)
+                return self.render_turns([turn | {"content": text_of(turn)} for turn in turns], arguments, place)
             raise UsageError(f"{place} does not fit the model's chat template: {error}") from None
         return text, True
 
@@ -107,19 +125,15 @@ class Chat:
             question["content"] = f"{text_of(question)}\n\n{settings.instruction}"
         if (system := problem.system or settings.system_prompt) and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": system})
+        if self._describes_tools:
+            return self.toolset.in_prompt(turns, self.controls.guarded(self._with_tools(problem)["tools"]))
         return turns
 
-    def observation_ids(self, observation: Messages, last_id: int) -> TokenIds:
-        """The tokens from the end of a policy's turn, which ended with `last_id`, to the start of its next.
-
-        They are rendered after a stand-in for that turn, since the real one must not be tokenised again.
-        """
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-        turns += self.controls.guarded(observation)
-        text = self._render_turns(turns, self.settings.chat_template_kwargs, "An observation")[0].partition(_REPLY)[2]
-        if last_id in self._without_text:
-            text = text.removeprefix(self.tokenizer.decode([last_id]))
-        return self.controls.encode(text, add_special_tokens=False)
+    def opened(self, problem: Problem, opening: str) -> Problem:
+        """The problem to render after an environment's reset, whose text can hold no control token."""
+        if isinstance(problem.prompt, str) and not self.uses_template(problem):
+            problem = replace(problem, prompt=self._as_written(problem), inserted=())
+        return problem.opened_with(self.controls.guarded(opening.encode(errors="replace").decode()))
 
     def longer_than(self, problem: Problem, limit: int) -> bool:
         """Whether the prompt has more tokens than this. A token is at least a byte, so few need tokenising."""
@@ -138,6 +152,10 @@ class Chat:
             stand_in = Problem(empty, None, {}, problem.file, problem.row, system=problem.system and "?")
             self._overheads[roles] = len(self.text(stand_in).encode()) + 4
         return size + self._overheads[roles] > limit and len(self.ids(problem)) > limit
+
+    def has_no_text(self, token: int) -> bool:
+        """Whether it is a stop token, padding or a turn's marker."""
+        return token in self._without_text
 
     def decode(self, ids: TokenIds) -> str:
         """The text of sampled tokens, without stop tokens, padding and turn markers. Tags such as <think> stay."""

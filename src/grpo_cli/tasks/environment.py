@@ -1,20 +1,21 @@
-"""What answers the policy between the turns of an episode."""
+"""A task's tools and environment, with the limits on the episodes that use them."""
 
-from typing import Protocol
+import asyncio
+from dataclasses import dataclass
 
-from grpo_cli.records import Messages
-
-
-class Env(Protocol):
-    async def step(self, messages: Messages) -> Messages | None:
-        """The observation that follows the policy's latest message, or None to end the episode.
-
-        `messages` is all that came after the prompt.
-        """
+from grpo_cli.environments.world import Visit, World
+from grpo_cli.tasks.dialogue import Dialogue
 
 
-class SingleTurn:
-    """The environment of a task with one question and one response."""
+@dataclass(frozen=True)
+class Environment:
+    world: World
+    dialogue: Dialogue
+    max_turns: int
+    prompt_tokens: int  # at most, with the text of a reset
+    total_tokens: int  # at most, in a prompt and its whole episode
+    places: asyncio.Semaphore  # for the episodes that are open at once
+    is_read_by_a_reward: bool = False  # as TRL's `environments`
 
-    async def step(self, messages: Messages) -> Messages | None:
-        return None
+    def visit(self, seed: int) -> Visit:
+        return Visit(self.world, self.dialogue.chat.toolset.dialect, seed)

@@ -1,12 +1,11 @@
 """A task: its problems, and all that is needed to sample and score episodes for them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from grpo_cli.records import Problem, TaskName
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.tasks.chat import Chat
-from grpo_cli.tasks.environment import Env, SingleTurn
+from grpo_cli.tasks.environment import Environment
 
 
 @dataclass(frozen=True)
@@ -17,4 +16,4 @@ class Task:
     scorer: Scorer
     train: list[Problem]
     eval: list[Problem]
-    new_env: Callable[[], Env] = SingleTurn  # each episode has an environment of its own
+    environment: Environment | None = None  # None where one question gets one response

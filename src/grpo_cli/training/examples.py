@@ -29,7 +29,8 @@ class Example:
     @classmethod
     def of(cls, group: Group, place: int, version: int) -> "Example":
         episode = group.episodes[place]
-        sequence = Sequence.of(group.id, group.prompt_ids, episode.ids, episode.sampled_places(episode.trained_turns))
+        targets = episode.sampled_places(episode.trained_turns)
+        sequence = Sequence.of(group.id, group.prompt_ids_of(episode), episode.ids, targets)
         logprobs = torch.tensor([logprob for turn in episode.fresh_turns for logprob in turn.logprobs or ()])
         stale = sum(len(turn.ids) for turn in episode.fresh_turns if turn.version != version)
         return cls((group.id, place), episode, sequence, logprobs, stale_targets=stale)

@@ -52,7 +52,7 @@ class GroupBaseline:
             yield 1.0, whole
             return
         for label, weight in self.reward_weights[group.problem.task].items():
-            parts = {place: group.episodes[place].score.parts[label] for place in whole}
+            parts = {place: group.episodes[place].score.parts.get(label) for place in whole}
             if given := {place: value for place, value in parts.items() if value is not None}:
                 yield weight, given
         if self.penalty_weight:

@@ -18,19 +18,24 @@ AnyExample = TypeVar("AnyExample", Example, ValueExample)
 
 
 def unmasked_examples(batch: Batch, overlong: Overlong) -> list[Example]:
-    """An example for each episode of the kept groups that is not masked."""
+    """An example for each episode of the kept groups that is not masked, and whose environment has held."""
     return [
         Example.of(group, place, batch.version)
         for group in batch.kept
         for place, episode in enumerate(group.episodes)
-        if not overlong.masks(episode)
+        if episode.fresh_turns and not (overlong.masks(episode) or episode.has_failed)
     ]
 
 
 def fresh_example(batch: Batch) -> Example | None:
     """Any example with tokens that the present policy sampled, whether or not it enters the loss."""
     groups = [*batch.sampled, *filter(None, [batch.probe])]
-    examples = (Example.of(group, place, batch.version) for group in groups for place in range(len(group.episodes)))
+    examples = (
+        Example.of(group, place, batch.version)
+        for group in groups
+        for place, episode in enumerate(group.episodes)
+        if episode.fresh_turns
+    )
     return next((each for each in examples if each.has_fresh_targets), None)
 
 

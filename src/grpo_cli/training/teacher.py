@@ -27,7 +27,7 @@ class Teacher:
             replace(each, advantages=(logprobs - each.sampler_logprobs).double())
             for each, logprobs in zip(examples, self.logprobs(sequences), strict=True)
         ]
-        prompts = sum({each.group: len(each.prompt_ids) for each in sequences}.values())
+        prompts = sum(len(prompt) for _, prompt in {(each.group, each.prompt_ids) for each in sequences})
         return assessed, {
             "teacher/kl": -float(torch.cat([each.advantages for each in assessed]).mean()),
             "teacher/tokens": prompts + sum(len(each.ids) for each in sequences),

@@ -55,7 +55,7 @@ class PackedDecoder:
         requests = [group[0].request for group in waiting]
         rows = min(self.max_rows, len(self.rows) + sum(map(len, waiting)))
         prompts = min(len({row.slot for row in self.rows}) + len({each.prompt_ids for each in requests}), rows)
-        if not requests[0].pausable:
+        if not requests[0].is_part_of_a_group:
             prompts = min(prompts, 2 * rows // min(map(len, waiting)))
         return CacheSize(
             prompts=prompts,

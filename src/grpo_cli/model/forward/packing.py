@@ -37,7 +37,7 @@ class Packed:
 def _by_group(sequences: list[Sequence]) -> list[list[int]]:
     members = defaultdict(list)
     for index, sequence in enumerate(sequences):
-        members[sequence.group].append(index)
+        members[sequence.group, sequence.prompt_ids].append(index)
     return [sorted(indices, key=lambda index: len(sequences[index].ids)) for indices in members.values()]
 
 

@@ -1,0 +1,67 @@
+"""How a model is shown its tools: by its chat template if that knows tools, and else in our own words."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from grpo_cli.environments.dialects import DIALECTS, Dialect, ToolCall
+from grpo_cli.model.markers import rendered
+from grpo_cli.records import Messages, text_of
+
+_CALL = ToolCall("grpo_tool", {"grpo_argument": "grpo-value"})
+_PARAMETERS = {"type": "object", "properties": {"grpo_argument": {"type": "string", "description": "?"}}}
+_SCHEMA = {"type": "function", "function": {"name": _CALL.name, "description": "?", "parameters": _PARAMETERS}}
+_QUESTION = {"role": "user", "content": "?"}
+_SYSTEM, _RESULT = "grpo-system", "grpo-result"
+_HOW_TO_CALL = """You can call these tools:
+<tools>
+{schemas}
+</tools>
+To call one, write:
+<tool_call>
+{{"name": NAME, "arguments": {{ARGUMENT: VALUE}}}}
+</tool_call>"""
+
+
+@dataclass(frozen=True)
+class Toolset:
+    schemas: list[dict[str, Any]] = field(default_factory=list)
+    dialect: Dialect = DIALECTS[0]
+    is_native: bool = False  # whether the template shows tools, calls and results
+    has_system_turn: bool = True
+
+    @classmethod
+    def of(cls, tokenizer: Any, schemas: list[dict[str, Any]], uses_template: bool) -> Self:
+        """Has the template write a call, and takes the dialect that reads it back."""
+        if not (schemas and uses_template and tokenizer.chat_template):
+            return cls(schemas)
+        message = {"role": "assistant", "content": "", "tool_calls": [_CALL.as_stored()]}
+        prompt, called = (rendered(tokenizer, [_QUESTION, *own], not own, tools=[_SCHEMA]) for own in ([], [message]))
+        reply = {"role": "assistant", "content": "?"}
+        result = {"role": "tool", "name": _CALL.name, "content": _RESULT}
+        if _CALL.name in prompt and _RESULT in rendered(tokenizer, [_QUESTION, reply, result], True, tools=[_SCHEMA]):
+            # A prompt may end by opening the model's reasoning, which a finished turn shows closed, or not at all.
+            written = called.removeprefix(re.sub(r"<think>\s*(</think>\s*)?\Z", "", prompt))
+            for dialect in DIALECTS:
+                if dialect.parse(written, {})[1] == [_CALL]:
+                    return cls(schemas, dialect, is_native=True)
+        system = {"role": "system", "content": _SYSTEM}
+        return cls(schemas, has_system_turn=_SYSTEM in rendered(tokenizer, [system, _QUESTION], True))
+
+    def in_prompt(self, turns: Messages, schemas: list[dict[str, Any]]) -> Messages:
+        """A prompt's messages with our description of these tools: in the system turn, or else ahead of the first."""
+        lines = "\n".join(json.dumps(schema.get("function", schema), ensure_ascii=False) for schema in schemas)
+        text, (first, *rest) = _HOW_TO_CALL.format(schemas=lines), turns
+        if first["role"] == "system":
+            return [first | {"content": f"{text_of(first)}\n\n{text}"}, *rest]
+        if self.has_system_turn:
+            return [{"role": "system", "content": text}, *turns]
+        return [first | {"content": f"{text}\n\n{text_of(first)}"}, *rest]
+
+    def as_shown(self, observation: Messages) -> Messages:
+        """Where the template has no turn for tools' results, they come in one turn of the user's."""
+        if self.is_native or observation[0]["role"] != "tool":
+            return observation
+        results = (f"<tool_response>\n{text_of(result)}\n</tool_response>" for result in observation)
+        return [{"role": "user", "content": "\n".join(results)}]
