@@ -31,6 +31,15 @@ def prompt_text(prompt: str | Messages) -> str:
     return prompt if isinstance(prompt, str) else "\n".join(f"{turn['role']}: {text_of(turn)}" for turn in prompt)
 
 
+def message_text(message: dict[str, Any]) -> str:
+    """A message of an episode for people to read, with its calls written as in Python."""
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    written = (
+        f"{c['name']}({', '.join(f'{name}={value!r}' for name, value in c['arguments'].items())})" for c in calls
+    )
+    return "\n".join(filter(None, [text_of(message), *written]))
+
+
 def opens_thinking(prompt: str | Messages, rendered: str) -> bool:
     """Whether a response starts inside <think>, which the template or a prefilled turn has opened."""
     is_prefilled = not isinstance(prompt, str) and bool(prompt) and prompt[-1].get("role") == "assistant"

@@ -87,7 +87,7 @@ class Invocation:
         check_evaluation(config)
         if self.command == "train":
             check_training(config)
-        if self.min_accuracy is not None and not any(task.reward.judges_correctness for task in config.mix.values()):
+        if self.min_accuracy is not None and not any(task.judges_correctness for task in config.mix.values()):
             raise UsageError(
                 "--min-accuracy needs a reward that decides what is correct. Set reward.fn and reward.correct."
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_cli.messages import counted, shorten
-from grpo_cli.records import prompt_text
+from grpo_cli.records import message_text, prompt_text
 from grpo_cli.reporting.comparison import as_table
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
@@ -17,6 +17,14 @@ from grpo_cli.system import files
 
 Lines = Iterator[str]
 _SHOWN_GROUPS = 3
+_FIGURES = {
+    "reward": ("reward", ".3f"),
+    "mean_length": ("mean length", ".1f"),
+    "cut_off": ("cut off", ".0%"),
+    "episodes/turns": ("turns", ".2f"),
+    "tools/call_frequency": ("tool calls", ".2f"),
+    "tools/failure_frequency": ("calls that failed", ".0%"),
+}
 
 
 def render(command: str, result: dict[str, Any]) -> str:
@@ -48,6 +56,13 @@ def _one_line(text: Any, limit: int = 100) -> str:
     return shorten(" ".join(str(text).split()), limit)
 
 
+def _said(row: dict[str, Any]) -> list[str]:
+    """A response on one line, or an episode with a line for each message."""
+    if "messages" not in row:
+        return [_one_line(row["completion"])]
+    return [f"{message['role']}: {_one_line(message_text(message))}" for message in row["messages"]]
+
+
 def _percent(value: float, interval: list[float]) -> str:
     return f"{value:.1%} [{interval[0]:.1%}, {interval[1]:.1%}]"
 
@@ -59,9 +74,9 @@ def _scores(summaries: dict[str, dict[str, Any]]) -> Lines:
         if name != "pass@1":
             cells = [_percent(s[name], s["intervals"][name]) if name in s else "" for s in summaries.values()]
             rows.append([name.replace("_", " "), *cells])
-    for name, form in ("reward", ".3f"), ("mean_length", ".1f"), ("cut_off", ".0%"):
-        if all(summary[name] is not None for summary in summaries.values()):
-            rows.append([name.replace("_", " "), *(f"{summary[name]:{form}}" for summary in summaries.values())])
+    for name, (title, form) in _FIGURES.items():
+        if all(summary.get(name) is not None for summary in summaries.values()):
+            rows.append([title, *(f"{summary[name]:{form}}" for summary in summaries.values())])
     for label in last.get("rewards", {}) if len(last.get("rewards", {})) > 1 and "tasks" not in last else ():
         means = [summary.get("rewards", {}).get(label) for summary in summaries.values()]
         rows.append([f"reward {label}", *("" if mean is None else f"{mean:.3f}" for mean in means)])
@@ -85,7 +100,7 @@ def _train(result: dict[str, Any]) -> Lines:
         for old, new in pairs[:: max(len(pairs) // _SHOWN_GROUPS, 1)][:_SHOWN_GROUPS]:
             yield f"\n{_one_line(prompt_text(new['prompt']))}"
             for name, row in ("before", old), ("after ", new):
-                yield f"  {name} ({row['status'].replace('_', ' ')}): {_one_line(row['completion'])}"
+                yield f"  {name} ({row['status'].replace('_', ' ')}): " + "\n    ".join(_said(row))
     yield f"\nTrained {counted(result['steps'], 'step')}. The adapter is {result['checkpoint']}"
     if result["stopped_early"]:
         yield "It stopped early, since the evaluations showed no gain. --checkpoint best names the best one."
@@ -105,7 +120,8 @@ def _rollout(result: dict[str, Any]) -> Lines:
         for row in rows:
             reward, advantage = ("-" if row[key] is None else f"{row[key]:+.2f}" for key in ("reward", "advantage"))
             verdict = row["status"].replace("_", " ") + (", cut off" if row["finish"] == "length" else "")
-            table.append([f"  {reward}", advantage, verdict, _one_line(row["completion"])])
+            first, *later = _said(row)
+            table += [[f"  {reward}", advantage, verdict, first], *(["", "", "", line] for line in later)]
         yield from _table(table)
         yield ""
     if rates := [f"{rate:.0%}" for rate in result["pass_rates"] if rate is not None]:
@@ -117,6 +133,10 @@ def _rollout(result: dict[str, Any]) -> Lines:
     kinds = [name for name in ("all_wrong", "all_right", "mixed", "tied") if name != "tied" or shares[name]]
     yield f"Groups: {', '.join(f'{shares[name]:.0%} ' + name.replace('_', ' ') for name in kinds)}."
     advice = " Raise rollout.max_new_tokens." if shares["cut_off"] > 0.5 else ""
+    if "episodes/turns" in result:
+        failed = f", of which {share:.0%} failed" if (share := result["tools/failure_frequency"]) else ""
+        yield f"Episodes: {result['episodes/turns']:.2f} turns and {result['tools/call_frequency']:.2f} calls{failed}."
+        advice = " Raise rollout.max_turns." if result["episodes/out_of_turns"] > 0.5 else advice
     if looped := sum("looped" in row for rows in groups for row in rows):
         advice = f" {looped} were ended in a loop, by rollout.max_repeats."
     yield f"Responses: {shares['cut_off']:.0%} cut off.{advice}"
@@ -142,6 +162,12 @@ def _eval(result: dict[str, Any]) -> Lines:
                 for source, s in result["by_source"].items()
             ]
         )
+    if "episodes/turns" in result:
+        rows = (row for row in files.read_rows(Path(result["run_dir"], "samples.jsonl")) if "messages" in row)
+        for row in {row["status"]: row for row in rows}.values():
+            yield f"\n{_one_line(prompt_text(row['prompt']))} ({row['status'].replace('_', ' ')})"
+            yield from (f"  {line}" for line in _said(row))
+        yield ""
     yield "Verdicts: " + ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in result["verdicts"].items())
     yield f"Every verdict is in {Path(result['run_dir'], 'samples.jsonl')}"
 
@@ -154,11 +180,11 @@ def _plan(result: dict[str, Any]) -> Lines:
         epochs = f", {task['epochs']:,.2f} epochs" if task["epochs"] else ""
         is_drawn = task["weight"] and task["data"]["train"]
         yield f"Task {name}: " + (f"{task['share']:.0%} of the prompts{epochs}" if is_drawn else "only evaluated")
-        yield _first_prompt(task["data"])
+        yield _first_prompt(task)
         yield from _table(_task_rows(task))
         yield ""
     if "tasks" not in result:
-        yield _first_prompt(result["data"])
+        yield _first_prompt(result)
     config = result["config"]
     sizes = ", ".join(f"{size:g} {name}" for name, size in result["memory_gib"].items() if name != "total")
     rows = [] if "tasks" in result else _task_rows(result)
@@ -181,8 +207,11 @@ def _source(data: dict[str, Any]) -> str:
     return f"{data['source']}: {data['problems']} problems, fingerprint {data['fingerprint']}"
 
 
-def _first_prompt(data: dict[str, Any]) -> str:
-    return f"The first prompt, as the model sees it:\n\n{shorten(data['example']['prompt'], 2000)}\n"
+def _first_prompt(task: dict[str, Any]) -> str:
+    text = f"The first prompt, as the model sees it:\n\n{shorten(task['data']['example']['prompt'], 2000)}\n"
+    for joint in task["episodes"]["between_turns"] if task.get("episodes") else ():
+        text += f"\nAfter a message of the model's, it is answered like this:\n\n{joint}\n"
+    return text
 
 
 def _task_rows(task: dict[str, Any]) -> list[list[str]]:
@@ -198,6 +227,7 @@ def _task_rows(task: dict[str, Any]) -> list[list[str]]:
         ["Not read", _one_line(", ".join(data["unread"]), 400) or "nothing"],
         ["Prompt tokens", f"{lengths['min']} to {lengths['max']}, median {lengths['median']:g} (of {lengths['of']})"],
         ["Reward", tried if trial["parts"] else "none"],
+        *([["Episodes", task["episodes"]["summary"]]] if task.get("episodes") else []),
     ]
 
 

@@ -116,7 +116,7 @@ def _refusals(config: Config) -> Iterator[str]:
         yield "algo.whiten would undo algo.rescale. Turn one of them off."
     if algo.kl.is_in_reward and (not algo.has_critic or algo.collector == "windowed"):
         yield "A KL term in the reward needs a critic and whole responses. Set algo.kl.placement=loss."
-    if algo.nll and not any(task.reward.judges_correctness for task in config.trained_tasks.values()):
+    if algo.nll and not any(task.judges_correctness for task in config.trained_tasks.values()):
         yield "algo.nll trains on correct responses, but reward.correct is null. Name a reward, or set algo.nll=0."
     if config.eval.patience and not config.eval.every:
         yield "eval.patience counts evaluations, and eval.every=0 makes none. Set eval.every above 0."
@@ -136,8 +136,8 @@ def _refusals_of_rewards(config: Config) -> Iterator[str]:
         key = "algo.rescale" if algo.rescale else "algo.overlong.factor"
         yield f"{key} acts through the rewards, which a teacher's advantages do not read. Leave it out."
     needs_rewards = not algo.has_teacher or algo.collector != "plain"
-    if needs_rewards and not all(reward.fn for reward in rewards):
-        yield "reward.fn is empty, which only algo=distill with its plain collector allows. Name a reward."
+    if needs_rewards and not all(task.has_reward for task in config.trained_tasks.values()):
+        yield "reward.fn is empty, which needs an env, or algo=distill with its plain collector. Name a reward."
     if algo.per_reward and not algo.compares_responses:
         yield f"algo.per_reward needs an advantage from a group, not {algo.advantage}. Set algo.per_reward=false."
     part = GROUP_ADVANTAGES.get(algo.advantage) if isinstance(algo.advantage, str) else None

@@ -93,7 +93,11 @@ def _suggestion(key: str) -> str:
     if not is_ours_misplaced and (answer := other_trainers.answer_for(key)):
         return answer
     suggestion = nearest(key, related or [*known, *GROUPS])
-    return f"A task has a weight, data.* and reward.*, and shares the rest. {suggestion}" if of_task else suggestion
+    return (
+        f"A task has a weight, data.*, reward.*, tools and env, and shares the rest. {suggestion}"
+        if of_task
+        else suggestion
+    )
 
 
 def split_argument(argument: str) -> tuple[str, str]:

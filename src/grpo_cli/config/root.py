@@ -3,9 +3,25 @@
 from dataclasses import field
 from typing import Annotated
 
-from grpo_cli.config.schema import Algo, Data, Eval, Logger, Model, Reward, Rollout, Run, Sampler, TaskSettings, Train
+from grpo_cli.config.schema import (
+    Algo,
+    Data,
+    Eval,
+    Logger,
+    Model,
+    Reward,
+    Rollout,
+    Run,
+    Sampler,
+    TaskSettings,
+    Tools,
+    Train,
+)
 from grpo_cli.records import TaskName
+from grpo_cli.sandbox.running import Sandbox
 from grpo_cli.settings import HOUSEKEEPING, MAY_CHANGE, Section, with_line_breaks
+
+_AROUND_AN_OBSERVATION = 64  # tokens
 
 
 class Config(Section):
@@ -16,8 +32,13 @@ class Config(Section):
     model: Model
     data: Data
     reward: Reward
+    tools: Annotated[Tools, FUNCTION] = None
+    """One or a list of: functions or classes as `file.py:name`, `calculator`, `python`, an MCP URL, `mcp:COMMAND`."""
+    env: Annotated[str | None, FUNCTION] = None
+    """A class with `reset` and `step` as `file.py:name`, `calculator`, or the URL of an OpenEnv server."""
+    sandbox: Sandbox
     tasks: dict[str, TaskSettings] = field(default_factory=dict)
-    """A mix, as `tasks.NAME.weight`, `.data.*` and `.reward.*`. The top-level keys are each task's defaults."""
+    """A mix, as `tasks.NAME.weight`, `.data.*`, `.reward.*`, `.tools` and `.env`. The top-level keys are defaults."""
     sampler: Annotated[Sampler, MAY_CHANGE]
     rollout: Rollout
     train: Train
@@ -28,7 +49,7 @@ class Config(Section):
     def mix(self) -> dict[TaskName, TaskSettings]:
         """The run's tasks in the order of their names, or the one unnamed task that the top-level keys describe."""
         if not self.tasks:
-            return {None: TaskSettings(data=self.data, reward=self.reward)}
+            return {None: TaskSettings(data=self.data, reward=self.reward, tools=self.tools, env=self.env)}
         return {name: self.tasks[name] for name in sorted(self.tasks)}
 
     @property
@@ -72,3 +93,10 @@ class Config(Section):
     def longest_response(self) -> int:
         """The larger of training's and evaluation's length limits."""
         return max(self.rollout.max_new_tokens, self.eval_max_new_tokens)
+
+    @property
+    def observed_tokens(self) -> int:
+        """Room for an episode's observations, with the template's words around them."""
+        if not any(task.has_turns for task in self.mix.values()):
+            return 0
+        return (self.rollout.max_turns - 1) * (self.rollout.max_observation_tokens + _AROUND_AN_OBSERVATION)

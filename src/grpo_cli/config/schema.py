@@ -246,7 +246,7 @@ class Data(Section):
 @with_settings_of(BUILT_IN)
 class Reward(Section):
     fn: Annotated[list[str], _AS_LIST, FUNCTION] = field(default_factory=lambda: ["math"])
-    """One or a list of built-in names, `file.py:name` or `module:name`. With a teacher it may be `[]`."""
+    """One or a list of built-in names, `file.py:name` or `module:name`. `[]` leaves an environment's reward, or a teacher."""
     weights: Annotated[list[float], _AS_LIST] | None = None
     """A weight for each; null for 1."""
     correct: str | None = "first"
@@ -266,9 +266,8 @@ class Reward(Section):
     max_failure_rate: Annotated[Share, HOUSEKEEPING] = 0.25
     """The run stops when a larger share of recent responses fails or times out."""
 
-    @property
-    def judges_correctness(self) -> bool:
-        return bool(self.fn) and self.correct is not None
+
+Tools = Annotated[list[str], _AS_LIST] | None
 
 
 class TaskSettings(Section):
@@ -276,6 +275,24 @@ class TaskSettings(Section):
     """The task's share of the prompts, relative to the other tasks'. At 0 it is only evaluated."""
     data: Data
     reward: Reward
+    tools: Annotated[Tools, FUNCTION] = None
+    """The task's tools; `[]` for none."""
+    env: Annotated[str | None, FUNCTION] = None
+    """The task's environment."""
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether anything answers the policy."""
+        return bool(self.tools or self.env)
+
+    @property
+    def has_reward(self) -> bool:
+        """Whether it may. That the tools' classes have a `get_reward` is only known once they are loaded."""
+        return bool(self.reward.fn) or self.has_turns
+
+    @property
+    def judges_correctness(self) -> bool:
+        return self.has_reward and self.reward.correct is not None
 
 
 class Vllm(Section):
@@ -328,7 +345,15 @@ class Rollout(Section):
     group_size: PositiveInt = 8
     """Responses per prompt."""
     max_new_tokens: PositiveInt = 512
-    """The length limit of a response."""
+    """The length limit of a response, or of all that the policy writes in an episode. Observations do not count."""
+    max_turns: PositiveInt = 8
+    """The policy's messages in an episode with `tools` or an `env`. One that needs more counts as cut off."""
+    max_observation_tokens: Annotated[int, Ge(8)] = 256
+    """The length limit of what the policy is told between two of its messages. A longer text loses its middle."""
+    tool_timeout: Annotated[PositiveFloat, MAY_CHANGE] = 30.0
+    """Seconds for one call of a tool, or of an environment's method."""
+    env_concurrency: Annotated[PositiveInt, HOUSEKEEPING] = 256
+    """Episodes that may be open at once, per rank and task. Each may have a process."""
     temperature: Annotated[float, Ge(0.01)] = 1.0
     """For sampling, and for the trainer's log-probs."""
     stop: Annotated[Annotated[list[Annotated[str, MinLen(1)]], _AS_LIST] | None, FREE_TEXT] = None

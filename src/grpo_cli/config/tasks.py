@@ -63,7 +63,8 @@ def _inherited(settings: Settings, own: Settings) -> Settings:
 def _fits(correct: Any, functions: list[str]) -> bool:
     """Whether a `reward.correct` that was written for other rewards can be meant for these too."""
     if correct is None:
-        return not any(BUILT_IN[name].needs_answer for name in functions if name in BUILT_IN)
+        built_ins = [BUILT_IN[name] for name in functions if name in BUILT_IN]
+        return bool(functions) and not any(each.needs_answer or each.checks_correctness for each in built_ins)
     return not str(correct).isdigit() and position_of(str(correct), functions) is not None
 
 

@@ -44,6 +44,11 @@ class World:
         for service in self.services:
             self.service_of |= {self._add(schema): service for schema in await service.open()}
 
+    @property
+    def roles(self) -> list[str]:
+        """Those of its observations."""
+        return [role for role, is_used in (("tool", self.schemas), ("user", self.env)) if is_used]
+
     def _add(self, schema: dict[str, Any]) -> str:
         if (name := schema["function"]["name"]) in self.schemas:
             raise UsageError(f"Two tools are called {name}, so the model could not tell them apart. Rename one.")
@@ -76,7 +81,9 @@ class Visit:
         if not self.world.description.has_state:
             return ""
         row = {"prompt": problem.prompt} | ({} if problem.answer is None else {"answer": problem.answer})
-        of_tools, of_env = await self._ask("reset", row | problem.columns, self.seed)
+        own = problem.columns.get("seed")
+        seed = own if isinstance(own, int) else self.seed % 2**31  # which numpy and Gymnasium take too
+        of_tools, of_env = await self._ask("reset", row | problem.columns, seed)
         before = problem.question + of_tools
         is_apart = not before or not of_env or before[-1].isspace() or of_env[0].isspace()
         return of_tools + ("" if is_apart else "\n\n") + of_env

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from statistics import fmean
 from typing import Any
 
+from grpo_cli.evaluation.episodes import episode_metrics
 from grpo_cli.evaluation.statistics import Estimate, majority_vote, pass_at_k, share
 from grpo_cli.records import Episode, Group, TaskName, by_task, mean
 from grpo_cli.rewards.math.equivalence import canonical
@@ -45,6 +46,7 @@ def _summary(groups: Sequence[Group], judged_tasks: Collection[TaskName]) -> dic
         "verdicts": dict(Counter(episode.score.status for episode in episodes)),
         "by_source": {source: _source_summary(members) for source, members in sorted(by_source.items())},
         "fingerprint": fingerprint(group.problem for group in groups),
+        **episode_metrics(episodes),
     }
 
 

@@ -12,6 +12,8 @@ from grpo_cli.jobs.memory import describe
 from grpo_cli.jobs.preflight import Prepared, PreparedTask
 from grpo_cli.model import targets
 from grpo_cli.model.footprint import GIB
+from grpo_cli.records import Problem
+from grpo_cli.tasks.environment import Environment
 
 
 def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -> dict[str, Any]:
@@ -24,6 +26,7 @@ def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -
         "status": "dry_run",
         "data": _totals([task["data"] for task in tasks.values()]) | {"fingerprint": prepared.fingerprint},
         "reward": next(iter(tasks.values()))["reward"],
+        "episodes": next(iter(tasks.values()))["episodes"],
         **({"tasks": tasks} if config.tasks else {}),
         "batch": _batch_sentence(command, config, prepared, memory.micro_batch_tokens),
         "sampler": memory.engine,
@@ -37,6 +40,7 @@ def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -
 
 def _task_plan(prepared: PreparedTask, command: str, config: Config) -> dict[str, Any]:
     task, source, lengths, trial = prepared.task, prepared.sources[0], prepared.prompt_lengths, prepared.trial
+    first = source.problems[0]
     share = task.weight / (sum(each.weight for each in config.mix.values()) or 1)
     draws = config.train.steps * config.rollout.prompts * share
     return {
@@ -54,7 +58,7 @@ def _task_plan(prepared: PreparedTask, command: str, config: Config) -> dict[str
             "unread": prepared.unread,
             "left_out": dict(source.left_out),
             "overlap": prepared.overlap,
-            "example": {"prompt": task.chat.text(source.problems[0]), "answer": source.problems[0].answer},
+            "example": {"prompt": task.chat.text(prepared.as_opened(first)), "answer": first.answer},
             "prompt_tokens": {"min": min(lengths), "median": median(lengths), "max": max(lengths), "of": len(lengths)},
         },
         "reward": {
@@ -63,6 +67,20 @@ def _task_plan(prepared: PreparedTask, command: str, config: Config) -> dict[str
             "correct": trial.score.correct,
             "parts": trial.score.parts,
         },
+        "episodes": _episodes(task.environment, first) if task.environment else None,
+    }
+
+
+def _episodes(environment: Environment, problem: Problem) -> dict[str, Any]:
+    world, dialogue = environment.world, environment.dialogue
+    summary = f"up to {environment.max_turns} turns, with observations of up to {dialogue.observation_tokens} tokens"
+    if world.schemas:
+        shown_by = "the chat template" if dialogue.chat.toolset.is_native else "us, since the chat template has none"
+        summary += f"; the tools {', '.join(world.schemas)}, described by {shown_by}"
+    return {
+        "tools": list(world.schemas.values()),
+        "between_turns": [dialogue.example(problem, role) for role in world.roles],
+        "summary": summary,
     }
 
 

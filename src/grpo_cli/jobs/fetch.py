@@ -37,6 +37,8 @@ def fetch(config: Config) -> dict[str, Any]:
         fetched += _download(teacher, None)
         if base := base_of(teacher):
             fetched += _download(base["name"], base["revision"])
+    for name in dict.fromkeys(vars(task.reward)["model"] for task in config.mix.values()):
+        fetched += _download(name, None)
     for data in (task.data for task in config.mix.values()):
         for source, split in (data.train, "train"), (data.eval, "test"):
             if source:

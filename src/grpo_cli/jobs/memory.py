@@ -107,8 +107,8 @@ def _workload(command: str, config: Config, facts: ModelFacts, demand: Demand, r
         group_size=group_size,
         mean_prompt=demand.mean_prompt,
         longest_prompt=demand.longest_prompt,
-        response_limit=limit,
-        sequence_limit=min(prompt_limit + config.longest_response + 1, facts.context),
+        response_limit=limit + config.observed_tokens,
+        sequence_limit=min(prompt_limit + config.longest_response + config.observed_tokens + 1, facts.context),
         is_pooled=is_pooled,
     )
 

@@ -7,6 +7,7 @@ import yaml
 
 from grpo_cli.config.keys import has_tag
 from grpo_cli.config.trees import REWARD_ARGUMENT, Settings, nest
+from grpo_cli.environments.terms import is_mcp_server
 from grpo_cli.messages import counted
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
@@ -58,5 +59,7 @@ def _is_set(name: str, settings: Settings) -> bool:
 def _without_folders(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_without_folders(key, item) for item in value]
+    if isinstance(value, str) and not has_tag(key, FREE_TEXT) and is_mcp_server(value):
+        return "(a server)"
     is_path = isinstance(value, str) and value.startswith("/") and not has_tag(key, FREE_TEXT)
     return Path(value).name if is_path else value

@@ -6,15 +6,19 @@
 import hashlib
 import heapq
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from grpo_cli.config.root import Config
 from grpo_cli.config.schema import Data, TaskSettings
+from grpo_cli.environments.terms import is_url
+from grpo_cli.environments.world import World
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs import first_release
 from grpo_cli.jobs.base_model import check_origin, facts_for
+from grpo_cli.jobs.environments import environment_of, open_world, rehearse, why_paused
 from grpo_cli.jobs.screening import screen
 from grpo_cli.jobs.task_errors import naming_task
 from grpo_cli.jobs.trial import Trial, try_rewards
@@ -24,6 +28,7 @@ from grpo_cli.records import Problem, TaskName, prompt_text
 from grpo_cli.rewards.calls import UsersReward
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rewards.scorer import RewardScorer
+from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.data.problems import Needs, ProblemSet, fingerprint, load_problems, prompt_key
 from grpo_cli.tasks.data.splits import hold_out, subset
@@ -52,11 +57,19 @@ class PreparedTask:
     def prompt_lengths(self) -> list[int]:
         """The tokens, after templating, of prompts that are spread evenly over the main source."""
         main = self.sources[0].problems
-        return [len(self.task.chat.ids(problem)) for problem in main[:: max(len(main) // _SAMPLED_PROMPTS, 1)]]
+        return [
+            len(self.task.chat.ids(self.as_opened(each))) for each in main[:: max(len(main) // _SAMPLED_PROMPTS, 1)]
+        ]
+
+    def as_opened(self, problem: Problem) -> Problem:
+        """The problem with the text of the one reset that was tried, which stands for that of its own."""
+        return self.task.chat.opened(problem, self.trial.opening) if self.trial.opening else problem
 
     @cached_property
     def longest_prompt(self) -> int:
         """The most tokens among those prompts, and among the prompts of every source that have most characters."""
+        if self.task.environment and self.trial.opening:
+            return self.task.environment.prompt_tokens  # a reset may give any text
         every = (problem for source in self.sources for problem in source.problems)
         largest = heapq.nlargest(_LARGEST_PROMPTS, every, key=lambda problem: len(prompt_text(problem.prompt)))
         return max(*self.prompt_lengths, *(len(self.task.chat.ids(problem)) for problem in largest))
@@ -98,7 +111,9 @@ class Prepared:
         return replace(self, by_name=counted)
 
 
-def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any] | None = None) -> Prepared:
+def prepare(
+    config: Config, grader: Grader, command: Command, run: dict[str, Any] | None = None, ranks: Ranks | None = None
+) -> Prepared:
     """Loads and checks the model's facts and the tasks that a command needs. `run` is the run.json that it takes up."""
     run = run or {}
     is_old = first_release.reads_as_first_release(run)
@@ -106,11 +121,15 @@ def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any
     if command != "eval" and not config.trained_tasks:
         raise UsageError("Every task has weight 0, so there is nothing to train on. Give one a weight above 0.")
     needed = config.mix if evaluates else config.trained_tasks
-    loaded = {}
+    loaded, worlds = {}, {}
     for name, settings in needed.items():
         with naming_task(name):
             trains = command != "eval" and settings.weight > 0
-            needs = Needs(grader.scorers[name].needs_answer, _wants_letters(grader.scorers[name]), is_old)
+            world = worlds[name] = _in_turn(
+                ranks if is_url(settings.env or "") else None, partial(open_world, settings, config, grader)
+            )
+            has_reset = bool(world and world.description.has_reset)
+            needs = Needs(grader.scorers[name].needs_answer, _wants_letters(grader.scorers[name]), is_old, has_reset)
             loaded[name] = _load(name, settings.data, needs, trains, evaluates)
 
     facts, by_name = facts_for(config.model, run, is_old), {}
@@ -119,12 +138,15 @@ def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any
     shapes = adapter_shapes(config.model, facts)
     for name, settings in needed.items():
         with naming_task(name):
-            chat, scorer = Chat(facts.tokenizer, settings.data, facts.stop_ids, is_old), grader.scorers[name]
-            read, unread = {column for traits in scorer.pool.traits for column in traits.reads}, list[str]()
+            world, scorer, limit = worlds[name], grader.scorers[name], _prompt_limit(config, settings.data, facts)
+            chat = Chat(
+                facts.tokenizer, settings.data, facts.stop_ids, is_old, [*world.schemas.values()] if world else []
+            )
+            read, unread = scorer.reads | (world.description.reads if world else set()), list[str]()
             for source in loaded[name].values():
                 if not run:  # one that began with such data goes on with it
                     check_no_images(source, read)
-                screen(source, _prompt_limit(config, settings.data, facts), chat, scorer, grader, is_old)
+                screen(source, limit, chat, scorer, grader, is_old)
                 unread += [part for part in unread_parts(source, chat, read) if part not in unread]
             trains = command != "eval" and settings.weight > 0
             held_out = _holds_out(name, settings, config, run)
@@ -137,11 +159,30 @@ def prepare(config: Config, grader: Grader, command: Command, run: dict[str, Any
                 )
             sources = list(loaded[name].values())
             group_size = config.rollout.group_size if trains else config.eval.samples
-            trial = try_rewards(sources[0].problems, group_size, chat, scorer, grader)
-            task = Task(name, settings.weight, chat, scorer, train if trains else [], test)
+            environment, tried, play = None, sources[0].problems, None
+            if world:
+                environment = environment_of(
+                    world, chat, config, limit, facts.context, scorer.reads, ranks.size if ranks else 1
+                )
+                paused_by = why_paused(config) if command == "train" and trains else None
+                problem, play = rehearse(environment, tried, paused_by, grader)
+                tried = [problem] if world.description.has_state else tried
+            trial = try_rewards(tried, group_size, chat, scorer, grader, play)
+            task = Task(name, settings.weight, chat, scorer, train if trains else [], test, environment)
             by_name[name] = PreparedTask(task, sources, fingerprint(sources[0].problems), held_out, trial, unread)
     prepared = Prepared(facts, shapes, by_name)
     return prepared.with_overlap(prepared.train)
+
+
+def _in_turn(ranks: Ranks | None, opening: Callable[[], World | None]) -> World | None:
+    """One rank after another, since a rank that counts an OpenEnv server's sessions takes them all."""
+    if ranks is None:
+        return opening()
+    for rank in range(ranks.size):
+        if rank == ranks.rank:
+            world = opening()
+        ranks.gather(None)
+    return world
 
 
 def _wants_letters(scorer: RewardScorer) -> bool | None:

@@ -8,9 +8,10 @@ from grpo_cli.columns import value_at
 from grpo_cli.config.root import Config
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Problem, TaskName, prompt_text
+from grpo_cli.records import Play, Problem, TaskName, prompt_text
 from grpo_cli.rewards.calls import Response
 from grpo_cli.rewards.grader import Grader
+from grpo_cli.rewards.labels import ENV
 from grpo_cli.runs.samples import is_omitted, stored_cell
 from grpo_cli.tasks.data import options
 from grpo_cli.tasks.data.answers import final_gold
@@ -55,6 +56,8 @@ def read_saved_responses(file: Path, config: Config, grader: Grader) -> list[Sav
                 scorer.limits.max_new_tokens,
                 # No tokenizer is loaded here, so it is not in the model's chat template.
                 rendered_prompt=prompt_text(problem.prompt) + ("\n<think>" if row.get("thinking_opened") else "\n"),
+                messages=row["messages"][:-1] if "loss_mask" in row else [],
+                play=Play(reward=row["rewards"].get(ENV)) if "loss_mask" in row else None,
             )
             saved[number] = SavedResponse(row.get("group", 0 if problem.prompt else number - 1), response)
     return [saved[number] for number in sorted(saved)]

@@ -79,11 +79,15 @@ def _prepare(session: Session, command: Command, run: RunFolder | None) -> Prepa
     """With a run, its base is checked, and its data is read as it was. Data that it never saw is read as today."""
     config = session.config
     if not run:
-        return prepare(config, session.grader, command)
+        return prepare(config, session.grader, command, ranks=session.ranks)
     info, own = run.info_if_readable(), _run_config(run, config.model.adapter)
     sources = [{name: (task.data.train, task.data.eval) for name, task in each.mix.items()} for each in (config, own)]
     prepared = prepare(
-        config, session.grader, command, info if sources[0] == sources[1] else info | {"reading": READING}
+        config,
+        session.grader,
+        command,
+        info if sources[0] == sources[1] else info | {"reading": READING},
+        session.ranks,
     )
     is_named = (config.model.name, config.model.revision) != (own.model.name, own.model.revision)
     session.ranks.on_main(lambda: check_same_base(info, prepared.facts, is_named))

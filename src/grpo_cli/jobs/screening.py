@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from grpo_cli.jobs.trial import scores_without_answer
 from grpo_cli.records import Problem
+from grpo_cli.rewards.code.cases import TEST_COLUMNS
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rewards.scorer import RewardScorer
 from grpo_cli.tasks.chat import Chat
@@ -14,6 +15,9 @@ from grpo_cli.tasks.data.problems import ProblemSet
 log = logging.getLogger(__name__)
 _SENTENCE = re.compile(r"[A-Z][a-z]+ [a-z]+ .*\.")
 _ADVICE = {
+    "no_tests": f"reward=code reads them from a column called {', '.join(TEST_COLUMNS)}: see docs/code.md.",
+    "no_rubric": "Set reward.rubric, or give each row a rubric column.",
+    "no_gym_task": "reward=reasoning_gym scores the rows of data=reasoning_gym:TASK.",
     "duplicate": "data.duplicates=keep keeps them.",
     "overlong_prompt": "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is full.",
     "unreadable_answer": "The answer is empty (or a formula that was never computed), or the reward cannot match it."
@@ -41,6 +45,9 @@ def screen(
             return False
 
         source.drop("unreadable_answer", is_unreadable)
+    for reward in scorer.built_ins:
+        if reward.needs:
+            source.drop(f"no_{reward.needs}", reward.is_lacking_in)
     source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
     source.report(_ADVICE)
     if any(reward.name == "math" for reward in scorer.built_ins):

@@ -147,7 +147,7 @@ class Session:
         self.cleanup.push(lambda kind, error, traceback: engine.close(failed=error is not None))
         first = next(iter(prepared.by_name.values()))
         check_adapter_reaches(
-            engine, policy, first.task.chat.ids(first.sources[0].problems[0]), config.longest_response
+            engine, policy, first.task.chat.ids(first.as_opened(first.sources[0].problems[0])), config.longest_response
         )
         ranks.gather(None)  # no rank replaces the test adapter while another still samples from it
         on_progress = self.cleanup.enter_context(sampling_bar(ranks.is_main))

@@ -48,6 +48,8 @@ def find_teacher(
     if not (config.algo.has_teacher and config.algo.teacher):
         return None
     longest = max(each.longest_prompt for each in prepared.by_name.values()) + config.rollout.max_new_tokens
+    if config.observed_tokens:
+        longest = min(longest + config.observed_tokens, prepared.facts.context)
     if not config.algo.teacher_is_served:
         return _in_process(config, prepared.facts, longest, run.get("teacher", {}))
     if is_dry:

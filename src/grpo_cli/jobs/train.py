@@ -8,6 +8,7 @@ from grpo_cli.config.compose import resolved_settings
 from grpo_cli.config.root import Config
 from grpo_cli.config.schema import Plugin
 from grpo_cli.engines.memory_plan import MemoryPlan
+from grpo_cli.environments.terms import is_users_code
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs import assembly, dry_run, first_release, length
 from grpo_cli.jobs.base_model import base_record
@@ -40,10 +41,10 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
     with open_session("train", config, dry) as session:
         folder, ranks = session.folder, session.ranks
         stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
-        prepared = prepare(config, session.grader, "train", stored)
+        prepared = prepare(config, session.grader, "train", stored, ranks)
         config = session.config = length.with_steps_of_epochs(config, prepared, session.grader)
         _check_parts(config, prepared, session.grader, is_new=not stored)
-        facts = _data_facts(config, prepared, stored) | _code_facts(config, session.grader)
+        facts = _data_facts(config, prepared, stored) | _code_facts(config, prepared, session.grader)
         teacher = find_teacher(config, prepared, stored, ranks, session.cleanup, is_dry=bool(dry))
         session.lock_folder(dry)
         if stored or not dry:
@@ -107,14 +108,18 @@ def _data_facts(config: Config, prepared: Prepared, stored: dict[str, Any]) -> d
     return facts | {"tasks": tasks} if config.tasks else facts
 
 
-def _code_facts(config: Config, grader: Grader) -> dict[str, Any]:
-    """Hashes of the files with the user's rewards, advantage and objective, and of those that the rewards import."""
+def _code_facts(config: Config, prepared: Prepared, grader: Grader) -> dict[str, Any]:
+    """Hashes of the files with the user's rewards, advantage, objective and tools, and of those that they import."""
     rewards = [target for task in config.trained_tasks.values() for target in task.reward.fn if target not in BUILT_IN]
     plugins = [part.target for part in (config.algo.advantage, config.algo.objective) if isinstance(part, Plugin)]
-    named = [file for file in map(source_file, [*rewards, *plugins]) if file]
+    tools = [each for task in config.trained_tasks.values() for each in (*(task.tools or ()), task.env) if each]
+    named = [file for file in map(source_file, [*rewards, *plugins, *filter(is_users_code, tools)]) if file]
     imported = {
         file: digest for name in config.trained_tasks for file, digest in grader.scorers[name].pool.source_files.items()
     }
+    for name in config.trained_tasks:
+        if environment := prepared.tasks[name].environment:
+            imported |= environment.world.description.source_files
     return {
         "code": [{"file": str(file), "sha256": file_hash(file)} for file in named],
         "imported_code": [

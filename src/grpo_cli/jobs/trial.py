@@ -1,10 +1,10 @@
 """Tries a task's rewards on a made-up group, so that a broken one is refused before any weights load."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Problem, Score, opens_thinking
+from grpo_cli.records import Play, Problem, Score, opens_thinking
 from grpo_cli.rewards.calls import Response, UsersReward
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rewards.scorer import RewardScorer
@@ -19,18 +19,22 @@ _PROBLEMS_TO_TRY = 5  # one bad row is no reason to refuse
 class Trial:
     response: str
     score: Score
+    opening: str = ""  # what the environment's reset added to the prompt
 
 
-def try_rewards(problems: list[Problem], group_size: int, chat: Chat, scorer: RewardScorer, grader: Grader) -> Trial:
+def try_rewards(
+    problems: list[Problem], group_size: int, chat: Chat, scorer: RewardScorer, grader: Grader, play: Play | None = None
+) -> Trial:
     """Scores a whole group of responses that give the right answer, since some faults show only with more than one."""
     for problem in problems[:_PROBLEMS_TO_TRY]:
-        response = _right_response(problem, chat, scorer)
+        opening = play.opening if play else ""
+        response = replace(_right_response(problem, chat, scorer), problem=problem.opened_with(opening), play=play)
         text = response.text
         scores = grader.submit(scorer.score_responses([response] * group_size, retry=False)).result()
         if sound := [score for score in scores if score.error is None]:
             if sound[0].reward is None and scorer.combination.labels:
                 log.warning("Every reward gave None for the trial response at %s, so it has no score.", problem.place)
-            return Trial(text, sound[0])
+            return Trial(text, sound[0], opening)
     raise UsageError(
         f"The reward failed on the trial response {text!r}, in a group of {group_size}, at {problem.place}: "
         f"{scores[0].error}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import pstdev
 
+from grpo_cli.evaluation.episodes import episode_metrics
 from grpo_cli.records import Batch, Episode, Group, Metrics, by_task, mean
 
 GAP = "sampling/sampling_logp_difference/mean"  # between the sampler's log-probs and the trainer's
@@ -72,7 +73,7 @@ def _group_metrics(sampled: Sequence[Group], kept: Sequence[Group]) -> Metrics:
     }
     for status in ("wrong", "no_answer", "unscored", "timed_out", "failed"):
         metrics[f"grading/{status}"] = sum(episode.score.status == status for episode in finished)
-    return metrics | _reward_metrics(finished)
+    return metrics | _reward_metrics(finished) | episode_metrics(finished)
 
 
 def _accuracy(groups: Sequence[Group]) -> float | None:

@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from grpo_cli.messages import printable
-from grpo_cli.records import prompt_text
+from grpo_cli.records import message_text, prompt_text
 from grpo_cli.reporting.comparison import as_table, compare
 from grpo_cli.reporting.pools import StoredRun, differing_settings, pool_runs, pools_by_task
 from grpo_cli.runs.folder import RunFolder
@@ -60,6 +60,7 @@ def write_report(folders: list[RunFolder], target: Path) -> dict[str, Any]:
         tasks=[{"name": task, "table": as_table(by_task[task]), "charts": charts(own)} for task, own in tasks.items()],
         differing=settings,
         prompt_text=prompt_text,
+        message_text=message_text,
     )
     files.write_text(target, page)
     result = {"status": "finished", "report": str(target), "runs": comparison, "differing_settings": settings}

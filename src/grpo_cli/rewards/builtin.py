@@ -1,47 +1,21 @@
-"""The built-in rewards. Each is a class that grades one response, and its fields are keys under `reward`."""
+"""The built-in rewards that read a response's text, and the table of all built-in rewards."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Literal
 
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem
+from grpo_cli.rewards.base import Bounds, BuiltIn, golds
 from grpo_cli.rewards.calls import Response, Verdict
 from grpo_cli.rewards.choice import chosen_letter, gold_letter, options_in
+from grpo_cli.rewards.code.reward import Code
+from grpo_cli.rewards.judge import Judge
 from grpo_cli.rewards.math import symbolic
 from grpo_cli.rewards.math.equivalence import canonical, equivalent, is_readable
 from grpo_cli.rewards.math.extraction import after_reasoning, final_answer
-from grpo_cli.settings import FREE_TEXT, Section, parts_by_name
-
-
-def _golds(answer: Any) -> list[str]:
-    """The acceptable answers. A list in the answer column holds several."""
-    return [str(gold) for gold in answer] if isinstance(answer, list) else [str(answer)]
-
-
-class BuiltIn(Section):
-    name: ClassVar[str]
-    needs_answer: ClassVar[bool] = False
-
-    def grade(self, response: Response) -> Verdict:
-        raise NotImplementedError
-
-    def verdict_on(self, response: Response) -> Verdict:
-        """The grade, or no value for a row without the answer that this reward needs, which another must score."""
-        return Verdict() if self.needs_answer and response.problem.answer is None else self.grade(response)
-
-    def load(self) -> None:
-        """Does in a new worker whatever is slow or may fail, before any response's time limit runs."""
-
-    def right_response(self, problem: Problem, draft: str) -> str:
-        """A response that gives the problem's answer, made from a draft that is at first just that answer."""
-        return draft
-
-    def can_be_earned(self, problem: Problem) -> bool:
-        """Whether the answer, graded against itself, is right. Equal texts are quick, so this needs no worker."""
-        answer = problem.answer
-        if answer is None or isinstance(answer, dict) or answer == []:
-            return False
-        return self.grade(Response(problem, self.right_response(problem, _golds(answer)[0]))).value == 1
+from grpo_cli.rewards.reasoning_gym import ReasoningGym
+from grpo_cli.rewards.reward_model import RewardModel
+from grpo_cli.settings import FREE_TEXT
 
 
 class Math(BuiltIn):
@@ -57,19 +31,19 @@ class Math(BuiltIn):
         if found is None:
             return Verdict(0.0, answered=False, strict=False, lenient=False)
         problem = response.problem
-        right = any(equivalent(found.text, gold, problem.question) for gold in _golds(problem.answer))
+        right = any(equivalent(found.text, gold, problem.question) for gold in golds(problem.answer))
         accepted = found.marked or self.format == "lenient"
         extracted = canonical(found.text) if accepted else None
         return Verdict(float(right and accepted), accepted, extracted, strict=right and found.marked, lenient=right)
 
-    def load(self) -> None:
+    def load(self, bounds: Bounds) -> None:
         symbolic.load()
 
     def right_response(self, problem: Problem, draft: str) -> str:
         return f"\\boxed{{{draft}}}"
 
     def can_be_earned(self, problem: Problem) -> bool:
-        gold = next(iter(_golds(problem.answer)), "")
+        gold = next(iter(golds(problem.answer)), "")
         is_whole_number = gold.isdigit() and len(gold) < 100  # most answers, which need no grading
         return is_whole_number or (is_readable(gold) and super().can_be_earned(problem))
 
@@ -81,11 +55,11 @@ class Exact(BuiltIn):
     needs_answer = True
 
     def grade(self, response: Response) -> Verdict:
-        golds, text = _golds(response.problem.answer), response.whole_text
+        accepted, text = golds(response.problem.answer), response.whole_text
         whole, found = after_reasoning(text).strip(), final_answer(text, response.finish == "stop")
-        given = found.written if found and found.marked and whole not in golds else whole
-        given = given if given in golds else given.removesuffix(".")
-        return Verdict(float(given in golds), bool(given), given or None)
+        given = found.written if found and found.marked and whole not in accepted else whole
+        given = given if given in accepted else given.removesuffix(".")
+        return Verdict(float(given in accepted), bool(given), given or None)
 
 
 class Choice(BuiltIn):
@@ -97,9 +71,7 @@ class Choice(BuiltIn):
     def grade(self, response: Response) -> Verdict:
         options = options_in(response.problem.question)
         letter = chosen_letter(response.whole_text, response.finish == "stop", options)
-        right = letter is not None and letter in (
-            gold_letter(gold, options) for gold in _golds(response.problem.answer)
-        )
+        right = letter is not None and letter in (gold_letter(gold, options) for gold in golds(response.problem.answer))
         return Verdict(float(right), letter is not None, letter)
 
     def right_response(self, problem: Problem, draft: str) -> str:
@@ -120,9 +92,9 @@ class Regex(BuiltIn):
             return Verdict(float(bool(matches)), bool(matches))
         captured = {(match[1] or "").strip() for match in matches}
         given = captured.pop() if len(captured) == 1 else None  # several are a hedge
-        return Verdict(float(given in _golds(answer)), bool(given), given)
+        return Verdict(float(given in golds(answer)), bool(given), given)
 
-    def load(self) -> None:
+    def load(self, bounds: Bounds) -> None:
         try:
             re.compile(self.pattern or "")
         except re.error as error:
@@ -150,4 +122,5 @@ class Length(BuiltIn):
         return Verdict(-len(response.ids) / response.length_limit)
 
 
-BUILT_IN = parts_by_name(BuiltIn)
+_KINDS = Math, Exact, Choice, Regex, ThinkFormat, Length, Code, Judge, RewardModel, ReasoningGym
+BUILT_IN: dict[str, type[BuiltIn]] = {kind.name: kind for kind in _KINDS}

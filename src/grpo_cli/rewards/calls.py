@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from grpo_cli.records import Finish, Problem, TokenIds, opens_thinking
+from grpo_cli.records import Finish, Messages, Play, Problem, TokenIds, opens_thinking
 
 CompletionsForm = Literal["auto", "text", "chat", "with_prompt"]
 
@@ -18,6 +18,8 @@ class Response:
     finish: Finish = "stop"
     length_limit: int = 1  # rollout.max_new_tokens
     rendered_prompt: str = ""
+    messages: Messages = field(default_factory=list)  # the exchange before `text`, which is the policy's last message
+    play: Play | None = None
 
     @property
     def whole_text(self) -> str:
@@ -58,6 +60,7 @@ class Traits:
     is_async: bool = False
     takes_one_response: bool = False
     may_compare: bool = False  # whether a response's score may depend on the others in its call
+    blames_response: bool = False  # whether a failure is the response's doing, which then gets 0 and not no score
     reads: frozenset[str] = frozenset()  # the names by which it may read a row's columns
 
 

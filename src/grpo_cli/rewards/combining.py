@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from grpo_cli.records import Finish, Score
 from grpo_cli.rewards.calls import Verdict
+from grpo_cli.rewards.labels import ENV
 
 
 @dataclass(frozen=True)
@@ -15,11 +16,16 @@ class Combination:
     deciders: list[int]  # positions. The first of them that gives a number decides; none if correctness is not judged
     require_stop: bool
 
-    def score(self, verdicts: list[Verdict], finish: Finish) -> Score:
+    def score(self, verdicts: list[Verdict], finish: Finish, env_reward: float | None = None) -> Score:
+        """An environment's reward is the last part, in a task that has one."""
+        has_env = len(self.labels) > len(verdicts)
+        verdicts = [*verdicts, Verdict(env_reward)] if has_env else verdicts
         decider = next((place for place in self.deciders if verdicts[place].value is not None), None)
         if decider is not None and self.require_stop and finish == "length":
             verdicts = [_as_unanswered(each) if place == decider else each for place, each in enumerate(verdicts)]
         labelled = dict(zip(self.labels, verdicts, strict=True))
+        if has_env and env_reward is None:
+            del labelled[ENV]
         score = Score(
             parts={label: verdict.value for label, verdict in labelled.items()},
             logged={name: value for verdict in verdicts for name, value in verdict.logged.items()},

@@ -17,13 +17,15 @@ from grpo_cli.errors import UsageError
 from grpo_cli.records import SOURCE_NAMES, Problem
 from grpo_cli.rewards.calls import Call, Response, Traits, UsersReward, Verdict
 from grpo_cli.rewards.results import verdict_of, verdicts_of
+from grpo_cli.rewards.snapshots import from_snapshot
 from grpo_cli.system.plugins import load_function
 
 Convention = Literal["trl", "verl", "verl_batch"]
 Logged = dict[str, list[Any]]  # what a reward logs through TRL's callbacks: by name, a value for each response
 
+ENVIRONMENTS = "environments"
 _ANSWER_KEYWORDS = ("answer", "solution", "ground_truth")
-_RESPONSE_KEYWORDS = ("completions", "completion_ids", "prompts", "solution_str", "solution_strs")
+_RESPONSE_KEYWORDS = ("completions", "completion_ids", "prompts", "solution_str", "solution_strs", ENVIRONMENTS)
 _VERL_ANSWER = ("reward_model", "ground_truth")
 
 
@@ -131,7 +133,7 @@ class LoadedFunction:
 
     def _completion(self, response: Response) -> Any:
         if self._gives_chat(response.problem):
-            return [{"role": "assistant", "content": response.text}]
+            return [*response.messages, {"role": "assistant", "content": response.text}]
         return response.rendered_prompt + response.text if self.form == "with_prompt" else response.text
 
     def _prompt(self, problem: Problem) -> Any:
@@ -143,7 +145,11 @@ class LoadedFunction:
         responses = call.responses
         rows = [_cells(response.problem) for response in responses]
         names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
-        return {name: [row.get(name) for row in rows] for name in names} | {
+        keywords = {name: [row.get(name) for row in rows] for name in names}
+        if ENVIRONMENTS in self.traits.reads and any(response.play for response in responses):
+            states = (response.play and response.play.state for response in responses)
+            keywords[ENVIRONMENTS] = [from_snapshot(state) if state else None for state in states]
+        return keywords | {
             "prompts": [self._prompt(response.problem) for response in responses],
             "completions": [self._completion(response) for response in responses],
             "completion_ids": [list(response.ids) for response in responses],

@@ -52,7 +52,8 @@ class FailureWatch:
             if len(failures) > self.max_rates[task] * max(len(recent), _ENOUGH):
                 whose = f" of the task {task}" if task else ""
                 raise RunError(
-                    f"Grading failed for {len(failures)} of the last {len(recent)} responses{whose}. Mend the reward, "
-                    "raise reward.timeout or reward.max_failure_rate, or for a busy judge lower reward.concurrency. "
+                    f"Grading failed for {len(failures)} of the last {len(recent)} responses{whose}. Mend the reward "
+                    "or the environment, raise reward.timeout or reward.max_failure_rate, or for a busy judge lower "
+                    "reward.concurrency. "
                     f"The last failure, at {failures[-1]}"
                 )

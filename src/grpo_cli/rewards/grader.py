@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
@@ -19,12 +19,15 @@ class Grader:
 
     def __init__(self, scorers: Mapping[TaskName, RewardScorer]) -> None:
         self.scorers = scorers
-        self._loop = EventLoop()
+        self._loop, self._to_close = EventLoop(), list[Callable[[], Awaitable[None]]]()
+        self._pools = list(
+            dict.fromkeys(pool for each in scorers.values() for pool in (each.pool, *each.apart.values()))
+        )
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._loop.run_until_closed, daemon=True).start()
         try:
-            for opening in [self.submit(scorer.pool.open()) for scorer in self.scorers.values()]:
+            for opening in [self.submit(pool.open()) for pool in self._pools]:
                 opening.result()
         except BaseException as error:
             self.__exit__(None, error, None)
@@ -41,5 +44,9 @@ class Grader:
         """Starts a scorer's work, from any thread."""
         return self._loop.submit(scoring)
 
+    def close_at_exit(self, close: Callable[[], Awaitable[None]]) -> None:
+        """For tools and environments, which run on this loop too."""
+        self._to_close.append(close)
+
     async def _close(self, seconds: float) -> None:
-        await asyncio.gather(*(scorer.pool.close(seconds) for scorer in self.scorers.values()))
+        await asyncio.gather(*(pool.close(seconds) for pool in self._pools), *(close() for close in self._to_close))

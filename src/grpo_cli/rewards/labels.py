@@ -2,6 +2,8 @@
 
 import re
 
+ENV = "env"  # the label of an environment's own reward
+
 
 def labels_of(functions: list[str]) -> list[str]:
     """Each function's own name, with its position added where two share one."""

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.rewards.builtin import BuiltIn
+from grpo_cli.rewards.base import Bounds, BuiltIn
 from grpo_cli.rewards.calls import Call, Reply, Traits, UsersReward
 from grpo_cli.rewards.process import WorkerProcess
 
@@ -15,8 +15,8 @@ _CANCELLING_SECONDS = 1  # for a worker to end an async call that is over its li
 class WorkerPool:
     """A sync call has a worker to itself. Async calls share workers, since they mostly wait."""
 
-    def __init__(self, rewards: list[BuiltIn | UsersReward], size: int) -> None:
-        self.rewards = rewards
+    def __init__(self, rewards: list[BuiltIn | UsersReward], size: int, bounds: Bounds) -> None:
+        self.rewards, self.bounds = rewards, bounds
         self.traits: list[Traits] = []
         self.source_files: dict[str, str] = {}  # the hash of each of the user's files, as the first worker read it
         self._started: list[WorkerProcess] = []
@@ -64,7 +64,7 @@ class WorkerPool:
             raise RunError("Grading has stopped.")
         worker = await WorkerProcess.start()
         self._started = [other for other in self._started if other.is_alive] + [worker]
-        reply = await worker.ask(self.rewards, _LOAD_SECONDS)
+        reply = await worker.ask((self.rewards, self.bounds), _LOAD_SECONDS)
         if reply.failure and self.traits:
             raise RunError(f"reward.fn could not be loaded again. Has its file changed?\n{reply.failure.error}")
         if reply.failure:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from grpo_cli.records import Group, Score
-from grpo_cli.rewards.builtin import BuiltIn
+from grpo_cli.records import Episode, Group, Score
+from grpo_cli.rewards.base import BuiltIn
 from grpo_cli.rewards.calls import Call, Reply, Response, Verdict
 from grpo_cli.rewards.combining import Combination
 from grpo_cli.rewards.pool import WorkerPool
@@ -32,8 +32,11 @@ class Limits:
 class RewardScorer:
     """Calls every reward at once, each in the way that its convention asks for."""
 
-    def __init__(self, pool: WorkerPool, combination: Combination, limits: Limits) -> None:
-        self.pool, self.combination, self.limits = pool, combination, limits
+    def __init__(
+        self, pool: WorkerPool, combination: Combination, limits: Limits, apart: dict[int, WorkerPool]
+    ) -> None:
+        """`apart` has, by position, the rewards that run in a pool of their own, which tasks may share."""
+        self.pool, self.combination, self.limits, self.apart = pool, combination, limits, apart
         self._in_flight = [asyncio.Semaphore(limits.concurrency) for _ in pool.rewards]
 
     @property
@@ -49,18 +52,31 @@ class RewardScorer:
         return bool(self.combination.deciders)
 
     @property
+    def reads(self) -> set[str]:
+        """The names by which the rewards may read a row's columns, or an episode's environment."""
+        return {name for traits in self.pool.traits for name in traits.reads}
+
+    @property
     def mostly_waits(self) -> bool:
         return any(traits.is_async for traits in self.pool.traits)
 
     async def score(self, group: Group, step: int) -> list[Score]:
-        responses = []
-        for episode in group.episodes:
-            sampled = tuple(token for turn in episode.turns if turn.is_sampled for token in turn.ids)
-            limit = self.limits.max_new_tokens
-            responses.append(
-                Response(group.problem, episode.text, sampled, episode.finish, limit, group.rendered_prompt)
-            )
-        return await self.score_responses(responses, step)
+        """An episode whose environment has failed gets no score, and no reward sees it."""
+        responses = [self._response(group, episode) for episode in group.episodes if not episode.has_failed]
+        scores = iter(await self.score_responses(responses, step))
+        return [
+            Score(status="failed", error=f"the environment:\n{each.play.failure}")
+            if each.play and each.has_failed
+            else next(scores)
+            for each in group.episodes
+        ]
+
+    def _response(self, group: Group, episode: Episode) -> Response:
+        sampled = tuple(token for turn in episode.turns if turn.is_sampled for token in turn.ids)
+        return Response(
+            *(group.problem_of(episode), episode.text, sampled, episode.finish, self.limits.max_new_tokens),
+            *(group.rendered_prompt, episode.messages, episode.play),
+        )
 
     async def score_responses(self, responses: Sequence[Response], step: int = 0, retry: bool = True) -> list[Score]:
         """Scores the responses as one group."""
@@ -72,14 +88,14 @@ class RewardScorer:
         ]
         by_reward = await asyncio.gather(*(self._verdicts(call, retry) for call in calls))
         return [
-            self.combination.score(verdicts, response.finish)
+            self.combination.score(verdicts, response.finish, response.play and response.play.reward)
             for response, *verdicts in zip(responses, *by_reward, strict=True)
         ]
 
     async def _verdicts(self, call: Call, retry: bool) -> list[Verdict]:
         """A response that stalls a built-in reward gets 0 from it: left unscored, it would escape its penalty."""
         verdicts = await self._attempts(call, retry)
-        if not retry or not isinstance(self.pool.rewards[call.reward], BuiltIn):
+        if not retry or not self.pool.traits[call.reward].blames_response:
             return verdicts
         return [Verdict(0.0, retried=each.retried, stalled=each.error) if each.failure else each for each in verdicts]
 
@@ -114,6 +130,10 @@ class RewardScorer:
         traits = self.pool.traits[call.reward]
         if traits.may_compare:  # a built-in takes a millisecond or stalls, so its call needs no more than one limit
             call = replace(call, seconds=call.seconds * len(call.responses))
+        if isinstance(reward := self.pool.rewards[call.reward], BuiltIn) and traits.takes_one_response:
+            call = replace(call, seconds=reward.seconds_for(call.responses[0], self.pool.bounds))
+        if call.reward in self.apart:
+            return await self.apart[call.reward].call_alone(replace(call, reward=0))
         if not traits.is_async:
             return await self.pool.call_alone(call)
         async with self._in_flight[call.reward]:

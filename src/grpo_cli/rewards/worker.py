@@ -15,8 +15,8 @@ from collections.abc import Awaitable
 from typing import Any
 
 from grpo_cli.errors import UsageError
-from grpo_cli.rewards.builtin import BuiltIn
-from grpo_cli.rewards.calls import Call, Reply, Traits, UsersReward, Verdict, timed_out
+from grpo_cli.rewards.base import Bounds, BuiltIn
+from grpo_cli.rewards.calls import Call, Reply, UsersReward, Verdict, timed_out
 from grpo_cli.rewards.conventions import LoadedFunction, Logged
 from grpo_cli.system.framing import frame, receive
 from grpo_cli.system.plugins import ImportedFiles, user_traceback
@@ -42,11 +42,12 @@ class Server:
         finally:
             self.loop.set_exception_handler(lambda loop, context: None)  # nobody waits for the calls that are left
 
-    def _load(self, number: int, rewards: list[BuiltIn | UsersReward]) -> None:
+    def _load(self, number: int, message: tuple[list[BuiltIn | UsersReward], Bounds]) -> None:
+        rewards, self.bounds = message
         try:
             for reward in rewards:
                 if isinstance(reward, BuiltIn):
-                    reward.load()
+                    reward.load(self.bounds)
                 self.rewards.append(reward if isinstance(reward, BuiltIn) else LoadedFunction(reward))
         except (Exception, SystemExit) as error:
             self._reply(number, failure=_failure(error))
@@ -58,27 +59,35 @@ class Server:
         logged: Logged = {}
         try:
             if isinstance(reward, BuiltIn):
-                self._reply(number, [reward.verdict_on(response) for response in call.responses])
+                verdicts: list[Any] = [reward.verdict_on(response, self.bounds) for response in call.responses]
+                if reward.traits.is_async:
+                    self._await(number, call, _all_of(verdicts))
+                else:
+                    self._reply(number, verdicts)
             elif inspect.isawaitable(result := reward.start(call, logged)):
                 reward.note_async()
-                self.in_flight.add(task := self.loop.create_task(self._finish(number, call, reward, result, logged)))
-                task.add_done_callback(self.in_flight.discard)
+                self._await(number, call, _verdicts_of(reward, call, result, logged))
             else:
                 self._reply(number, reward.verdicts(call, result, logged))
         except (Exception, SystemExit) as error:
-            advice = reward.advice(call, error) if isinstance(reward, LoadedFunction) else ""
-            self._reply(number, failure=_failure(error, advice))
+            self._reply(number, failure=self._failure_of(call, error))
 
-    async def _finish(
-        self, number: int, call: Call, reward: LoadedFunction, result: Awaitable[Any], logged: Logged
-    ) -> None:
+    def _failure_of(self, call: Call, error: BaseException) -> Verdict:
+        reward = self.rewards[call.reward]
+        return _failure(error, reward.advice(call, error) if isinstance(reward, LoadedFunction) else "")
+
+    def _await(self, number: int, call: Call, grading: Awaitable[list[Verdict]]) -> None:
+        self.in_flight.add(task := self.loop.create_task(self._finish(number, call, grading)))
+        task.add_done_callback(self.in_flight.discard)
+
+    async def _finish(self, number: int, call: Call, grading: Awaitable[list[Verdict]]) -> None:
         limit = asyncio.timeout(call.seconds)
         try:
             async with limit:
                 self.limits[number] = call, limit
-                verdicts = reward.verdicts(call, await result, logged)
+                verdicts = await grading
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            failure = timed_out(call.seconds) if limit.expired() else _failure(error, reward.advice(call, error))
+            failure = timed_out(call.seconds) if limit.expired() else self._failure_of(call, error)
             self._reply(number, failure=failure)
         else:
             self._restart_limits_after(number, call.reward)
@@ -93,9 +102,17 @@ class Server:
                 limit.reschedule(self.loop.time() + call.seconds)
 
     def _reply(self, number: int, verdicts: list[Verdict] | None = None, failure: Verdict | None = None) -> None:
-        traits = [Traits(each.needs_answer) if isinstance(each, BuiltIn) else each.traits for each in self.rewards]
+        traits = [each.traits for each in self.rewards]
         sys.stdout.flush()
         self.connection.sendall(frame((number, Reply(verdicts or [], failure, traits, self.imported.new_hashes()))))
+
+
+async def _all_of(verdicts: list[Awaitable[Verdict]]) -> list[Verdict]:
+    return await asyncio.gather(*verdicts)
+
+
+async def _verdicts_of(reward: LoadedFunction, call: Call, result: Awaitable[Any], logged: Logged) -> list[Verdict]:
+    return reward.verdicts(call, await result, logged)
 
 
 def _failure(error: BaseException, advice: str = "") -> Verdict:

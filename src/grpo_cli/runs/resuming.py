@@ -96,7 +96,7 @@ def _shaping_training(settings: Settings) -> Settings:
     own = tasks.own_settings(settings)
     idle = tuple(f"tasks.{name}." for name, task in own.items() if task["weight"] == 0)
     if own:
-        idle += ("data.", "reward.")
+        idle += ("data.", "reward.", "tools", "env")
     return {
         key: value
         for key, value in tasks.expanded(settings).items()
@@ -105,9 +105,9 @@ def _shaping_training(settings: Settings) -> Settings:
 
 
 def _comparable(key: str, value: Any) -> Any:
-    """The value without the folders of a user's files, which may move: a file's name and content are what count."""
+    """The value without the folders of a user's files, which may move: a file's name and content count. So may a server."""
     if names_functions(key):
-        return [str(target).rpartition("/")[2] for target in tasks.as_list(value)]
+        return ["a server" if "://" in str(each) else str(each).rpartition("/")[2] for each in tasks.as_list(value)]
     return value
 
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from grpo_cli.records import Episode, Group, Problem, opens_thinking
+from grpo_cli.records import Episode, Group, Play, Problem, opens_thinking
 
 LARGEST_CELL = 8192  # characters
 
@@ -44,7 +44,7 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
         "group": group.id,
         "task": problem.task,
         "row": problem.row,
-        "prompt": problem.prompt,
+        "prompt": group.problem_of(episode).prompt,
         "completion": episode.text,
         "reward": episode.reward,
         "correct": score.correct,
@@ -58,8 +58,8 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
         "lenient": score.lenient,
         "logged": score.logged,
         "error": score.error,
-        "adapter_version": sampled[-1].version,
-        "prompt_ids": group.prompt_ids,
+        "adapter_version": sampled[-1].version if sampled else None,
+        "prompt_ids": group.prompt_ids_of(episode),
         "completion_ids": episode.ids,
         "logprobs": [logprob for turn in episode.turns for logprob in turn.logprobs or [None] * len(turn.ids)],
     }
@@ -69,14 +69,15 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
         row["looped"] = True
     if opens_thinking(problem.prompt, group.rendered_prompt):
         row["thinking_opened"] = True
-    return row | _exchange(episode) if episode.messages else row
+    return row | _exchange(episode, episode.play) if episode.play else row
 
 
-def _exchange(episode: Episode) -> dict[str, Any]:
-    """What an episode with several turns adds: its messages, and which of its tokens the policy sampled."""
-    messages = [*episode.messages, {"role": "assistant", "content": episode.text}]
+def _exchange(episode: Episode, play: Play) -> dict[str, Any]:
+    """What an episode with tools or an environment adds: its messages, and which of its tokens the policy sampled."""
     return {
-        "messages": messages,
-        "turns": sum(message["role"] == "assistant" for message in messages),
+        "messages": episode.exchange,
+        "turns": episode.replies,
         "loss_mask": [int(turn.is_sampled) for turn in episode.turns for _ in turn.ids],
+        "tool_calls": play.calls,
+        "tool_errors": play.failed_calls,
     }

@@ -16,7 +16,7 @@ from annotated_types import Gt
 
 from grpo_cli.errors import UsageError
 from grpo_cli.sandbox import bubblewrap
-from grpo_cli.settings import Section
+from grpo_cli.settings import MAY_CHANGE, Section
 
 MAIN = "main.py"
 _MIB = 2**20
@@ -32,7 +32,7 @@ class SandboxError(ConnectionError):
 
 
 class Sandbox(Section):
-    isolation: Literal["bubblewrap", "none"] = "bubblewrap"
+    isolation: Annotated[Literal["bubblewrap", "none"], MAY_CHANGE] = "bubblewrap"
     """`none` runs the model's programs as you, with your files and network: only where all else is disposable."""
     seconds: Annotated[float, Gt(0)] = 5.0
     """How long one run of a program may take, by the clock."""
@@ -73,7 +73,7 @@ def run(sandbox: Sandbox, program: str, stdin: str = "") -> Outcome:
 def started(
     sandbox: Sandbox, files: Mapping[str, str], stdin: str = "", descriptors: Sequence[int] = ()
 ) -> Iterator[Running]:
-    """Starts the files' main.py, with these descriptors as its arguments. After the block none of its processes is left.
+    """Starts the files' main.py, with these descriptors as its arguments. No process of it outlasts the block.
 
     Its streams are files and not pipes, so that the limit on a file's size is also the limit on its output.
     """

@@ -12,7 +12,7 @@ from grpo_cli.records import Messages, Problem, TokenIds, text_of
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.control_tokens import ControlTokens, visible
 
-_QUESTION, _REPLY, _OBSERVED = "grpo-question", "grpo-reply", "grpo-observed"
+_QUESTION, _REPLY, _OBSERVED = "grpo-question", "grpo-reply", "THE OBSERVATION"
 _TAG = re.compile(r"[<\[].+[>\]]")
 _CUT = " [...] "
 _COMPARED = 8  # characters of the opening. Before those, the end of a tool's turn may differ from a user's
@@ -61,6 +61,10 @@ class Dialogue:
     def _rendered(self, problem: Problem, turns: Messages) -> str:
         return self.chat.render_turns(turns, self.chat.template_arguments(problem), "An observation")[0]
 
+    def example(self, problem: Problem, role: str) -> str:
+        """The text between two turns, around a stand-in for an observation."""
+        return visible(self._after_reply(problem, [{"role": role, "name": "tool", "content": _OBSERVED}]))
+
     def check(self, problem: Problem, roles: list[str]) -> None:
         """Refuses a template that would lose an observation, or not open the model's next turn as it does the first."""
         if self.chat.was_templated(problem):
@@ -73,7 +77,7 @@ class Dialogue:
         opening = self._rendered(problem, [{"role": "user", "content": _QUESTION}]).partition(_QUESTION)[2]
         opening = opening.rstrip()[-_COMPARED:]
         for role in roles:
-            text = visible(self._after_reply(problem, [{"role": role, "name": "tool", "content": _OBSERVED}]))
+            text = self.example(problem, role)
             before, _, after = text.partition(_OBSERVED)
             if text.count(_OBSERVED) != 1 or not before or not after.rstrip().endswith(opening):
                 raise UsageError(

@@ -106,10 +106,11 @@ class ColumnFinder:
         self.rows, self.row, self.file, self.settings, self.lenient = rows, first_values(rows), file, settings, lenient
         self.listing = f"Its columns are: {', '.join(self.row)}."
 
-    def choose(self, needs_answer: bool, as_first_release: bool = False) -> Columns:
+    def choose(self, needs_answer: bool, as_first_release: bool = False, needs_prompt: bool = True) -> Columns:
         fields = self._template_fields()
         prompts, context = ([fields[0][1]], None) if fields else self._prompts()
         answers = self.answers(taken=[] if fields else prompts)
+        prompts = prompts if prompts or needs_prompt else [("prompt",)]  # which no row has
         twins = []
         for role, paths in ("prompt", prompts), ("answer", answers if needs_answer else []):
             if any(value_at(row, path) != value_at(row, paths[0]) for path in paths[1:] for row in self.rows):
@@ -202,7 +203,8 @@ class ColumnFinder:
         if missing == ["answer"] and isinstance(value_at(self.row, prompts[0]), list):
             advice += ", or take the final assistant turn with data.last_assistant=answer"
         elif missing == ["answer"]:
-            advice += ", or choose a reward that needs none (with algo=distill, 'reward.fn=[]')"
+            advice += ", or choose a reward that needs none, such as an environment's own: reward=env"
+            advice += " (with algo=distill, 'reward.fn=[]')"
         if any(name.strip().isdigit() or name.endswith("?") for name in self.row):
             advice = "That looks like a problem, not a header. Add a first row such as: question,answer"
         return UsageError(f"{self.file} has no {' or '.join(missing)} column. {self.listing}\n{advice}")

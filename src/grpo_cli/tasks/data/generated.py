@@ -2,13 +2,30 @@
 
 import random
 from collections.abc import Callable, Iterator
+from typing import Any
 
-Row = dict[str, str]
+Row = dict[str, Any]
 
 # Each is one token, after a space, for SmolLM2.
 _WORDS = "cat dog sun red box car hat cup bed pen map key egg ice sea sky tea toy bus arm".split()  # noqa: SIM905
 _SOLVED = "blue fish door -> door fish blue\ntree milk -> milk tree\nbook rain star ship -> ship star rain book\n"
 _LISTS_BY_LENGTH = {2: 100, 3: 160, 4: 90, 5: 50}
+
+
+_PRODUCTS, _SEEDS = 1000, 10_000
+
+
+def _turn(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+_ONE_CALCULATION = [
+    _turn("system", "Use the calculator: write <calc>expression</calc>. Then give the result."),
+    _turn("user", "What is 214 * 37?"),
+    _turn("assistant", "<calc>214 * 37</calc>"),
+    _turn("user", "<result>7918</result>"),
+    _turn("assistant", "7918"),
+]
 
 
 def _arithmetic() -> Iterator[Row]:
@@ -30,4 +47,22 @@ def _reverse() -> Iterator[Row]:
             yield {"question": f"{_SOLVED}{' '.join(words)} ->", "answer": " ".join(reversed(words))}
 
 
-GENERATED: dict[str, Callable[[], Iterator[Row]]] = {"generated:arithmetic": _arithmetic, "generated:reverse": _reverse}
+def _products() -> Iterator[Row]:
+    """Three digits by two, which a small model cannot multiply, behind one example of how to ask the calculator."""
+    draw = random.Random(0)
+    for _ in range(_PRODUCTS):
+        a, b = 100 + int(900 * draw.random()), 10 + int(90 * draw.random())
+        yield {"prompt": [*_ONE_CALCULATION, _turn("user", f"What is {a} * {b}?")], "answer": str(a * b)}
+
+
+def _seeds() -> Iterator[Row]:
+    """For an environment that makes up its own problems."""
+    return ({"seed": seed} for seed in range(_SEEDS))
+
+
+GENERATED: dict[str, Callable[[], Iterator[Row]]] = {
+    "generated:arithmetic": _arithmetic,
+    "generated:reverse": _reverse,
+    "generated:products": _products,
+    "generated:seeds": _seeds,
+}

@@ -73,9 +73,9 @@ class ProblemSet:
 
 
 def prompt_key(problem: Problem) -> str:
-    return (
-        problem.prompt if isinstance(problem.prompt, str) else json.dumps(problem.prompt, sort_keys=True, default=str)
-    )
+    """What makes two rows the same question."""
+    prompt = problem.prompt
+    return (prompt if isinstance(prompt, str) else json.dumps(prompt, sort_keys=True, default=str)) + problem.setup
 
 
 def _content(problem: Problem) -> str:
@@ -104,6 +104,7 @@ class Needs:
     answer: bool = True
     letters: bool | None = None  # in place of answers that are indices; None for where we have lettered the options
     as_first_release: bool = False
+    whole_rows: bool = False  # for an environment's reset, which may also stand in for the prompt
 
 
 def load_problems(
@@ -126,6 +127,11 @@ def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
     return row
 
 
+def _as_written(cells: dict[str, Any]) -> str:
+    """A row as text, alike whether its file knows numbers or only text."""
+    return json.dumps({name: str(cell) for name, cell in cells.items() if cell not in (None, "")}, sort_keys=True)
+
+
 @dataclass
 class _Loader:
     loaded: ProblemSet
@@ -143,10 +149,10 @@ class _Loader:
         if not (head := list(itertools.islice(rows, _ROWS_FOR_COLUMNS))):
             raise UsageError(f"{file} has no rows. It needs a row for each problem, and in CSV a header above them.")
         finder = ColumnFinder([_as_row(row, file, number) for number, row in head], file, settings, split != "train")
-        columns = finder.choose(self.needs.answer, is_old)
+        columns = finder.choose(self.needs.answer, is_old, needs_prompt=not self.needs.whole_rows)
         self.loaded.parts.append((columns, list(finder.row)))
         self.has_semicolons |= isinstance(head[0][1], SemicolonRow)
-        if settings.duplicates == "drop":
+        if settings.duplicates == "drop" and not self.needs.whole_rows:
             repeats.columns = tuple(path[0] for path in columns.paths)
         self._add(itertools.chain(head, rows), RowReader(file, columns, settings, self.task, is_old), finder.row)
 
@@ -168,12 +174,14 @@ class _Loader:
                 if value_at(cells, path) != value_at(cells, twin):
                     raise several_columns(f"{file}, from row {number} on,", role, [path, twin])
             problem = reader.problem(number, cells, type(row))
+            if self.needs.whole_rows:
+                problem = replace(problem, setup=_as_written(cells))
             content = self._checked_content(problem)
             # Without an answer, other columns may be what sets two rows apart.
             identity = hash(content if problem.answer is not None else json.dumps(row, sort_keys=True, default=str))
             if not problem.prompt or problem.answer is None:
                 incomplete.add(number)
-            if not problem.prompt:
+            if not (problem.prompt or problem.setup):
                 loaded.leave_out("empty_prompt", file, number)
             elif identity in self.seen and self.settings.duplicates == "drop":
                 loaded.leave_out("duplicate", file, number)

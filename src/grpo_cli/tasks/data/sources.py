@@ -10,6 +10,7 @@ from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line, nearest
 from grpo_cli.tasks.data.csv_rows import csv_rows
 from grpo_cli.tasks.data.generated import GENERATED
+from grpo_cli.tasks.data.gym_rows import PREFIX, gym_rows
 from grpo_cli.tasks.data.json_rows import check_limits, json_rows
 from grpo_cli.tasks.data.listing import CSV_SUFFIXES, DATA_SUFFIXES, JSON_SUFFIXES, format_suffix
 from grpo_cli.tasks.data.repeats import Repeat, RepeatFinder
@@ -35,6 +36,8 @@ def read_rows(
     repeats = repeats or RepeatFinder()
     if source in GENERATED:
         return enumerate(GENERATED[source](), 1)
+    if source.startswith(PREFIX):
+        return enumerate(gym_rows(source, split), 1)
     path, (folder, _, named_split) = Path(source), source.rpartition("@")
     if path.is_file():
         return _file_rows(path, split, encoding, names, repeats)

@@ -1,0 +1,3 @@
+# Rows with nothing but a seed, for an environment whose reset states the task.
+train: generated:seeds
+holdout: 0.02

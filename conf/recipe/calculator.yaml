@@ -1,0 +1,10 @@
+# SmolLM2-135M learns to ask a calculator and to report its result, in minutes on a CPU.
+defaults:
+  - algo: grpo
+  - model: smollm2-135m
+  - data: products
+  - reward: exact
+env: calculator
+rollout: {prompts: 8, group_size: 8, max_new_tokens: 28, max_turns: 2, max_observation_tokens: 32}
+train: {steps: 6, updates: 2, lr: 2.0e-4, warmup_steps: 1}
+eval: {every: 6}

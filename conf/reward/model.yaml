@@ -1,0 +1,3 @@
+# Needs reward.model.
+fn: [model]
+correct: null

@@ -1,0 +1,2 @@
+# For data=reasoning_gym:TASK.
+fn: [reasoning_gym]

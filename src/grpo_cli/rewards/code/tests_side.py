@@ -1,0 +1,140 @@
+"""Runs in the tests' sandbox, where none of the program's code does. It exits with 0 only if they all pass.
+
+A name that the tests use and do not define is the program's, and is called over the wire. But the program never gets to
+replace a built-in or a standard module, such as the `abs` or the `math` with which its result is checked.
+"""
+
+import builtins
+import importlib
+import inspect
+import json
+import os
+import sys
+import types
+import unittest
+from pathlib import Path
+from typing import Any
+
+from wire import Wire
+
+
+class Remote:
+    """An object of the program's. It equals only itself."""
+
+    def __init__(self, handle: int) -> None:
+        vars(self)["_handle"] = handle
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        result, after = _ask("call", self, arguments, keywords)
+        for before, changed in zip(arguments, after, strict=True):  # as a function that sorts in place does
+            if isinstance(before, list):
+                before[:] = changed
+            elif isinstance(before, dict | set):
+                before.clear()
+                before.update(changed)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return _ask("getattr", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _ask("setattr", self, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _ask("getitem", self, key)
+
+    def __bool__(self) -> bool:
+        return _ask("bool", self)
+
+    def __len__(self) -> int:
+        return _ask("len", self)
+
+    def __iter__(self) -> Any:
+        return _ask("iter", self)
+
+    def __next__(self) -> Any:
+        return _ask("next", self)
+
+    def __str__(self) -> str:
+        return _ask("str", self)
+
+
+_remotes: dict[int, Remote] = {}
+_asked: list[str] = []
+
+
+def _handle_of(value: Any) -> int:
+    if not isinstance(value, Remote):
+        _fail(f"a test passes the program a {type(value).__name__}, and only plain data can be passed")
+    return vars(value)["_handle"]
+
+
+def _fail(reason: str) -> None:
+    """Ends at once, so that no `except` in a test can take it for the error that it expects."""
+    print(reason, file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def _ask(*request: Any) -> Any:
+    _asked.append(request[0])
+    try:
+        wire.send(request)
+        error, result = wire.receive()
+        kind = error and getattr(builtins, error)
+    except Exception:
+        _fail("the program ended before the tests did")
+    if error:
+        raise kind(result) if inspect.isclass(kind) and issubclass(kind, Exception) else RuntimeError(result)
+    return result
+
+
+class _Names(dict[str, Any]):
+    """The tests' built-ins, behind which stand the standard modules and then the program."""
+
+    def __missing__(self, name: str) -> Any:
+        if name in sys.stdlib_module_names:
+            return importlib.import_module(name)
+        try:
+            return getattr(program, name)
+        except AttributeError:
+            raise NameError(f"the program does not define {name}") from None
+
+
+def check_call(name: str, pair: str) -> None:
+    """APPS's test of a function, or of a method of `Solution`. Its outputs are JSON, and some are in a list of one."""
+    arguments, wanted = json.loads(pair)
+    function = getattr(program, name) if hasattr(program, name) else getattr(program.Solution(), name)
+    given = json.loads(json.dumps(function(*arguments)))
+    assert wanted in (given, [given]), "wrong result"
+
+
+def _run(script: str, given: str, setup: str, targets: list[str]) -> None:
+    names: dict[str, Any] = {"__builtins__": _Names(vars(builtins), check_call=check_call), "__name__": "tests"}
+    exec(given, names)
+    for target in targets:
+        if hasattr(program, target):
+            names[target] = getattr(program, target)
+        else:
+            names.pop(target, None)
+    exec(compile(f"{setup}\n{script}", "tests", "exec"), names)
+    for name, test in list(names.items()):
+        if name.startswith("test") and isinstance(test, types.FunctionType):
+            test()
+        elif isinstance(test, type) and issubclass(test, unittest.TestCase):
+            result = unittest.defaultTestLoader.loadTestsFromTestCase(test).run(unittest.TestResult())
+            assert result.wasSuccessful(), "a test has failed"
+    assert "call" in _asked, "the tests never call the program"
+
+
+if __name__ == "__main__":
+    wire = Wire(_handle_of, lambda handle: _remotes.setdefault(handle, Remote(handle)))
+    try:
+        program = wire.receive()
+    except Exception:
+        _fail("the program did not load")
+    sys.modules["solution"] = solution = types.ModuleType("solution")
+    vars(solution).update(__getattr__=lambda name: getattr(program, name), __all__=[])
+    try:
+        _run(**json.loads(Path(__file__).with_name("tests.json").read_text()))
+    except SystemExit:
+        _fail("a test has called exit")
