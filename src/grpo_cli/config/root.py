@@ -19,7 +19,7 @@ from grpo_cli.config.schema import (
 )
 from grpo_cli.records import TaskName
 from grpo_cli.sandbox.running import Sandbox
-from grpo_cli.settings import HOUSEKEEPING, MAY_CHANGE, Section, with_line_breaks
+from grpo_cli.settings import FUNCTION, HOUSEKEEPING, MAY_CHANGE, Section, with_line_breaks
 
 _AROUND_AN_OBSERVATION = 64  # tokens
 
