@@ -12,7 +12,8 @@ else
 fi
 apt-get update
 # shellcheck disable=SC2086
-DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends ca-certificates python3-venv tini $compilers
+DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+  bubblewrap ca-certificates python3-venv tini $compilers
 rm -rf /var/lib/apt/lists/*
 python3 -m venv /opt/grpo/venv
 /opt/grpo/venv/bin/pip install --no-cache-dir --constraint constraints.txt "$@"

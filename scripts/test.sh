@@ -6,6 +6,13 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 cd "$ROOT"
 
+# The sandbox's tests need bubblewrap, and one of reasoning-gym's dependencies is compiled.
+if ! command -v bwrap > /dev/null || ! command -v cc > /dev/null; then
+  as_root=()
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes bubblewrap gcc libc6-dev > /dev/null
+fi
 make_environment "$ROOT/.venv-test"
 # The real vLLM, without its CUDA-only dependencies and with plain-torch kernels in place of its own.
 uv pip install --quiet --constraint constraints.txt --overrides "constraints-${TORCH:-cuda}.txt" \

@@ -1,2 +1,2 @@
-# Products of three digits by two, behind one example of a call of env=calculator. Needs no download.
+# Word problems that need three digits times two, behind one example of a call of env=calculator. No download.
 train: generated:products

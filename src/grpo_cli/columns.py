@@ -27,6 +27,13 @@ def structured(value: Any, opening: str) -> Any:
 def value_at(row: Any, path: Keys) -> Any:
     """The value under a path of keys, or None if the row has none there."""
     for key in path:
-        row = structured(row, "{")
-        row = row.get(key) if isinstance(row, dict) else None
+        row = entries_of(row).get(key)
     return row
+
+
+def entries_of(value: Any) -> dict[str, Any]:
+    """A mapping, or a list with its places as keys, so that `test_list.0` names a list's first item."""
+    value = structured(structured(value, "{"), "[")
+    if isinstance(value, list):
+        return {str(place): item for place, item in enumerate(value)}
+    return value if isinstance(value, dict) else {}

@@ -27,6 +27,13 @@ OURS = {
     "reward.fn": "reward_funcs custom_reward_function.path custom_reward_function.name",
     "reward.weights": "reward_weights",
     "reward.args.LABEL.NAME": "reward_kwargs",
+    "reward=model and reward.model": "reward_model.model.path reward.reward_model reward_processing_classes",
+    "reward=code, which brings its own sandbox": "reward.sandbox_fusion",
+    "tools": "environment_factory data.tool_config_path multi_turn.function_tool_path multi_turn.tool_config_path",
+    "tools or env, either of which turns it on": "multi_turn.enable",
+    "env": "multi_turn.interaction_config_path",
+    "rollout.max_turns": "max_tool_calling_iterations multi_turn.max_assistant_turns multi_turn.max_user_turns",
+    "rollout.max_observation_tokens": "multi_turn.max_tool_response_length",
     "rollout.group_size": "num_generations rollout.n",
     "rollout.prompts, which counts prompts": "generation_batch_size train_batch_size gen_batch_size",
     "rollout.max_new_tokens": "max_completion_length max_response_length rollout.response_length",
@@ -125,17 +132,16 @@ _UNSUPPORTED = """
     pad_to_multiple_of min_p repetition_penalty cache_implementation vllm_model_impl vllm_structured_outputs_regex
     vllm_group_port delta vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg ref_model_mixup_alpha
     top_entropy_quantile use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
-    max_tool_calling_iterations vllm_importance_sampling_mode vllm_importance_sampling_clip_min
+    vllm_importance_sampling_mode vllm_importance_sampling_clip_min
     off_policy_mask_threshold use_bias_correction_kl log_multimodal num_completions_to_print log_unique_prompts
     log_completions_hub_repo use_transformers_continuous_batching transformers_continuous_batching_config
     use_transformers_paged attn_implementation lora_dropout lora.dropout lora_target_parameters lora_modules_to_save
     lora_task_type use_rslora use_dora load_in_8bit bnb_4bit_quant_storage clip_ratio_c
-    data.tokenizer data.use_shm data.train_max_samples data.reward_fn_key data.val_batch_size data.tool_config_path
+    data.tokenizer data.use_shm data.train_max_samples data.reward_fn_key data.val_batch_size
     data.return_raw_input_ids data.return_raw_chat data.return_full_prompt data.shuffle data.validation_shuffle
     data.filter_overlong_prompts_workers data.truncation data.image_key data.video_key data.image_patch_size
     data.custom_cls data.sampler data.datagen data.return_multi_modal_inputs
-    reward_processing_classes rollout_func callbacks optimizers reward_model.model.path critic.model.path ref.model.path
-    reward.reward_model reward.reward_manager reward.sandbox_fusion
+    rollout_func callbacks optimizers critic.model.path ref.model.path reward.reward_manager
 """
 _VERL_SECTIONS = (
     "actor",

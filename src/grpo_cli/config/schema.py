@@ -246,7 +246,7 @@ class Data(Section):
 @with_settings_of(BUILT_IN)
 class Reward(Section):
     fn: Annotated[list[str], _AS_LIST, FUNCTION] = field(default_factory=lambda: ["math"])
-    """One or a list of built-in names, `file.py:name` or `module:name`. `[]` leaves an environment's reward, or a teacher."""
+    """One or a list of built-in names, `file.py:name` or `module:name`. An `env` or a teacher allows `[]`."""
     weights: Annotated[list[float], _AS_LIST] | None = None
     """A weight for each; null for 1."""
     correct: str | None = "first"

@@ -66,7 +66,8 @@ def _serve_episode(connection: socket.socket, loaded: Loaded, seconds: float) ->
         with contextlib.suppress(EOFError, ConnectionError):
             connection.sendall(frame(os.getpid()))
             while True:
-                answer = _answer(instances, *receive(connection), seconds)
+                request, arguments = receive(connection)
+                answer = _answer(instances, request, arguments, seconds)
                 sys.stdout.flush()
                 connection.sendall(frame(answer))
         _answer(instances, "close", (), seconds)

@@ -56,7 +56,7 @@ class World:
         return name
 
     async def close(self) -> None:
-        await asyncio.gather(*(each.close() for each in (*self.services, *filter(None, [self.host]))))
+        await asyncio.gather(*(each.close() for each in self.services), *([self.host.close()] if self.host else []))
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ async def _try(environment: Environment, problem: Problem, paused_by: str | None
                 await visit.restore(play)
             except EnvFailure as error:
                 raise UsageError(
-                    f"{paused_by} pauses episodes between steps, and this environment's state cannot be saved: {error}\n"
+                    f"{paused_by} pauses episodes between steps, and this environment cannot be saved: {error}\n"
                     "Make it picklable, with __getstate__ and __setstate__, or leave that setting out."
                 ) from None
         return await visit.finish(play, environment.is_read_by_a_reward)

@@ -119,7 +119,7 @@ class Judge(BuiltIn):
         return self._read(reply)
 
     def _read(self, reply: "httpx.Response") -> Verdict:
-        """Only a last line that is a score and nothing else counts, so one that the judge quotes on its way does not."""
+        """Only a last line that is a score and nothing else counts, so one that the judge only quotes does not."""
         try:
             text = str(reply.json()["choices"][0]["message"]["content"]).strip()
         except (ValueError, LookupError, TypeError):

@@ -1,4 +1,4 @@
-"""The `model` reward's settings. The model itself is in `evaluation/reward_model.py`, and runs in a process of its own."""
+"""The `model` reward's settings. The model is in `evaluation/reward_model.py`, and runs in a process of its own."""
 
 from typing import Annotated
 

@@ -105,7 +105,7 @@ def _shaping_training(settings: Settings) -> Settings:
 
 
 def _comparable(key: str, value: Any) -> Any:
-    """The value without the folders of a user's files, which may move: a file's name and content count. So may a server."""
+    """The value without the place of a user's file or server, which may move: a file's name and content count."""
     if names_functions(key):
         return ["a server" if "://" in str(each) else str(each).rpartition("/")[2] for each in tasks.as_list(value)]
     return value

@@ -1,7 +1,7 @@
 """Runs a response's program against its tests, each in a fresh sandbox.
 
-The expected results never enter the program's sandbox. What it prints is compared out here, and a test that calls it runs
-in a second sandbox. So exiting early, printing "passed" or searching its own memory earns a program nothing.
+The expected results never enter the program's sandbox. What it prints is compared out here, and a test that calls it
+runs in a second sandbox. So exiting early, printing "passed" or searching its memory earns a program nothing.
 """
 
 import json

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any
 
-from grpo_cli.columns import Keys, plain_name, structured, value_at
+from grpo_cli.columns import Keys, entries_of, plain_name, structured, value_at
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
@@ -68,9 +68,7 @@ def header_names(settings: Data) -> set[str]:
 
 def _resolve(row: Any, name: str) -> Keys | None:
     """The keys that a column's name or dotted path stands for in this row, whatever their letter case."""
-    row = structured(row, "{")
-    if not isinstance(row, dict):
-        return None
+    row = entries_of(row)
     keys = {plain_name(key): key for key in row}
     if key := (name if name in row else keys.get(plain_name(name))):
         return (key,)

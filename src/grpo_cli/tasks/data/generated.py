@@ -11,8 +11,13 @@ _WORDS = "cat dog sun red box car hat cup bed pen map key egg ice sea sky tea to
 _SOLVED = "blue fish door -> door fish blue\ntree milk -> milk tree\nbook rain star ship -> ship star rain book\n"
 _LISTS_BY_LENGTH = {2: 100, 3: 160, 4: 90, 5: 50}
 
-
-_PRODUCTS, _SEEDS = 1000, 10_000
+_PRODUCTS, _SEEDS = 900, 10_000
+_STORIES = (
+    "Multiply {} by {}.",
+    "A box holds {} pens. How many pens are in {} boxes?",
+    "A ticket costs {} dollars. What do {} tickets cost?",
+    "A train runs {} miles a day. How far does it go in {} days?",
+)
 
 
 def _turn(role: str, content: str) -> dict[str, str]:
@@ -26,6 +31,7 @@ _ONE_CALCULATION = [
     _turn("user", "<result>7918</result>"),
     _turn("assistant", "7918"),
 ]
+_ONE_ANSWER = [_turn("system", "Give only the result."), _ONE_CALCULATION[1], _ONE_CALCULATION[-1]]
 
 
 def _arithmetic() -> Iterator[Row]:
@@ -48,11 +54,15 @@ def _reverse() -> Iterator[Row]:
 
 
 def _products() -> Iterator[Row]:
-    """Three digits by two, which a small model cannot multiply, behind one example of how to ask the calculator."""
+    """Three digits by two, which a small model cannot multiply, behind one example of how to ask the calculator.
+
+    The column `unaided` asks the same question of a model that has no calculator.
+    """
     draw = random.Random(0)
-    for _ in range(_PRODUCTS):
-        a, b = 100 + int(900 * draw.random()), 10 + int(90 * draw.random())
-        yield {"prompt": [*_ONE_CALCULATION, _turn("user", f"What is {a} * {b}?")], "answer": str(a * b)}
+    for number in range(_PRODUCTS):
+        a, b = 100 + number, 10 + int(90 * draw.random())
+        question = _turn("user", _STORIES[number % len(_STORIES)].format(a, b))
+        yield {"prompt": [*_ONE_CALCULATION, question], "unaided": [*_ONE_ANSWER, question], "answer": str(a * b)}
 
 
 def _seeds() -> Iterator[Row]:
