@@ -17,7 +17,7 @@ SHARED = ROOT / "constraints.txt"
 # Each install's extras, and the pins of its own: torch, and the libraries whose version follows from torch's.
 INSTALLS = {
     "GPU": (("vllm", "dev"), ROOT / "constraints-cuda.txt"),
-    "CPU": (("dev",), ROOT / "constraints-cpu.txt"),
+    "CPU": (("dev", "reasoning-gym"), ROOT / "constraints-cpu.txt"),
 }
 
 

@@ -16,7 +16,10 @@ fi
 make_environment "$ROOT/.venv-test"
 # The real vLLM, without its CUDA-only dependencies and with plain-torch kernels in place of its own.
 uv pip install --quiet --constraint constraints.txt --overrides "constraints-${TORCH:-cuda}.txt" \
-  --excludes tests/support/vllm_on_cpu/excludes.txt --editable ".[vllm,dev]" tests/support/vllm_on_cpu
+  --excludes tests/support/vllm_on_cpu/excludes.txt --editable ".[vllm,dev,reasoning-gym]" tests/support/vllm_on_cpu
+# A real OpenEnv server, whose dependencies rule out vLLM's.
+uv venv --quiet --allow-existing .venv-test/openenv
+uv pip install --quiet --python .venv-test/openenv --no-deps --requirements tests/support/openenv-requirements.txt
 # The tests start many processes. Without cached bytecode, each would compile torch, transformers and vLLM again.
 unset PYTHONDONTWRITEBYTECODE
 pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import socket
+import tempfile
 from dataclasses import dataclass
 
 import pytest
@@ -124,3 +125,22 @@ def grpo(capfd):
 @pytest.fixture
 def train(grpo, tiny):
     return lambda *arguments: grpo("train", "--config", tiny, *arguments)
+
+
+@pytest.fixture
+def play(grpo, tiny, models, monkeypatch):
+    """Runs a scripted episode for each list of messages, through `grpo eval`, and gives their rows."""
+    from support.agents import follow, model_with
+    from support.tiny import read_jsonl, write_jsonl
+
+    def run(scripts, *arguments, template="json", columns=()):
+        folder, run_dir = model_with(models, template), tempfile.mkdtemp(dir=".")
+        rows = [{"question": f"case {n}", "answer": "42"} | dict(columns) for n in range(len(scripts))]
+        run.requests = follow(scripts, folder, monkeypatch)
+        options = f"model.name={folder}", f"data.eval={write_jsonl('cases.jsonl', rows)}", "reward.fn=exact"
+        options += "rollout.max_new_tokens=300", "reward.max_failure_rate=1", f"run.dir={run_dir}"
+        by_key = {option.partition("=")[0]: option for option in (*options, *arguments)}
+        run.ran = grpo("eval", "--config", tiny, *by_key.values()).ok()
+        return sorted(read_jsonl(f"{run_dir}/samples.jsonl"), key=lambda row: row["row"])
+
+    return run

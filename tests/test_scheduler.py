@@ -4,7 +4,6 @@ import asyncio
 import json
 import math
 import random
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -18,13 +17,11 @@ from grpo_cli.jobs.assembly import build_rule
 from grpo_cli.jobs.rewards import failure_watch, grader_for
 from grpo_cli.records import Episode, Group, Problem, Score, Turn
 from grpo_cli.rollout.scheduler import Scheduler
-from grpo_cli.rollout.turn_loop import Assignment, Sampling
-from grpo_cli.runs.samples import sample_rows
+from grpo_cli.rollout.turn_loop import Sampling
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.selection import Shuffled
 from grpo_cli.tasks.task import Task
-from support.plain import PlainModel
-from support.tiny import CPU, END_OF_TEXT, STOPS, load, tokenizer
+from support.tiny import CPU, STOPS, load, tokenizer
 
 PROMPTS, ROUNDS = 5, 4
 PROBLEMS = [Problem(f"Q{n}", "1", {}, "f", n) for n in range(9)]
@@ -101,8 +98,8 @@ def test_a_rule_gives_the_batches_of_plain_rounds_whatever_finishes_first(rule, 
         saved = json.loads(json.dumps(selector.state() | ours.state()))
 
 
-def scheduler_for(config, grader, engine, **task):
-    tasks = {None: Task(None, 1, Chat(tokenizer(), config.data), grader.scorers[None], PROBLEMS, [], **task)}
+def scheduler_for(config, grader, engine):
+    tasks = {None: Task(None, 1, Chat(tokenizer(), config.data), grader.scorers[None], PROBLEMS, [])}
     return Scheduler(engine, grader, tasks, failure_watch(config), CPU), Shuffled(tasks.values(), 0, {})
 
 
@@ -132,50 +129,6 @@ def test_the_next_round_starts_and_groups_are_graded_while_a_straggler_runs(is_r
             batches.append(scheduler.batch(build_rule(config, selector, {}), Sampling(Decoding(1.0), 6), step=1))
     free, held = ([[(group.id, e.ids) for e in group.episodes] for group in batch.kept] for batch in batches)
     assert free == held and batches[1].rounds > 1
-
-
-class Echo:
-    """Answers twice, and then ends the episode."""
-
-    async def step(self, messages):
-        return [{"role": "tool", "content": f"seen {len(messages)}"}] if len(messages) < 5 else None
-
-
-def test_an_environments_observations_are_turns_between_the_policys(tiny):
-    config, policy = load(tiny)
-    with grader_for(config) as grader:
-        scheduler, _ = scheduler_for(config, grader, EmbeddedEngine(policy, STOPS, 64), new_env=Echo)
-        [group] = scheduler.groups([Assignment(0, PROBLEMS[0], 32, 0)], Sampling(Decoding(1.0), 20))
-    stock, words = PlainModel(config.model.name, policy.weights("policy")), tokenizer()
-    rows = [row for row in sample_rows([group], {}) if "messages" in row]
-    assert {row["finish"] for row in rows} == {"stop", "length"}
-    for row in rows:
-        mask, expected = row["loss_mask"], stock.logprobs(row["prompt_ids"], row["completion_ids"])[0].tolist()
-        assert row["logprobs"] == [
-            pytest.approx(value, abs=5e-5) if m else None for value, m in zip(expected, mask, strict=True)
-        ]
-        assert (row["turns"] == 3 and sum(mask) <= 20) if row["finish"] == "stop" else sum(mask) == 20
-        assert row["reward"] == row["messages"][-1]["content"].startswith("1")
-    # The tokens are those of the whole exchange in the template, where the policy ended each turn as the template does.
-    tidy = [row for row in rows if row["finish"] == "stop" and END_OF_TEXT not in row["completion_ids"]]
-    for row in tidy:
-        whole = words.apply_chat_template([{"role": "user", "content": "Q0"}, *row["messages"]], tokenize=False)
-        assert words.decode([*row["prompt_ids"], *row["completion_ids"]]) + "\n" == whole
-    assert tidy
-
-
-def test_a_windowed_episode_keeps_its_turns_through_a_checkpoint(tiny):
-    config, policy = load(tiny, "algo=t_ppo", "rollout.max_new_tokens=30", "algo.window=8")
-    with grader_for(config) as grader:
-        scheduler, selector = scheduler_for(config, grader, EmbeddedEngine(policy, STOPS, 64), new_env=Echo)
-        rule = build_rule(config, selector, {})
-        for step in (1, 2):
-            scheduler.load(step - 1)
-            batch = scheduler.batch(rule, Sampling(Decoding(1.0), 30), step)
-    assert any(len({turn.version for turn in episode.turns}) == 3 for _, episode in rule.carried)
-    restored = build_rule(config, selector, json.loads(json.dumps(selector.state() | rule.state())), 2)
-    assert restored.carried == [(group, replace(episode, trained_turns=0)) for group, episode in rule.carried]
-    assert all(sum(len(t.ids) for t in e.fresh_turns) == 8 for g in batch.sampled for e in g.episodes if not e.finished)
 
 
 def test_records_are_frozen():

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import sys
 import threading
 from pathlib import Path
@@ -30,8 +29,7 @@ KEY = "a-test-key"
 class Server(contextlib.ExitStack):
     def __init__(self, model, log):
         super().__init__()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = processes.free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", log
         self.options = "sampler=vllm_server", f"sampler.server.urls={self.url}"
         self.command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host=127.0.0.1", f"--port={port}"]

@@ -6,5 +6,5 @@ defaults:
   - reward: exact
 env: calculator
 rollout: {prompts: 8, group_size: 8, max_new_tokens: 28, max_turns: 2, max_observation_tokens: 32}
-train: {steps: 8, updates: 2, lr: 2.0e-4, warmup_steps: 1}
-eval: {every: 8}
+train: {steps: 6, updates: 2, lr: 2.0e-4, warmup_steps: 1}
+eval: {every: 6}

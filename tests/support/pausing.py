@@ -9,6 +9,7 @@ import torch
 from grpo_cli.config.compose import compose
 from grpo_cli.engines.protocol import Decoding
 from grpo_cli.records import Problem
+from grpo_cli.rollout.errands import Errands
 from grpo_cli.rollout.turn_loop import Assignment, Sampling, TurnLoop
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.task import Task
@@ -31,7 +32,7 @@ def assert_pauses_and_continues(engine, policy, model, length=24):
     async def with_swaps():
         sampling = Sampling(Decoding(0.9), length, pausable=True)
         assignments = [Assignment(n, Problem(f"Q{n}", "1", {}, "f", n), 3, 10 * n) for n in range(2)]
-        groups = asyncio.gather(*(TurnLoop(engine, TASK, each, sampling).run() for each in assignments))
+        groups = asyncio.gather(*(TurnLoop(Errands(engine, None), TASK, each, sampling).run() for each in assignments))
         for version in (1, 2):
             while not groups.done() and tokens_in_flight(engine) < 2:
                 await asyncio.sleep(0)

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -95,3 +96,13 @@ def wait_until(condition, process=None, seconds=240):
 def steps_done(run_dir):
     metrics = Path(run_dir, "metrics.jsonl")
     return metrics.read_text().count("\n") if metrics.exists() else 0
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shlex
+import sys
 from typing import Any, Protocol
 
 from grpo_cli.environments.schemas import schema_of
@@ -69,13 +70,13 @@ class McpServer:
 
     async def open(self) -> list[dict[str, Any]]:
         try:
-            from mcp import Client, StdioServerParameters
+            from mcp import Client, StdioServerParameters, stdio_client
         except ImportError:
             raise UsageError(f"tools={self.target} needs the mcp extra: pip install 'grpo-cli[mcp]'.") from None
         server: Any = self.target
         if not is_url(server):
             command, *words = shlex.split(server.removeprefix("mcp:")) or [""]
-            server = StdioServerParameters(command=command, args=words, env=dict(os.environ))
+            server = stdio_client(StdioServerParameters(command=command, args=words, env=dict(os.environ)), sys.stderr)
         listed: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
         self._keeper = asyncio.create_task(self._keep(Client(server), listed))
         try:

@@ -53,7 +53,8 @@ def scores_without_answer(
         scores = grader.submit(scorer.score_responses([_right_response(row, chat, scorer)] * 2, retry=False)).result()
         return {} if scores[0].error else scores[0].parts
 
-    described = zip(scorer.combination.labels, scorer.pool.rewards, scorer.pool.traits, strict=True)
+    # An environment's reward has the last label, and no function.
+    described = zip(scorer.combination.labels, scorer.pool.rewards, scorer.pool.traits, strict=False)
     users = {label: traits for label, reward, traits in described if isinstance(reward, UsersReward)}
     own = parts(problem) if users else {}
     for label, traits in users.items():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from grpo_cli.records import Batch, Metrics, mean
 from grpo_cli.reporting.metrics import GAP
+from grpo_cli.rewards.labels import ENV
 from grpo_cli.rollout.outcomes import doubt_about_correctness
 
 log = logging.getLogger(__name__)
@@ -52,8 +53,10 @@ def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, 
     tasks = dict.fromkeys(name.split("/")[1] for row in recent for name in row if name.startswith("tasks/"))
     for task in tasks or [None]:
         prefix, whose = (f"tasks/{task}/", f" of the task {task}") if task else ("", "")
-        for name in history[-1]:
-            if name.startswith(f"{prefix}rewards/") and level(f"{prefix}accuracy") < 1 and _is_constant(name, recent):
+        means = [name for name in history[-1] if name.startswith(f"{prefix}rewards/") and name.endswith("/mean")]
+        # An environment may be there only to answer, and leave the score to the other rewards.
+        for name in [name for name in means if name != f"{prefix}rewards/{ENV}/mean"] or means:
+            if level(f"{prefix}accuracy") < 1 and _is_constant(name, recent):
                 constant.append(name)
                 advice = "Read some responses with `grpo rollout`, and check reward.fn and data.instruction."
                 yield name, f"The reward {name.split('/')[-2]}{whose} has been constant for {WINDOW} steps. {advice}"

@@ -1,0 +1,29 @@
+"""Environments for the tiny models. Their episodes are ragged: in turns, in observations and in how they end."""
+
+import os
+import random
+
+
+class Game:
+    """All of its chance comes from the global generator, which the trainer seeds."""
+
+    def reset(self, **row):
+        self.left, self.secret = random.randint(2, 4), random.choice("123")
+        return f"Say {self.secret}" + "!" * random.randrange(3)
+
+    def step(self, text):
+        self.left -= 1
+        reward = float(text.startswith(self.secret)) + random.random() * len(text) / 50
+        return "ok" + "." * len(text), reward, self.left == 0 or text.endswith("3")
+
+
+class Unruly(Game):
+    """It ignores the seed, so the episodes of a group have different prompts."""
+
+    def reset(self, **row):
+        return super().reset() + "?" * (os.getpid() % 3)
+
+
+class Connected(Game):
+    def close(self):
+        """It holds something that a pickle would not save."""
