@@ -23,6 +23,7 @@ from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.tally import Tally
 from grpo_cli.training.teacher import Teacher
 from support import plain
+from support.tiers import thorough
 from support.tiny import CPU, VOCABULARY, build_model, load, tokenizer
 
 
@@ -106,19 +107,18 @@ def check_against_separate_models(tiny, folder, algo, *overrides, beta=None, lim
     return metrics
 
 
+@pytest.mark.parametrize("observations", [True, pytest.param(False, marks=thorough)])
 @pytest.mark.parametrize("algo", plain.ALGORITHMS)
-def test_gradient_depends_on_no_split_and_no_skipping(algo, tiny, models):
-    """The plain version runs every response, one at a time."""
-    check_against_separate_models(tiny, models["qwen2"], algo)
+def test_gradient_depends_on_no_split_and_no_skipping(algo, observations, tiny, models):
+    """The plain version runs every response, one at a time. With `observations`, some responses have them."""
+    groups = plain.random_rollout(5, algo, observations=observations).kept
+    assert {bool(c.observed) for group in groups for c in group.completions} == {False, observations}
+    check_against_separate_models(tiny, models["qwen2"], algo, observations=observations)
 
 
-@pytest.mark.parametrize("packed", [True, False])
-@pytest.mark.parametrize("algo", ["gspo", "c3po", "vapo", "t_ppo"])
-def test_observations_are_context_and_never_targets(algo, packed, tiny, models):
-    assert any(c.observed for g in plain.random_rollout(5, algo, observations=True).kept for c in g.completions)
-    check_against_separate_models(
-        tiny, models["qwen2"], algo, f"model.fast_path={packed}", limits=[20], observations=True
-    )
+@pytest.mark.parametrize("algo", ["gspo", "t_ppo"])
+def test_observations_are_context_and_never_targets_on_the_plain_path_too(algo, tiny, models):
+    check_against_separate_models(tiny, models["qwen2"], algo, "model.fast_path=false", limits=[20], observations=True)
 
 
 def test_tied_responses_are_not_run(tiny, models):

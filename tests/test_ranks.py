@@ -15,6 +15,7 @@ from grpo_cli.cli.outcome import failure
 from grpo_cli.errors import Interrupted, PeerFailed
 from grpo_cli.system.ranks import torchrun_options
 from support import processes
+from support.agents import GAME, assert_sound_episodes
 from support.plain import ALGORITHMS, WITH_CRITIC
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
 from support.runs import POOL, assert_identical, assert_pool_was_sound, assert_same_step, copies
@@ -26,18 +27,24 @@ TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 @pytest.mark.parametrize(
-    "algorithms", [["grpo", "gspo", "t_ppo"], pytest.param(ALGORITHMS, marks=thorough)], ids=["some", "all"]
+    "algorithms, playing",
+    [(["grpo", "t_ppo"], ["gspo", "t_ppo"]), pytest.param(ALGORITHMS, ALGORITHMS, marks=thorough)],
+    ids=["some", "all"],
 )
-def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(algorithms, grpo, tiny, models, wandb_home):
+def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(
+    algorithms, playing, grpo, tiny, models, wandb_home
+):
     """Three prompts, so the ranks' work is unequal; and one prompt, so that a rank has none."""
     cases = {algo: [f"algo={algo}", "rollout.prompts=3"] for algo in algorithms}
     cases["distill"] = ["algo=distill", "rollout.prompts=3", f"algo.teacher={models.teacher}"]
     cases["idle"] = ["algo=ppo", "rollout.prompts=1", "algo.kl.beta=0.1"]
     cases["mix"] = ["algo=dapo", "rollout.prompts=3", "rollout.group_size=3", *two_tasks(tiny)]
+    for algo in playing:
+        cases[f"{algo}+game"] = [*cases.get(algo, [f"algo={algo}", "rollout.prompts=3"]), *GAME]
     # T-PPO has no gradient until a rewarded sequence has finished, which takes three windows.
-    steps, on_two = dict.fromkeys(cases, 2) | {"t_ppo": 4}, []
+    steps, on_two = dict.fromkeys(cases, 2) | {"t_ppo": 4, "t_ppo+game": 4}, []
     for name, options in cases.items():
-        options += ["algo.critic.pretrain_steps=0"] * (name in WITH_CRITIC)
+        options += ["algo.critic.pretrain_steps=0"] * (name.removesuffix("+game") in WITH_CRITIC)
         command = ["train", "--config", str(tiny), *options, "train.updates=1", "train.max_grad_norm=1e9"]
         grpo(*command, f"train.steps={steps[name] - 1}", f"run.dir={name}-one").ok()
         copies(f"{name}-one", f"{name}-two")
@@ -55,8 +62,9 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(algorit
     processes.run([*TORCHRUN, TESTS / "support/many_on_ranks.py", json.dumps(on_two)])
 
     for name in cases:
-        roles = ["policy"] + ["critic"] * (name in (*WITH_CRITIC, "idle"))
+        roles = ["policy"] + ["critic"] * (name.removesuffix("+game") in (*WITH_CRITIC, "idle"))
         assert_same_step(f"{name}-one", f"{name}-two", steps[name], roles)
+    assert_sound_episodes("gspo+game-two")
     assert_identical("pool-whole", "pool-resumed", 5)
     grpo(*pooled, "train.steps=7", "run.dir=pool-resumed").ok()  # on one rank
     assert_pool_was_sound("pool-resumed", 7)

@@ -106,13 +106,14 @@ def notes():
     return Path("notes").read_text().splitlines()
 
 
-def test_sync_and_async_calls_run_in_their_order_and_a_bad_one_is_answered(play):
+def test_sync_and_async_calls_run_in_their_order_and_a_bad_one_is_answered(play, monkeypatch):
+    monkeypatch.setattr("grpo_cli.environments.world.MOST_CALLS", 3)
     good = call("later", text="1") + call("note", text="2") + call("later", text="3")
-    bad = "<tool_call>{oops}</tool_call>", call("nose"), call("note"), call("x") * 17
+    bad = "<tool_call>{oops}</tool_call>", call("nose"), call("note"), call("note", text="x") * 4
     scripts = [[message, "42"] for message in (good, *bad)]
-    first, *others = play(scripts, "tools=[own.py:note,own.py:later]", "rollout.max_new_tokens=560")
+    first, *others = play(scripts, "tools=[own.py:note,own.py:later]")
     assert notes() == ["1", "2", "3"] and observations(first) == [str({"noted": n}) for n in "123"]
-    causes = "cannot be read", "There is no tool nose. The tools are: note, later.", "missing 1 required", "16 calls"
+    causes = "cannot be read", "There is no tool nose. The tools are: note, later.", "missing 1 required", "3 calls"
     for row, cause in zip(others, causes, strict=True):
         assert cause in observations(row)[0] and (row["tool_errors"], row["correct"]) == (1, True)
 

@@ -11,9 +11,11 @@ import pytest
 
 from grpo_cli.reporting.metrics import GAP
 from support import processes
+from support.agents import GAME, assert_sound_episodes
+from support.plain import PlainModel
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
 from support.runs import POOL, assert_ends_at_loops, assert_ends_at_stop_strings, assert_pool_was_sound
-from support.tiers import thorough
+from support.tiers import quick_only, thorough
 from support.tiny import peft_adapter, read_jsonl, variant
 
 ENGINE = "sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.1"
@@ -52,6 +54,13 @@ def test_a_standing_pool_on_two_ranks_continues_rows_and_ends_loops(tiny, models
     processes.run([*GRPO, "train", "--config", tiny, *ENGINE, *options, "--nproc", "2"])
     assert_pool_was_sound("run", 5)
     assert_ends_at_loops([row for file in Path("run/samples").iterdir() for row in read_jsonl(file)], limit=20)
+
+
+@pytest.mark.parametrize("options", quick_only(["pace=exact", "pace=fast", "algo=t_ppo"], "pace=exact"))
+def test_ragged_episodes_each_have_their_own_history(options, tiny, models):
+    options = options, *GAME, "train.steps=3", "run.dir=run", *["algo.critic.pretrain_steps=1"] * ("ppo" in options)
+    processes.run([*GRPO, "train", "--config", tiny, *ENGINE, *options])
+    assert_sound_episodes("run", PlainModel(models["qwen2"]))
 
 
 @thorough

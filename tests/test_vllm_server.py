@@ -16,7 +16,9 @@ from grpo_cli.engines.vllm_server import ServerEngine
 from grpo_cli.model.facts import read_model_facts
 from grpo_cli.reporting.metrics import GAP
 from support import processes
+from support.agents import GAME, assert_sound_episodes
 from support.pausing import assert_pauses_and_continues
+from support.plain import PlainModel
 from support.processes import GRPO, started, steps_done, wait_until
 from support.proxy import proxy_to
 from support.runs import POOL, assert_ends_at_stop_strings, assert_pool_was_sound, assert_same_step, copies
@@ -160,6 +162,20 @@ def test_sharded_ranks_give_the_ids_and_gradients_of_one(server, train, tiny):
     processes.run([*GRPO, "train", "--config", tiny, *options, "run.dir=two", "train.fsdp=true", "--nproc", "2"])
     assert_same_step("one", "two", 2, ["policy", "critic"])
     assert read_jsonl("two/metrics.jsonl")[1]["groups/sampled"] > 3
+
+
+@pytest.mark.parametrize("options", ["algo=grpo", "algo=t_ppo rollout.staleness=1 algo.critic.pretrain_steps=1"])
+def test_ragged_episodes_each_have_their_own_history(options, server, train, models):
+    """Windows that are sampled ahead are all stale, so their gap is read on a probe."""
+    train(*server.options, *GAME, *options.split(), "train.steps=4", "run.dir=run").ok()
+    assert_sound_episodes("run", PlainModel(models["qwen2"]))
+
+
+@thorough
+def test_two_ranks_play_a_standing_pool_of_episodes(server, tiny):
+    options = *server.options, *GAME, "pace=fast", "train.steps=4", "run.dir=run"
+    processes.run([*GRPO, "train", "--config", tiny, *options, "--nproc", "2"])
+    assert_sound_episodes("run")
 
 
 def test_a_wrong_key_or_another_model_is_refused(server, train, models, monkeypatch):

@@ -25,7 +25,7 @@ from grpo_cli.rewards.snapshots import snapshot
 from grpo_cli.system.plugins import load_function
 
 _NO_TOOLS = "reset", "get_reward"
-_PLAIN_MODULES = "builtins", "typing", "types", "_operator", "functools"
+_PLAIN_MODULES = "builtins", "typing", "types", "collections.abc", "_operator", "_functools"
 
 
 class Loaded:

@@ -92,7 +92,8 @@ class Scheduler:
     async def with_probe(self, batch: Batch, sampling: Sampling) -> Batch:
         """Adds a few tokens of the engine's present adapter, so that the sampler's gap can be read on a stale batch."""
         group, tokens = batch.sampled[0], min(_PROBE_TOKENS, sampling.max_new_tokens)
-        request = Request(group.prompt_ids_of(group.episodes[0]), 1, group.id, tokens, sampling.decoding)
+        group = replace(group, prompt_ids=group.prompt_ids_of(group.episodes[0]))
+        request = Request(group.prompt_ids, 1, group.id, tokens, sampling.decoding)
         turns = (await self.gather(await self.engine.generate(request) if self.ranks.is_main else []))[0]
         return replace(batch, probe=replace(group, episodes=(Episode(tuple(turns)),)))
 

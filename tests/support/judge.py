@@ -1,0 +1,38 @@
+"""A judge on loopback, which speaks OpenAI's chat protocol."""
+
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+@contextlib.contextmanager
+def serving_judge(reply_to):
+    """`reply_to(response)` gives the status and the text of each reply."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append((self.headers, body))
+            status, text = reply_to(json.loads(body["messages"][-1]["content"])["response"])
+            reply = json.dumps({"choices": [{"message": {"role": "assistant", "content": text}}]}).encode()
+            self.send_response(status if self.path == "/v1/chat/completions" else 404)
+            self.send_header("Content-Length", str(len(reply)))
+            self.end_headers()
+            self.wfile.write(reply)
+
+        def log_message(self, *_):
+            pass
+
+    with _Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        options = f"reward.judge_url={url}", "reward.judge_model=judge", "reward.rubric=Be kind."
+        yield SimpleNamespace(url=url, options=options, requests=requests)
+        server.shutdown()
