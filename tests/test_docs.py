@@ -1,6 +1,7 @@
 """The manual is true: its `sh` blocks run, on a tiny model. Blocks that need a GPU or Docker are marked `text`."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -37,6 +38,9 @@ def test_documented_commands_run(page, grpo, models):
     write_documented_files(models["qwen2"])
     for line in "".join(blocks(page, "sh")).splitlines():
         program, command, *arguments = shlex.split(line.replace("step-12", "step-2").replace("steps=12", "steps=2"))
+        if program == "python":
+            runpy.run_path(command)
+            continue
         assert program == "grpo"
         if command in ("train", "rollout", "eval", "fetch"):
             arguments += ["--config-dir", "tiny", "--config", "sizes.yaml"]
@@ -54,7 +58,7 @@ def test_links_and_keys_exist(page):
         assert (page.parent / target).exists(), target
     if page.name != "migrating.md":  # which has verl's keys too
         for key in re.findall(
-            r"[` '](?:((?:algo|model|data|reward|sampler|rollout|train|eval|logger)\.[a-z_.]+))[`=]", text
+            r"[` '](?:((?:algo|model|data|reward|sampler|sandbox|rollout|train|eval|logger)\.[a-z_.]+))[`=]", text
         ):
             assert key in SETTINGS or key.startswith(
                 (

@@ -105,6 +105,15 @@ def test_a_template_that_drops_tools_gets_them_in_the_prompt_and_their_results_i
     assert "user\n<tool_response>\na\n</tool_response>\n<tool_response>\nb\n</tool_response><|im_end|>" in text
 
 
+def test_examples_in_such_a_prompt_look_as_the_episodes_own_calls_will(play, words_of):
+    [row] = play([[call("echo", text="a"), "42"]], TOOL, template="no_tools")
+    prompt = [{"role": "user", "content": "case 0"}, *row["messages"], {"role": "user", "content": "Again."}]
+    data = write_jsonl("examples.jsonl", [{"prompt": prompt, "answer": "42"}])
+    [again] = play([["42"]], TOOL, f"data.eval={data}", template="no_tools")
+    assert words_of().decode(again["prompt_ids"]).startswith(whole_text(row, words_of()))
+    assert "warning" not in play.ran.err
+
+
 def test_without_a_template_the_environment_continues_the_text(play, words_of):
     [row] = play([["a;", "42"]], PARROT, "data.chat_template=false", "rollout.stop=;")
     assert whole_text(row, words_of()) == "case 0a;a;42<|im_end|>"

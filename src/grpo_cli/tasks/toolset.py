@@ -1,10 +1,12 @@
 """How a model is shown its tools: by its chat template if that knows tools, and else in our own words."""
 
+import itertools
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from grpo_cli.columns import structured
 from grpo_cli.environments.dialects import DIALECTS, Dialect, ToolCall
 from grpo_cli.model.markers import rendered
 from grpo_cli.records import Messages, text_of
@@ -52,12 +54,20 @@ class Toolset:
     def in_prompt(self, turns: Messages, schemas: list[dict[str, Any]]) -> Messages:
         """A prompt's messages with our description of these tools: in the system turn, or else ahead of the first."""
         lines = "\n".join(json.dumps(schema.get("function", schema), ensure_ascii=False) for schema in schemas)
-        text, (first, *rest) = _HOW_TO_CALL.format(schemas=lines), turns
+        text, turns = _HOW_TO_CALL.format(schemas=lines), self._with_calls_as_text(turns)
+        first, *rest = turns
         if first["role"] == "system":
             return [first | {"content": f"{text_of(first)}\n\n{text}"}, *rest]
         if self.has_system_turn:
             return [{"role": "system", "content": text}, *turns]
         return [first | {"content": f"{text}\n\n{text_of(first)}"}, *rest]
+
+    def _with_calls_as_text(self, turns: Messages) -> Messages:
+        """Calls and results that the prompt itself holds, as examples do, in the form that the episode's will have."""
+        shown: Messages = []
+        for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+            shown += self.as_shown(list(run)) if are_results else map(_with_written_calls, run)
+        return shown
 
     def as_shown(self, observation: Messages) -> Messages:
         """Where the template has no turn for tools' results, they come in one turn of the user's."""
@@ -65,3 +75,13 @@ class Toolset:
             return observation
         results = (f"<tool_response>\n{text_of(result)}\n</tool_response>" for result in observation)
         return [{"role": "user", "content": "\n".join(results)}]
+
+
+def _with_written_calls(turn: dict[str, Any]) -> dict[str, Any]:
+    if not turn.get("tool_calls"):
+        return turn
+    parts = [text_of(turn)]
+    for call in (each.get("function", each) for each in turn["tool_calls"]):
+        body = {"name": call.get("name"), "arguments": structured(call.get("arguments", {}), "{")}
+        parts.append(f"<tool_call>\n{json.dumps(body, ensure_ascii=False)}\n</tool_call>")
+    return {"role": turn["role"], "content": "\n".join(filter(None, parts))}
