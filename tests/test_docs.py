@@ -54,7 +54,7 @@ def test_documented_commands_run(page, grpo, models):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_keys_exist(page):
     text = page.read_text()
-    for target in re.findall(r"\]\(([^)#]+)", text):
+    for target in re.findall(r"\]\((?!https://)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     if page.name != "migrating.md":  # which has verl's keys too
         for key in re.findall(

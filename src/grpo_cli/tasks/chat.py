@@ -65,7 +65,7 @@ class Chat:
     def template_arguments(self, problem: Problem) -> dict[str, Any]:
         """The template's keywords. A row's own win over the settings'."""
         arguments = self._with_tools(problem)
-        if self._describes_tools:
+        if self.describes_tools:
             del arguments["tools"]
         return arguments
 
@@ -74,7 +74,7 @@ class Chat:
         return tools | self.settings.chat_template_kwargs | (problem.template_arguments or {})
 
     @property
-    def _describes_tools(self) -> bool:
+    def describes_tools(self) -> bool:
         """Whether the task has tools that the template would drop."""
         return bool(self.toolset.schemas) and not self.toolset.is_native
 
@@ -125,7 +125,7 @@ class Chat:
             question["content"] = f"{text_of(question)}\n\n{settings.instruction}"
         if (system := problem.system or settings.system_prompt) and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": system})
-        if self._describes_tools:
+        if self.describes_tools:
             return self.toolset.in_prompt(turns, self.controls.guarded(self._with_tools(problem)["tools"]))
         return turns
 

@@ -88,6 +88,8 @@ def _ignored_by_the_template(rows: list[Problem], chat: Chat) -> list[str]:
     """The fields and the settings that are given to the template for nothing."""
     template, settings, ignored = str(chat.tokenizer.chat_template or ""), chat.settings, dict[str, None]()
     words = set(re.findall(r"\w+", template))
+    if chat.describes_tools:
+        words |= {"tools", "tool_calls", "name"}
     for row in rows:
         known = words if chat.uses_template(row) else set()
         turns = [] if isinstance(row.prompt, str) else row.prompt
