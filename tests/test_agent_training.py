@@ -102,6 +102,7 @@ def test_a_killed_run_resumes_bit_for_bit(options, tiny):
 def test_an_environment_keeps_its_state_and_its_rewards_through_pauses(train):
     train(*GAME, *WINDOWS.split(), "train.steps=4", "run.dir=run").ok()
     rows = [row for file in Path("run/samples").iterdir() for row in read_jsonl(file) if row["finish"] != "paused"]
+    assert_sound_episodes("run")
     for row in rows:
         secret = row["prompt"].rstrip("!")[-1]
         said = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
@@ -122,5 +123,5 @@ def test_a_resume_notices_another_environment(train):
     options = *GAME[1:], "run.dir=run"
     train("env=own.py:Game", *options, "train.steps=1").ok()
     train("env=own.py:Unruly", *options).refused("env")
-    Path("own.py").write_text(GAMES.read_text().replace('"ok"', '"no"'))
-    assert "own.py" in train("env=own.py:Game", *options).err
+    Path("own.py").write_text(GAMES.read_text().replace('"ok', '"no'))
+    train("env=own.py:Game", *options).refused("own.py")

@@ -148,6 +148,7 @@ def test_ids_mask_and_logprobs_have_one_length_under_any_limit(play):
     for length, row in enumerate(rows, 1):
         assert len(row["completion_ids"]) == len(row["loss_mask"]) == len(row["logprobs"]) and row["loss_mask"][-1]
         assert sum(row["loss_mask"]) == min(length + 7, 12)
+        assert row["rewards"]["env"] == 0.25 * sum(length + more <= 12 for more in (1, 4, 7))  # for whole messages
         assert row["finish"] == ("stop" if length + 7 <= 12 else "length")
 
 

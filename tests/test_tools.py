@@ -1,7 +1,6 @@
 """Users' tools and environments in their processes, and the tools of an MCP server."""
 
 import sys
-from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -163,12 +162,13 @@ def test_trls_environment_class_runs_unedited_with_an_instance_for_each_episode(
 
 
 def test_whatever_was_opened_is_closed_wherever_a_failure_comes(play):
-    rows = play([["a"]] * 7, "env=own.py:Fragile", "reward.fn=own.py:picky")
+    rows = play([["a"]] * 7, "env=own.py:Fragile", "reward.fn=own.py:picky", "rollout.env_concurrency=1")
     causes = "", "at reset", "at step", "at get_reward", "at close", "at reward", "no finite number"
     assert [row["reward"] for row in rows] == [1] + [None] * 6
     assert all(cause in (row["error"] or "") for cause, row in zip(causes, rows, strict=True))
-    opened, closed = (Counter(line.split()[1] for line in notes() if word in line) for word in ("open", "close"))
-    assert opened == closed and len(opened) == 8  # with the trial at the start
+    opened = [line for line in notes() if line.startswith("open")]
+    assert len(set(opened)) == 8  # with the trial at the start
+    assert notes() == [word for line in opened for word in (line, line.replace("open", "close"))]
 
 
 def test_a_group_shares_its_seed_and_a_run_shows_its_episodes(grpo, train, tiny):

@@ -96,7 +96,7 @@ def assert_sound_episodes(run, stock=None):
         assert len(row["completion_ids"]) == len(row["loss_mask"]) == len(row["logprobs"])
         assert [logprob is not None for logprob in row["logprobs"]] == list(map(bool, row["loss_mask"]))
         said = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
-        assert observations(row) == ["ok" + "." * len(text) for text in said[:-1]]  # its own, and no other's
+        assert observations(row) == [f"ok{turn}" + "." * len(text) for turn, text in enumerate(said[:-1], 1)]
     gaps = [row[GAP] for row in read_jsonl(f"{run}/metrics.jsonl") if row[GAP] is not None]
     assert max(gaps) < 1e-4
     for row in steps[0] if stock else ():

@@ -8,13 +8,13 @@ class Game:
     """All of its chance comes from the global generator, which the trainer seeds."""
 
     def reset(self, **row):
-        self.left, self.secret = random.randint(2, 4), random.choice("123")
+        self.turn, self.last, self.secret = 0, random.randint(2, 4), random.choice("123")
         return f"Say {self.secret}" + "!" * random.randrange(3)
 
     def step(self, text):
-        self.left -= 1
+        self.turn += 1
         reward = float(text.startswith(self.secret)) + random.random() * len(text) / 50
-        return "ok" + "." * len(text), reward, self.left == 0 or text.endswith("3")
+        return f"ok{self.turn}" + "." * len(text), reward, self.turn == self.last or text.endswith("3")
 
 
 class Unruly(Game):
