@@ -66,7 +66,8 @@ class Toolset:
         """Calls and results that the prompt itself holds, as examples do, in the form that the episode's will have."""
         shown: Messages = []
         for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
-            shown += self.as_shown(list(run)) if are_results else map(_with_written_calls, run)
+            written = list(map(_with_written_calls, run))
+            shown += self.as_shown(written) if are_results else written
         return shown
 
     def as_shown(self, observation: Messages) -> Messages:
