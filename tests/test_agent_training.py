@@ -86,7 +86,7 @@ def test_an_episode_counts_once_in_its_baseline_however_many_turns_it_has():
 WINDOWS, POOLED = "algo=t_ppo algo.critic.pretrain_steps=1 algo.window=4", "algo=dapo pace=fast sampler.max_rows=16"
 
 
-@pytest.mark.parametrize("options", quick_only(["algo=dapo", WINDOWS, POOLED], WINDOWS, POOLED))
+@pytest.mark.parametrize("options", quick_only(["algo=dapo", WINDOWS, POOLED], POOLED))
 def test_a_killed_run_resumes_bit_for_bit(options, tiny):
     command = ["train", "--config", tiny, *GAME, *shlex.split(options), "train.steps=5", "train.save_every=1"]
     assert run_forked([*command, "run.dir=whole"]) == 0

@@ -41,6 +41,26 @@ RIGHT = {
     "humaneval": (HUMANEVAL, f"<think>```python\nadd = 1\n```</think>```\n{ADD}```"),
     "apps": (APPS, f"```py\n{SUMMING}\n```"),
     "apps by call": (APPS_CALLS, "class Solution:\n    def add(self, a, b): return a + b"),
+    "apps, then its output": (APPS, f"```python\n{SUMMING}\n```\nOutput:\n```\n3\n```\nOr:\n```python\n3\n```"),
+    "leetcode": (
+        {"input_output": json.dumps({"fn_name": "merge", "inputs": [[[1], [2]]], "outputs": [[1, 2]]})},
+        "class Solution:\n    def merge(self, a: List[int], b): return list(chain(a, b))",
+    ),
+    "decimals": ({"tests": [{"input": "", "output": "0.500000000 1.0"}]}, "print(1 / 2, 1)"),
+    "in a list item": (MBPP, "1. Code:\n   ```python\n   def add(a, b):\n       return a + b\n   ```"),
+    "in answer tags": (MBPP, f"Use ```add```. <answer>```python\n{ADD.rstrip()}```</answer>"),
+    "only in answer tags": (MBPP, f"So: <answer>{ADD}</answer>"),
+    "never closed": (MBPP, f"Here: ```python\n{ADD}"),
+    "only closed": (HUMANEVAL, "    return a + b\n```\nThat adds them."),
+    "mbpp from datasets' csv": (
+        MBPP | {"test_list": """['assert add(1, 2) == 3'\n "assert add('a', ' ') == 'a '"]"""},
+        ADD,
+    ),
+    "a module's name, and a type": (
+        {"test": "assert select([1, 'a'], int) == [1]"},
+        "def select(a, t): return [x for x in a if type(x) is t]",
+    ),
+    "a helper": ({"test": "def test_case(a, b): assert add(a, b) == a + b\ntest_case(1, 2)"}, ADD),
     "pairs": ({"tests": [{"input": "1 2", "output": "3"}]}, SUMMING),
     "objects and errors": (
         {
@@ -61,7 +81,7 @@ def test_a_right_program_passes(columns, text):
 
 
 WRONG = {
-    "wrong": (MBPP, ADD.replace("+", "*"), "AssertionError"),
+    "wrong": (MBPP, ADD.replace("+", "*"), "AssertionError: assert add(1, 2) == 3"),
     "raises": (MBPP, f"{ADD}raise ValueError('early')", "ValueError: early"),
     "exits": (MBPP, f"{ADD}import sys; sys.exit(0)", "did not load"),
     "exits in a call": (HUMANEVAL, "    import os; os._exit(0)", "ended before"),
@@ -70,14 +90,11 @@ WRONG = {
     "replaces abs": (HUMANEVAL, "import builtins\nabs = builtins.abs = lambda x: 0\ndef add(a, b): return 9", "Assert"),
     "replaces check": (HUMANEVAL, "def check(f): f(1, 2)\ndef add(a, b): return 9", "AssertionError"),
     "prints and crashes": (APPS, f"{SUMMING}\n1 / 0", "ZeroDivisionError"),
+    "rounds a whole number": ({"tests": [{"input": "", "output": "10000000"}]}, "print(10000001)", "not '10000000'"),
+    "stops the test's loop": ({"test": "assert all(map(f, [1]))"}, "def f(x): raise StopIteration", "RuntimeError"),
     "prints nothing": (APPS, "pass", "wrong output"),
     "prints more": (APPS, f"{SUMMING}\nprint('passed')", "wrong output"),
-    "tests that never call": ({"test": "def check(f): assert f()"}, "x = 1", "never call"),
-    "unittest": (
-        {"test": "import unittest\nclass T(unittest.TestCase):\n def test_a(s): s.assertEqual(add(1, 2), 4)"},
-        ADD,
-        "a test has failed",
-    ),
+    "tests that never call": ({"test": "def helper(): assert x"}, "x = 1", "never call"),
 }
 
 
@@ -85,6 +102,21 @@ WRONG = {
 def test_nothing_else_does(columns, text, cause):
     found = verdict(text, columns)
     assert found.value == 0 and cause in found.logged["code"]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "class TestAdd:\n def test_it(self): assert add(1, 2) == 3",
+        "async def test_it(): assert add(1, 2) == 3",
+        "if __name__ == '__main__': assert add(1, 2) == 3",
+        "import unittest\nclass T(unittest.TestCase):\n def test_a(s): s.assertEqual(add(1, 2), 3)\nunittest.main()",
+    ],
+    ids=["class", "async", "main", "unittest"],
+)
+def test_no_form_of_test_is_skipped(test):
+    columns = {"test": f"assert add(0, 0) == 0\n{test}"}
+    assert [verdict(text, columns).value for text in (ADD, "def add(a, b): return 0")] == [1, 0]
 
 
 SEARCH = """
@@ -121,9 +153,19 @@ def test_a_sandbox_that_breaks_gives_no_score(tmp_path, monkeypatch):
 
 
 def test_mbpps_rows_train_as_they_are_and_one_without_tests_is_left_out(train):
-    data = write_jsonl("mbpp.jsonl", [MBPP, MBPP | {"text": "Sum."}, {"text": "No tests."}])
+    data = write_jsonl(
+        "mbpp.jsonl",
+        [
+            MBPP,
+            MBPP | {"text": "Sum."},
+            *({"text": "No.", "test": test} for test in (None, "f(==", "def check(f): f()")),
+        ],
+    )
     options = f"data.train={data}", "reward.fn=code", "data.prompt_template={text} {test_list.0}", "sandbox.seconds=60"
     plan = train(*options, "rollout.group_size=2", "--dry-run", "--json").ok().json
     assert "Add. assert add(1, 2) == 3" in plan["data"]["example"]["prompt"] and plan["reward"]["correct"]
-    assert sum(plan["data"]["left_out"].values()) == 1 and plan["data"]["unread"] == []
+    assert sum(plan["data"]["left_out"].values()) == 3 and plan["data"]["unread"] == []
     train("reward.fn=code", "--dry-run").refused("test_list")
+    train(options[0], "reward.fn=math", "--dry-run").refused("data.prompt_column=text", "reward=code")
+    write_jsonl("mbpp.jsonl", [MBPP | {"code": "def add(): pass"}])
+    assert "its own solution does not earn the reward code (test 1" in train(*options, "--dry-run").ok().err

@@ -30,7 +30,7 @@ def test_a_judge_gets_the_rubric_and_the_key_and_the_response_only_as_material(m
 
 
 def test_retries_are_bounded_and_counted_and_a_failure_is_no_score():
-    busy = iter([(429, ""), (200, "Score: 10")])
+    busy = iter([(429, ""), (200, "Good. Score: 10")])
     replies = {"down": (500, ""), "vague": (200, "Score: 10\nI think."), "high": (200, "11"), "locked": (401, "")}
     with serving_judge(lambda said: replies.get(said) or next(busy)) as judge:
         found = scores(["busy", " ", *replies], "reward=judge", "reward.judge_retries=1", *judge.options)
@@ -51,6 +51,9 @@ def test_a_run_takes_its_rewards_from_a_judge_and_stores_no_key(train, monkeypat
     monkeypatch.setenv("JUDGE_API_KEY", "a-test-key")
     with serving_judge(lambda said: (200, f"Score: {10 * said.startswith('1')}")) as judge:
         train("reward.fn=judge", *judge.options, "run.dir=judged").ok()
+        behind = scores(["4", "1"], "reward.fn=[judge,exact]", *judge.options)
+    assert [(score.reward, score.correct) for score in behind] == [(1, True), (1, False)]
+    assert {row["accuracy"] for row in read_jsonl("judged/metrics.jsonl")} == {None}
     for row in read_jsonl("judged/samples/step-1.jsonl"):
         assert row["reward"] == row["completion"].strip().startswith("1")
     assert not any(b"a-test-key" in file.read_bytes() for file in Path("judged").rglob("*") if file.is_file())

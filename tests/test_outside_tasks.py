@@ -1,6 +1,5 @@
 """Tasks from other projects: a real OpenEnv server, and reasoning-gym."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from grpo_cli.tasks.data.gym_rows import gym_rows
 from support import processes
 from support.agents import observations
 from support.grading import score_with
+from support.tiers import thorough
 from support.tiny import read_jsonl
 
 OPENENV_SERVER = """
@@ -80,25 +80,43 @@ def test_reasoning_gyms_training_and_test_seeds_do_not_overlap():
     train, test = questions(":size=50", "train"), questions(":size=50", "test")
     assert questions(":size=49:seed=1", "train") == train[1:]  # which is why seeds 0 and 1 would not do
     assert not set(train) & set(test) and questions(":size=50@test", "train") == test
-    for source, cause in ("chain_sun", "Did you mean chain_sum"), ("chain_sum:colour=1", "colour"):
+    for source, cause in ("chain_sun", "Did you mean chain_sum"), ("chain_sum:colour=1", "colour.*max_terms"):
         with pytest.raises(UsageError, match=cause):
             list(gym_rows(f"reasoning_gym:{source}", "train"))
 
 
-def test_its_scorers_get_the_extracted_answer_and_evaluate_nothing(tmp_path):
-    touching = f"<answer>[open({str(tmp_path / 'touched')!r}, 'w')]</answer>"
+@pytest.fixture(scope="module")
+def gym_grader():
     with grader_for(compose(["reward=reasoning_gym", "reward.workers=1", "sandbox.seconds=60"])) as grader:
-        for task in "chain_sum", "spiral_matrix", "polynomial_multiplication":
-            [row] = gym_rows(f"reasoning_gym:{task}:size=1", "train")
-            forging = "<answer>entry['answer'].split()</answer>"
-            texts = [f"I think so. <answer>{row['answer']}</answer>", row["answer"], "0", touching, forging]
-            found = score_with(grader, texts, columns=row).result()
-            assert [score.correct for score in found] == [True, True, False, False, False], task
-            assert found[-1].reward < 0.1 and json.loads(row["reasoning_gym"])["task"] == task
-    assert not Path("touched").exists()
+        yield grader
+
+
+@pytest.mark.parametrize("task", ["chain_sum", "spiral_matrix", "polynomial_multiplication", "countdown"])
+def test_its_scorers_get_the_extracted_answer_and_run_none(task, gym_grader):
+    [row] = gym_rows(f"reasoning_gym:{task}:size=1", "train")
+    forging = "entry['answer'].split()", "[__import__('os').write(5, b'1'), __import__('os')._exit(0)]"
+    texts = [f"I think so. <answer>{row['answer']}</answer>", row["answer"], "0", *forging]
+    found = score_with(gym_grader, texts, columns=row).result()
+    assert [score.correct for score in found] == [True, True, False, False, False]
+
+
+SOME = ["bitwise_arithmetic", "rearc", "intermediate_integration", "n_queens"]
+
+
+@pytest.mark.parametrize("tasks", [SOME, pytest.param(None, marks=thorough)], ids=["some", "all"])
+def test_a_tasks_own_answer_gets_the_score_that_reasoning_gym_gives_it(tasks, gym_grader):
+    import reasoning_gym
+
+    for task in tasks or sorted(set(reasoning_gym.factory.DATASETS) - {"composite"}):
+        own = reasoning_gym.create_dataset(task, size=3, seed=0)
+        for row, entry in zip(gym_rows(f"reasoning_gym:{task}:size=3", "train"), own, strict=True):
+            if answer := entry["answer"]:
+                [score] = score_with(gym_grader, [f"<answer>{answer}</answer>"], columns=row).result()
+                assert score.reward == own.score_answer(answer, entry), task
 
 
 def test_a_reasoning_gym_task_is_data(train):
     options = "data.train=reasoning_gym:chain_sum:size=20", "reward.fn=reasoning_gym", "eval.every=1"
     plan = train(*options, "--dry-run", "--json").ok().json
     assert plan["reward"]["correct"] and plan["data"]["overlap"] == 0 and "reasoning_gym" not in plan["data"]["unread"]
+    assert "only reward=reasoning_gym uses" in train(options[0], "reward.fn=math", "--dry-run").ok().err

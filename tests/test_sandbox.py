@@ -77,7 +77,7 @@ def test_no_process_outlasts_its_program(tmp_path):
 def test_the_python_tool_gives_what_a_program_prints_or_why_it_failed(play):
     programs = "print(6 * 7)", "6 * 7", "print(1); 1 / 0"
     rows = play([[call("python", code=code), "42"] for code in programs], "tools=python", "sandbox.seconds=60")
-    expected = "42", "(The program printed nothing.)", "1\nZeroDivisionError: division by zero"
+    expected = "42", "(The program printed nothing. Use print.)", "1\nZeroDivisionError: division by zero"
     assert [(observations(row)[0], row["tool_errors"]) for row in rows] == list(zip(expected, (0, 0, 1), strict=True))
 
 

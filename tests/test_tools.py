@@ -1,11 +1,14 @@
 """Users' tools and environments in their processes, and the tools of an MCP server."""
 
+import random
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
+from grpo_cli.reporting.pools import StoredRun
+from grpo_cli.runs.folder import RunFolder
 from support import processes
 from support.agents import GAME, call, observations
 from support.tiny import read_jsonl, write_jsonl
@@ -167,8 +170,59 @@ def test_whatever_was_opened_is_closed_wherever_a_failure_comes(play):
     assert [row["reward"] for row in rows] == [1] + [None] * 6
     assert all(cause in (row["error"] or "") for cause, row in zip(causes, rows, strict=True))
     opened = [line for line in notes() if line.startswith("open")]
-    assert len(set(opened)) == 8  # with the trial at the start
+    assert len(set(opened)) == 9  # with the two trials at the start
     assert notes() == [word for line in opened for word in (line, line.replace("open", "close"))]
+
+
+def test_saved_episodes_keep_their_rewards_and_their_failures(play, grpo):
+    rows = play([["42"]] * 3, "env=own.py:Fragile")
+    arguments = "--completions", write_jsonl("saved.jsonl", rows), "env=own.py:Fragile", "reward=exact", "run.dir=again"
+    grpo("eval", *arguments).ok()
+    assert [row["reward"] for row in read_jsonl("again/samples.jsonl")] == [2, None, None]
+
+
+SEEDED = """
+import random
+
+class Seeded:
+    def reset(self, seed):
+        import numpy
+        self.secret = [seed + 0, random.random(), numpy.random.rand()]
+        return "case 0"
+
+    def step(self, text):
+        return str(self.secret), 0, text == "42"
+
+class Swapped:
+    def step(self, text):
+        return "No.", False, 0.5
+
+class House:
+    def close(self, door: str):
+        return f"{door} is shut"
+"""
+
+
+def test_equal_rows_are_different_games_and_a_rows_own_seed_counts_in_any_file(play):
+    Path("seeded.py").write_text(SEEDED)
+    Path("rows.csv").write_text("prompt,seed\nA,7\nB,7\nC,\nC,\n")
+    rows = play([["a", *["42"] * 3]], "env=seeded.py:Seeded", "reward.fn=[]", "data.eval=rows.csv", "eval.samples=2")
+    secrets = [observations(row)[0] for row in rows]
+    assert secrets[::2] == secrets[1::2] and secrets[0] == secrets[2] and len(set(secrets)) == 3
+    assert secrets[0].startswith(f"[7, {random.Random(7).random()}, ")
+
+
+def test_a_report_tells_apart_games_that_begin_alike(train):
+    options = "data.train=generated:seeds", "eval.every=1", "eval.limit=30", "train.steps=1", "run.dir=run"
+    train(*GAME, *options).ok()
+    assert len(StoredRun.read(RunFolder(Path("run"))).scores(1)) == 30
+
+
+def test_a_broken_step_shows_in_the_dry_run_and_close_may_be_a_tool(train, play):
+    Path("seeded.py").write_text(SEEDED)
+    assert "step must return (observation, reward, done)" in train("env=seeded.py:Swapped", "--dry-run").ok().err
+    train("tools=seeded.py:Swapped", "--dry-run").refused("Name it in env=")
+    assert observations(play([[call("close", door="A"), "42"]], "tools=seeded.py:House")[0]) == ["A is shut"]
 
 
 def test_a_group_shares_its_seed_and_a_run_shows_its_episodes(grpo, train, tiny):

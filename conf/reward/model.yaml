@@ -1,3 +1,2 @@
 # Needs reward.model.
 fn: [model]
-correct: null

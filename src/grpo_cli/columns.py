@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 Keys = tuple[str, ...]  # a column, and the keys inside it
+_QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""")
 
 
 def plain_name(name: str) -> str:
@@ -17,11 +18,16 @@ def plain_name(name: str) -> str:
 def structured(value: Any, opening: str) -> Any:
     """Parses a structure that a conversion to CSV left as text: JSON, or Python's own form, as pandas writes it."""
     if isinstance(value, str) and value.startswith(opening):
-        parsers = (json.loads, ast.literal_eval) if value.startswith(("[{'", "{'", "['")) else (json.loads,)
+        parsers = (json.loads, _python_literal) if value.startswith(("[{'", "{'", "['", '["')) else (json.loads,)
         for parse in parsers:
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value)
     return value
+
+
+def _python_literal(text: str) -> Any:
+    """numpy, and so `datasets`, writes a list of texts without commas. Python would join them into one."""
+    return ast.literal_eval(_QUOTED.sub(lambda found: f"{found[1]}," if found[2] else found[1], text))
 
 
 def value_at(row: Any, path: Keys) -> Any:

@@ -26,7 +26,7 @@ from grpo_cli.algorithms.objectives import Objective
 from grpo_cli.algorithms.overlong import Overlong
 from grpo_cli.algorithms.policy_loss import Mismatch
 from grpo_cli.algorithms.reductions import Reduction
-from grpo_cli.rewards.builtin import BUILT_IN
+from grpo_cli.rewards.builtin import BUILT_IN, GRADES
 from grpo_cli.rewards.calls import CompletionsForm
 from grpo_cli.settings import (
     FREE_TEXT,
@@ -292,7 +292,9 @@ class TaskSettings(Section):
 
     @property
     def judges_correctness(self) -> bool:
-        return self.has_reward and self.reward.correct is not None
+        reward = self.reward
+        has_only_grades = reward.correct == "first" and bool(reward.fn) and set(reward.fn) <= GRADES
+        return self.has_reward and reward.correct is not None and not has_only_grades
 
 
 class Vllm(Section):

@@ -12,11 +12,12 @@ import numbers
 import pickle
 import random
 import re
-import sys
 import typing
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import numpy.random
 
 from grpo_cli.environments.terms import BUILT_IN_ENVS, BUILT_IN_TOOLS, Declaration, Description, Result, is_url
 from grpo_cli.errors import UsageError
@@ -54,6 +55,8 @@ class Loaded:
             self.functions[name] = found
             self.declarations.append(_declaration(name, found, takes_self=False))
             return
+        if tool_methods(found) == ["step"] and not inspect.getattr_static(found, "step").__doc__:
+            raise UsageError(f"{target} has only step, as an environment does. Name it in env=, not in tools=.")
         self.classes[target] = found
         for name in tool_methods(found):
             takes_self = inspect.isfunction(inspect.getattr_static(found, name))
@@ -67,17 +70,19 @@ class Loaded:
             has_state=bool(classes),
             has_reset=bool(resets),
             has_reward=bool(self.env) or any(hasattr(each, "get_reward") for each in classes),
-            reads=frozenset(name for reset in resets for name in _names_in(reset)),
+            reads=frozenset(name for reset in resets for name in ("seed", *_names_in(reset))),
             capacity=self.server and self.server.capacity,
             source_files=source_files,
         )
 
 
 def tool_methods(kind: type) -> list[str]:
-    """Every public method but TRL's two reserved ones. A `close` without a docstring is only there to clean up."""
+    """Every public method but TRL's two reserved ones. A bare `close(self)` is only there to clean up."""
     methods = inspect.getmembers(kind, lambda member: inspect.isfunction(member) or inspect.ismethod(member))
-    names = [name for name, method in methods if name != "close" or method.__doc__]
-    return [name for name in names if not name.startswith("_") and name not in _NO_TOOLS]
+    public = {name: method for name, method in methods if not name.startswith("_") and name not in _NO_TOOLS}
+    if (close := public.get("close")) and not close.__doc__ and len(inspect.signature(close).parameters) < 2:
+        del public["close"]
+    return list(public)
 
 
 def _names_in(reset: Callable[..., Any]) -> list[str]:
@@ -132,7 +137,7 @@ class Instances:
         for target, make in makers.items():
             self.objects[target] = instance = make()
             if hasattr(instance, "reset"):
-                text = self._awaited(instance.reset(**_taken_by(instance.reset, {"seed": seed} | row)))
+                text = self._awaited(instance.reset(**_taken_by(instance.reset, row | {"seed": seed})))
                 if not isinstance(text, str | None):
                     raise TypeError(f"reset must return text or None, not {shorten(repr(text))}")
                 texts[target] = text or ""
@@ -152,7 +157,7 @@ class Instances:
     def step(self, text: str, seed: int) -> tuple[str, float, bool]:
         _seed_generators(seed)
         outcome = self._awaited(self.objects[str(self.loaded.env_target)].step(text))
-        if not isinstance(outcome, tuple | list) or len(outcome) != 3:
+        if not isinstance(outcome, tuple | list) or len(outcome) != 3 or outcome[2] not in (True, False, None):
             raise TypeError(f"step must return (observation, reward, done), not {shorten(repr(outcome))}")
         observation, reward, done = outcome
         return "" if observation is None else str(observation), _number(reward, "step"), bool(done)
@@ -168,7 +173,7 @@ class Instances:
         for each in self.objects.values():
             if self.loaded.server:
                 raise UsageError("an OpenEnv server keeps its state to itself")
-            if hasattr(each, "close") and type(each).__getstate__ is object.__getstate__:
+            if _can_be_closed(each) and type(each).__getstate__ is object.__getstate__:
                 raise UsageError(f"{type(each).__name__} has a close method, and no __getstate__ to save what is open")
         return pickle.dumps(list(self.objects.values()))
 
@@ -181,7 +186,7 @@ class Instances:
         objects, self.objects = self.objects, {}
         with contextlib.ExitStack() as closing:
             for each in objects.values():
-                if hasattr(each, "close"):
+                if _can_be_closed(each):
                     closing.callback(lambda close: self._awaited(close()), each.close)
 
     def _awaited(self, result: Any) -> Any:
@@ -194,11 +199,19 @@ class Instances:
             task.cancel()  # if the time limit has interrupted the loop
 
 
+def _can_be_closed(instance: Any) -> bool:
+    """A `close` that needs arguments, as one for a door does, is only a tool."""
+    try:
+        inspect.signature(instance.close).bind()
+    except (AttributeError, TypeError):
+        return False
+    return True
+
+
 def _seed_generators(seed: int) -> None:
     """Seeds the global generators before each request, so that they repeat whether or not the episode was paused."""
     random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
+    numpy.random.seed(seed % 2**32)
 
 
 def _taken_by(function: Callable[..., Any], row: dict[str, Any]) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class PythonTool:
         except SandboxError as error:
             raise EnvFailure(str(error)) from None
         if outcome.code == 0:
-            return Result(outcome.stdout.rstrip("\n") or "(The program printed nothing.)")
+            return Result(outcome.stdout.rstrip("\n") or "(The program printed nothing. Use print.)")
         cause = (outcome.stderr.strip().splitlines() or [f"It ended with code {outcome.code}."])[-1]
         if outcome.code is None:
             cause = f"It took over {self.sandbox.seconds:g} s, and was stopped."

@@ -5,6 +5,7 @@ All of it runs on the grader's event loop, so that it goes on while the engine d
 
 import asyncio
 import contextlib
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -81,12 +82,17 @@ class Visit:
         if not self.world.description.has_state:
             return ""
         row = {"prompt": problem.prompt} | ({} if problem.answer is None else {"answer": problem.answer})
-        own = problem.columns.get("seed")
-        seed = own if isinstance(own, int) else self.seed % 2**31  # which numpy and Gymnasium take too
-        of_tools, of_env = await self._ask("reset", row | problem.columns, seed)
+        of_tools, of_env = await self._ask("reset", row | problem.columns, self._seed_of(problem))
         before = problem.question + of_tools
         is_apart = not before or not of_env or before[-1].isspace() or of_env[0].isspace()
         return of_tools + ("" if is_apart else "\n\n") + of_env
+
+    def _seed_of(self, problem: Problem) -> int:
+        """The row's own if it has one, as a number even from a CSV file. Any other is one that Gymnasium takes."""
+        if (own := problem.columns.get("seed")) in (None, ""):
+            return self.seed % 2**31
+        whole = re.fullmatch(r"\s*(-?\d+)(?:\.0)?\s*", str(own))
+        return int(whole[1]) if whole else derive_seed(str(own)) % 2**31
 
     async def restore(self, play: Play) -> None:
         if play.state is not None:

@@ -17,6 +17,7 @@ from grpo_cli.tasks.environment import Environment
 
 log = logging.getLogger(__name__)
 _PROBLEMS_TO_TRY = 5  # one bad row is no reason to refuse
+_MESSAGE = "An example response."
 
 
 def open_world(task: TaskSettings, config: Config, grader: Grader) -> World | None:
@@ -66,9 +67,12 @@ def rehearse(
     environment.dialogue.check(problems[0], environment.world.roles)
     for problem in problems[:_PROBLEMS_TO_TRY]:
         try:
-            return problem, grader.submit(_try(environment, problem, paused_by)).result()
+            play = grader.submit(_try(environment, problem, paused_by)).result()
         except EnvFailure as error:
             failure = error
+        else:
+            grader.submit(_try_a_step(environment, problem)).result()
+            return problem, play
     raise UsageError(f"The environment failed at {problem.place}:\n{failure}")
 
 
@@ -88,5 +92,18 @@ async def _try(environment: Environment, problem: Problem, paused_by: str | None
                     "Make it picklable, with __getstate__ and __setstate__, or leave that setting out."
                 ) from None
         return await visit.finish(play, environment.is_read_by_a_reward)
+    finally:
+        await visit.abandon()
+
+
+async def _try_a_step(environment: Environment, problem: Problem) -> None:
+    """Only warns, since an environment may fail on nonsense and still work with a model that writes none."""
+    if not environment.world.env:
+        return
+    visit = environment.visit(seed=0)
+    try:
+        await visit.react("", _MESSAGE, Play(await visit.reset(problem)), turn=1, is_last=False)
+    except EnvFailure as error:
+        log.warning("The environment failed on the message %r. Such an episode has no score.\n%s", _MESSAGE, error)
     finally:
         await visit.abandon()

@@ -39,6 +39,8 @@ def model_card(run: RunFolder, settings: Settings, step: int, merge: bool, auto_
         table += "It was trained on the base in 4 bits, so its accuracy on the full base may differ.\n\n"
     keys = [f"`data.{key}`" for key in ("system_prompt", "prompt_template", "instruction") if _is_set(key, settings)]
     prompting = f"Prompt it with the {' and '.join(keys)} below. " if keys else ""
+    if any(value for key, value in settings.items() if key.rpartition(".")[2] in ("tools", "env")):
+        prompting += "It was trained on episodes, with the `tools` or the `env` below, and expects their answers. "
     command = f"grpo train algo={algo}" if algo else "grpo train"
     stop = ""
     if settings.get("rollout.stop"):

@@ -12,6 +12,7 @@ from grpo_cli.records import Play, Problem, TaskName, prompt_text
 from grpo_cli.rewards.calls import Response
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rewards.labels import ENV
+from grpo_cli.rewards.scorer import ENV_FAILURE
 from grpo_cli.runs.samples import is_omitted, stored_cell
 from grpo_cli.tasks.data import options
 from grpo_cli.tasks.data.answers import final_gold
@@ -57,10 +58,17 @@ def read_saved_responses(file: Path, config: Config, grader: Grader) -> list[Sav
                 # No tokenizer is loaded here, so it is not in the model's chat template.
                 rendered_prompt=prompt_text(problem.prompt) + ("\n<think>" if row.get("thinking_opened") else "\n"),
                 messages=row["messages"][:-1] if "loss_mask" in row else [],
-                play=Play(reward=row["rewards"].get(ENV)) if "loss_mask" in row else None,
+                play=_play_of(row) if "loss_mask" in row else None,
             )
             saved[number] = SavedResponse(row.get("group", 0 if problem.prompt else number - 1), response)
     return [saved[number] for number in sorted(saved)]
+
+
+def _play_of(row: dict[str, Any]) -> Play:
+    """What a saved episode's environment gave. That is not played again."""
+    error = row.get("error") or ""
+    failure = error.removeprefix(ENV_FAILURE) if error.startswith(ENV_FAILURE) else None
+    return Play(reward=row["rewards"].get(ENV), failure=failure)
 
 
 def _task_of(row: dict[str, Any], place: str, grader: Grader) -> TaskName:

@@ -34,11 +34,22 @@ def try_rewards(
         if sound := [score for score in scores if score.error is None]:
             if sound[0].reward is None and scorer.combination.labels:
                 log.warning("Every reward gave None for the trial response at %s, so it has no score.", problem.place)
+            _doubt_own_solution(problem, sound[0], scorer)
             return Trial(text, sound[0], opening)
     raise UsageError(
         f"The reward failed on the trial response {text!r}, in a group of {group_size}, at {problem.place}: "
         f"{scores[0].error}"
     )
+
+
+def _doubt_own_solution(problem: Problem, score: Score, scorer: RewardScorer) -> None:
+    """Warns where a row's own solution fails its tests, since then right responses probably will too."""
+    for reward in scorer.built_ins:
+        if reward.checks_correctness and reward.right_response(problem, "") and (score.parts.get(reward.name) or 0) < 1:
+            log.warning(
+                "%s: its own solution does not earn the reward %s (%s). Check that the reward can grade such rows.",
+                *(problem.place, reward.name, score.logged.get(reward.name, "no cause is known")),
+            )
 
 
 def scores_without_answer(

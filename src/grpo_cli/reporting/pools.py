@@ -69,6 +69,8 @@ class StoredRun:
             if (task := row.get("task")) not in left_out and self.task in (None, task):
                 # In the whole, two tasks may share a problem. Alone, a task pairs with any run on the same problems.
                 problem = [row["prompt"], row["answer"], task if len(tasks) > 1 else None]
+                if "turns" in row and row["answer"] is None:  # a reset may make different games that begin alike
+                    problem[:2] = row["columns"], row["row"]
                 verdicts[json.dumps(problem)].append(bool(row["correct"]))
         return {problem: fmean(values) for problem, values in verdicts.items()}
 

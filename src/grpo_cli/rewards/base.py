@@ -28,6 +28,7 @@ class BuiltIn(Section):
     needs_answer: ClassVar[bool] = False
     needs: ClassVar[str | None] = None  # what else it needs of a row
     checks_correctness: ClassVar[bool] = False  # though it needs no answer
+    is_a_grade: ClassVar[bool] = False  # which says how good a response is, and never whether it is correct
 
     @property
     def traits(self) -> Traits:

@@ -124,3 +124,4 @@ class Length(BuiltIn):
 
 _KINDS = Math, Exact, Choice, Regex, ThinkFormat, Length, Code, Judge, RewardModel, ReasoningGym
 BUILT_IN: dict[str, type[BuiltIn]] = {kind.name: kind for kind in _KINDS}
+GRADES = {name for name, kind in BUILT_IN.items() if kind.is_a_grade}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from grpo_cli.errors import RunError
 from grpo_cli.records import Group, TaskName
+from grpo_cli.rewards.scorer import ENV_FAILURE
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +52,10 @@ class FailureWatch:
             failures = [failure for failure in recent if failure]
             if len(failures) > self.max_rates[task] * max(len(recent), _ENOUGH):
                 whose = f" of the task {task}" if task else ""
+                way_out = "Mend the reward, raise reward.timeout, for a busy judge lower reward.concurrency,"
+                if ENV_FAILURE in failures[-1]:
+                    way_out = "Mend the environment,"
                 raise RunError(
-                    f"Grading failed for {len(failures)} of the last {len(recent)} responses{whose}. Mend the reward "
-                    "or the environment, raise reward.timeout or reward.max_failure_rate, or for a busy judge lower "
-                    "reward.concurrency. "
-                    f"The last failure, at {failures[-1]}"
+                    f"Grading failed for {len(failures)} of the last {len(recent)} responses{whose}. {way_out} "
+                    f"or raise reward.max_failure_rate. The last failure, at {failures[-1]}"
                 )

@@ -20,7 +20,7 @@ from grpo_cli.rewards.math.extraction import after_reasoning, final_answer
 from grpo_cli.sandbox.running import MAIN, Sandbox, SandboxError, probe, started
 from grpo_cli.system.packages import installed_version
 
-COLUMN = "reasoning_gym"  # holds the task's name, its options and the entry, as JSON
+COLUMN = "reasoning_gym"  # JSON with the task's name, its options and the entry, pickled since its types matter
 _STARTING_SECONDS = 120
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 
@@ -53,7 +53,7 @@ class ReasoningGym(BuiltIn):
         return bounds.seconds + bounds.sandbox.seconds
 
     def right_response(self, problem: Problem, draft: str) -> str:
-        return f"<answer>{json.loads(problem.columns[COLUMN])['entry']['answer']}</answer>"
+        return draft if problem.answer is None else f"<answer>{problem.columns.get('answer', draft)}</answer>"
 
     def verdict_on(self, response: Response, bounds: Bounds) -> Verdict:
         text = after_reasoning(response.whole_text)
@@ -62,7 +62,7 @@ class ReasoningGym(BuiltIn):
         if not given:
             return Verdict(0.0, answered=False)
         stream = _scorer(bounds.sandbox)[0]
-        request = {"answer": given, "seconds": bounds.sandbox.seconds, **json.loads(response.problem.columns[COLUMN])}
+        request = {"given": given, "seconds": bounds.sandbox.seconds, **json.loads(response.problem.columns[COLUMN])}
         try:
             print(json.dumps(request), file=stream, flush=True)
             return Verdict(float(stream.readline()), extracted=given)

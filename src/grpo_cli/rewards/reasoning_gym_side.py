@@ -1,13 +1,18 @@
 """Runs in the sandbox: scores each answer with reasoning-gym, in a fork, so that no answer can affect the next."""
 
 import ast
+import base64
 import json
 import os
+import pickle
+import re
 import select
 import signal
 import socket
 import sys
 from typing import Any
+
+_KNOWN_WORD = re.compile(r".|a?(?:sin|cos|tan|sec|csc|cot)h?|exp|log|ln|sqrt|pi|[aA]bs")
 
 
 def _score_in_a_fork(task: Any, request: dict[str, Any], line: int) -> float:
@@ -16,7 +21,8 @@ def _score_in_a_fork(task: Any, request: dict[str, Any], line: int) -> float:
     if (child := os.fork()) == 0:
         try:
             os.close(line)
-            os.write(said, str(float(task.score_answer(request["answer"], request["entry"]))).encode())
+            entry = pickle.loads(base64.b64decode(request["entry"]))
+            os.write(said, str(float(task.score_answer(request["given"], entry))).encode())
         finally:
             os._exit(0)
     os.close(said)
@@ -30,12 +36,32 @@ def _score_in_a_fork(task: Any, request: dict[str, Any], line: int) -> float:
     return score if 0 <= score <= 1 else 0.0
 
 
+def _keep_answers_from_running() -> None:
+    """Scorers read lists with eval, and formulas with sympy, which calls it too. So an answer could forge its score."""
+    from sympy.parsing import sympy_parser
+
+    to_python = sympy_parser.stringify_expr
+
+    def only_literals(text: str) -> Any:
+        if any(isinstance(node, ast.Name | ast.Attribute) for node in ast.walk(ast.parse(text.strip(), mode="eval"))):
+            raise ValueError("not a literal")
+        return eval(text, {})
+
+    def only_formulas(text: str, *arguments: Any) -> str:
+        if not all(map(_KNOWN_WORD.fullmatch, re.findall(r"[^\W\d]+", text))) or "'" in text or '"' in text:
+            raise ValueError("not a formula")
+        return to_python(text, *arguments)
+
+    sympy_parser.stringify_expr = only_formulas
+    for name, module in list(sys.modules.items()):
+        if name.startswith("reasoning_gym."):
+            vars(module)["eval"] = only_literals
+
+
 def main() -> None:
     import reasoning_gym
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith("reasoning_gym."):  # they call eval to read a list, and an answer could forge its score
-            vars(module)["eval"] = ast.literal_eval
+    _keep_answers_from_running()
     connection = socket.socket(fileno=int(sys.argv[1]))
     stream, tasks = connection.makefile("rw"), dict[str, Any]()
     print("ready", file=stream, flush=True)

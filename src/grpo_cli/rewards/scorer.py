@@ -11,6 +11,8 @@ from grpo_cli.rewards.calls import Call, Reply, Response, Verdict
 from grpo_cli.rewards.combining import Combination
 from grpo_cli.rewards.pool import WorkerPool
 
+ENV_FAILURE = "the environment:\n"  # how the error of an episode begins whose environment has failed
+
 
 class Scorer(Protocol):
     @property
@@ -61,15 +63,7 @@ class RewardScorer:
         return any(traits.is_async for traits in self.pool.traits)
 
     async def score(self, group: Group, step: int) -> list[Score]:
-        """An episode whose environment has failed gets no score, and no reward sees it."""
-        responses = [self._response(group, episode) for episode in group.episodes if not episode.has_failed]
-        scores = iter(await self.score_responses(responses, step))
-        return [
-            Score(status="failed", error=f"the environment:\n{each.play.failure}")
-            if each.play and each.has_failed
-            else next(scores)
-            for each in group.episodes
-        ]
+        return await self.score_responses([self._response(group, episode) for episode in group.episodes], step)
 
     def _response(self, group: Group, episode: Episode) -> Response:
         sampled = tuple(token for turn in episode.turns if turn.is_sampled for token in turn.ids)
@@ -79,7 +73,13 @@ class RewardScorer:
         )
 
     async def score_responses(self, responses: Sequence[Response], step: int = 0, retry: bool = True) -> list[Score]:
-        """Scores the responses as one group."""
+        """Scores the responses as one group. One whose environment has failed gets no score, and no reward sees it."""
+        failures = [response.play and response.play.failure for response in responses]
+        sound = [response for response, failure in zip(responses, failures, strict=True) if not failure]
+        scores = iter(await self._scores(sound, step, retry))
+        return [Score(status="failed", error=ENV_FAILURE + each) if each else next(scores) for each in failures]
+
+    async def _scores(self, responses: Sequence[Response], step: int, retry: bool) -> list[Score]:
         if not responses:
             return []
         calls = [

@@ -50,6 +50,8 @@ def load_function(target: str) -> Callable[..., Any]:
         raise UsageError(f"{location} could not be imported:\n{user_traceback(error)}") from None
     _loaded_modules.append(module)
     function = getattr(module, name, None)
+    if isinstance(function, list | tuple):
+        raise UsageError(f"{target} is a list. Name each of its items: '[{location}:first,{location}:second]'.")
     if not callable(function):
         functions = [key for key, value in vars(module).items() if callable(value)]
         raise UsageError(f"{location} has no function {name}. {nearest(name, functions)}")

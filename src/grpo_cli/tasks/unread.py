@@ -8,6 +8,7 @@ from typing import Any
 from grpo_cli.columns import plain_name, value_at
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem, text_of
+from grpo_cli.rewards.reasoning_gym import COLUMN as GYM_COLUMN
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.data.messages import TEXT_ONLY
 from grpo_cli.tasks.data.problems import ProblemSet
@@ -41,6 +42,8 @@ def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str
             "%s: the model is not shown the column %s. If it should be, set 'data.prompt_template=%s'",
             *(source.source, ", ".join(needed), example),
         )
+    if GYM_COLUMN in unread:
+        log.warning("%s has a scorer of its own, which only reward=reasoning_gym uses.", source.source)
     if ignored := _ignored_by_the_template(rows, chat):
         cause = "the chat template does not read" if chat.uses_template(rows[0]) else "no chat template is applied to"
         log.warning("%s: the model is not shown %s, since %s that.", source.source, ", ".join(ignored), cause)

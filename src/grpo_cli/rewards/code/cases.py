@@ -1,7 +1,9 @@
 """Reads a row's tests, in the shapes of MBPP, HumanEval and APPS, and finds the program in a response."""
 
 import json
+import math
 import re
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +13,18 @@ from grpo_cli.records import Problem
 TEST_COLUMNS = "test_list", "test", "tests", "test_cases", "unit_tests", "input_output"
 _REFERENCE_COLUMNS = "code", "canonical_solution", "solutions", "solution"
 COLUMNS = (*TEST_COLUMNS, *_REFERENCE_COLUMNS, "entry_point", "test_setup_code", "test_imports")
-_FENCED = re.compile(
-    r"^ {0,3}```[ \t]*(?:python3?|py)?[ \t]*\r?\n(.*?)^ {0,3}```|^ {0,3}```\w.*?^ {0,3}```", re.M | re.S | re.I
-)
+# Code within a line, which is skipped; or a block, with the indent of its fence, its label and its closing fence.
+_FENCED = re.compile(r"```[^\n`]+```|(^[ \t]+)?```[ \t]*([\w+-]*)[ \t]*\r?\n(.*?)(```|\Z)", re.MULTILINE | re.DOTALL)
+_READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\bopen\(0")
+# APPS's starter code uses these without importing them, as LeetCode allows.
+_USUAL_IMPORTS = """import bisect, collections, fractions, functools, heapq, itertools, math, random, re, string, sys
+from typing import *
+from collections import *
+from functools import *
+from heapq import *
+from itertools import *
+from math import ceil, exp, floor, gcd, inf, log, log2, sqrt
+"""
 _DEFINED = re.compile(r"^(?:def|class) (\w+)", re.MULTILINE)
 
 
@@ -28,7 +39,7 @@ class Streams:
 @dataclass(frozen=True)
 class Tests:
     cases: list[str | Streams]  # a script that calls the program, or its input and output
-    given: str = ""  # HumanEval's prompt: imports, helpers, and the function's head
+    given: str = ""  # goes before the program, as HumanEval's prompt does: imports, helpers, and the function's head
     setup: str = ""  # runs before each script
     targets: tuple[str, ...] = ()  # the names that the program must define, as far as they are known
 
@@ -45,9 +56,13 @@ def tests_of(problem: Problem) -> Tests | None:
     scripts = [cell] if isinstance(cell, str) else cell
     if not isinstance(scripts, list) or not scripts or not all(isinstance(each, str) for each in scripts):
         return None
+    if not all(map(_compiles, scripts)):
+        return None
     imports = structured(cells.get("test_imports"), "[") or []
     setup = "\n".join([*([imports] if isinstance(imports, str) else imports), cells.get("test_setup_code") or ""])
     if not entry:
+        if any(re.findall(r"(def )?\bcheck\(", each) == ["def "] for each in scripts):
+            return None  # HumanEval's form, with no word of what to check
         return Tests(list(scripts), setup=setup, targets=tuple(_DEFINED.findall(reference_of(problem) or "")))
     head = cells.get("prompt")
     given = head if isinstance(head, str) and entry in _DEFINED.findall(head) and _compiles(head) else ""
@@ -61,7 +76,8 @@ def _pairs(inputs: Any, outputs: Any, function: str | None) -> Tests | None:
     pairs = list(zip(inputs, outputs, strict=True))
     if not function:
         return Tests([Streams(_as_text(given), _as_text(wanted)) for given, wanted in pairs])
-    return Tests([f"check_call({function!r}, {json.dumps(pair)!r})" for pair in pairs], targets=(function,))
+    calls: list[str | Streams] = [f"check_call({function!r}, {json.dumps(pair)!r})" for pair in pairs]
+    return Tests(calls, _USUAL_IMPORTS, targets=(function,))
 
 
 def _as_text(lines: Any) -> str:
@@ -70,7 +86,8 @@ def _as_text(lines: Any) -> str:
 
 def _compiles(source: str) -> bool:
     try:
-        compile(source, "prompt", "exec")
+        with warnings.catch_warnings(action="ignore"):  # as of an escape such as \d in a test's text
+            compile(source, "tests", "exec")
     except (SyntaxError, ValueError):
         return False
     return True
@@ -85,20 +102,42 @@ def reference_of(problem: Problem) -> str | None:
 
 
 def program_in(text: str, tests: Tests) -> str:
-    """The last block of Python that defines something that the tests call, or else the last, or the whole text."""
-    blocks = [found[1] for found in _FENCED.finditer(text) if found[1]] or [text]
-    if not isinstance(tests.cases[0], Streams):
+    """The last block of Python that defines what the tests call, or that reads their input; or else the last."""
+    blocks = _python_blocks(text)
+    if isinstance(tests.cases[0], Streams):
+        fitting = [each for each in blocks if _READS_INPUT.search(each)]
+    else:
         defining = [each for each in blocks if _DEFINED.search(each)]
-        blocks = [each for each in defining if set(_DEFINED.findall(each)) & set(tests.targets)] or defining or blocks
+        fitting = [each for each in defining if set(_DEFINED.findall(each)) & set(tests.targets)] or defining
+    program = (fitting or blocks)[-1]
+    if not (tests.given and program.strip()):
+        return program
     # A future import must come first, and HumanEval's prompt may be followed by a whole function or by its body.
-    futures = "".join(f"{line}\n" for line in blocks[-1].splitlines() if line.startswith("from __future__"))
-    return (
-        futures + tests.given + "\n" + re.sub(r"(?m)^from __future__.*$", "", blocks[-1]) if tests.given else blocks[-1]
-    )
+    futures = "".join(f"{line}\n" for line in program.splitlines() if line.startswith("from __future__"))
+    return futures + tests.given + "\n" + re.sub(r"(?m)^from __future__.*$", "", program)
+
+
+def _python_blocks(text: str) -> list[str]:
+    """The blocks that are labelled as Python, or else those with no label, or else the text up to any fence."""
+    labelled, unlabelled = [], []
+    for indent, label, code, closing in _FENCED.findall(text):
+        code = re.sub(rf"(?m)^{indent}", "", code)
+        if label.lower() in ("python", "python3", "py"):
+            labelled.append(code if closing else code.partition("</answer>")[0])
+        elif closing and not label:
+            unlabelled.append(code)
+    bare = text.rpartition("<answer>")[2].partition("</answer>")[0].partition("```")[0]
+    return labelled or unlabelled or [bare]
 
 
 def prints_the_same(given: str, wanted: str) -> bool:
     """Line by line, whatever the spaces around and between the words."""
-    return [line.split() for line in given.strip().splitlines()] == [
-        line.split() for line in wanted.strip().splitlines()
-    ]
+    ours, theirs = ([line.split() for line in text.strip().splitlines()] for text in (given, wanted))
+    return list(map(len, ours)) == list(map(len, theirs)) and all(map(_same_word, given.split(), wanted.split()))
+
+
+def _same_word(given: str, wanted: str) -> bool:
+    """Where a number with a decimal point is wanted, it may be off by a millionth, as on contest sites."""
+    if given == wanted or not (re.fullmatch(r"-?\d+\.\d+", wanted) and re.fullmatch(r"-?\d+\.?\d*(e-?\d+)?", given)):
+        return given == wanted
+    return math.isclose(float(given), float(wanted), rel_tol=1e-6, abs_tol=1e-6)

@@ -67,7 +67,8 @@ class Code(BuiltIn):
 
 def _fault_in_output(program: str, case: Streams, sandbox: Sandbox) -> str | None:
     outcome = run(sandbox, program, case.stdin)
-    return _cause(outcome) or (None if prints_the_same(outcome.stdout, case.stdout) else "wrong output")
+    wrong = f"wrong output {shorten(outcome.stdout, 60)!r}, not {shorten(case.stdout, 60)!r}"
+    return _cause(outcome) or (None if prints_the_same(outcome.stdout, case.stdout) else wrong)
 
 
 def _fault_in_calls(program: str, script: str, tests: Tests, sandbox: Sandbox) -> str | None:

@@ -9,7 +9,9 @@ import importlib
 import inspect
 import json
 import os
+import re
 import sys
+import traceback
 import types
 import unittest
 from pathlib import Path
@@ -84,15 +86,22 @@ def _ask(*request: Any) -> Any:
     except Exception:
         _fail("the program ended before the tests did")
     if error:
-        raise kind(result) if inspect.isclass(kind) and issubclass(kind, Exception) else RuntimeError(result)
+        # Anywhere else, a StopIteration would end a test's own loop, as in all(map(...)), and so pass it.
+        is_stray = kind is StopIteration and request[0] != "next"
+        is_exception = inspect.isclass(kind) and issubclass(kind, Exception)
+        raise kind(result) if is_exception and not is_stray else RuntimeError(result)
     return result
 
 
 class _Names(dict[str, Any]):
     """The tests' built-ins, behind which stand the standard modules and then the program."""
 
+    def __init__(self, script: str) -> None:
+        super().__init__(vars(builtins), check_call=check_call)
+        self.called = set(re.findall(r"(?<![\w.])(\w+)\(", script))  # a function may have a module's name
+
     def __missing__(self, name: str) -> Any:
-        if name in sys.stdlib_module_names:
+        if name in sys.stdlib_module_names and name not in self.called:
             return importlib.import_module(name)
         try:
             return getattr(program, name)
@@ -103,27 +112,43 @@ class _Names(dict[str, Any]):
 def check_call(name: str, pair: str) -> None:
     """APPS's test of a function, or of a method of `Solution`. Its outputs are JSON, and some are in a list of one."""
     arguments, wanted = json.loads(pair)
-    function = getattr(program, name) if hasattr(program, name) else getattr(program.Solution(), name)
+    is_method = hasattr(program, "Solution") and hasattr(program.Solution, name)
+    function = getattr(program.Solution() if is_method else program, name)
     given = json.loads(json.dumps(function(*arguments)))
     assert wanted in (given, [given]), "wrong result"
 
 
 def _run(script: str, given: str, setup: str, targets: list[str]) -> None:
-    names: dict[str, Any] = {"__builtins__": _Names(vars(builtins), check_call=check_call), "__name__": "tests"}
+    names: dict[str, Any] = {"__builtins__": _Names(f"{setup}\n{script}"), "__name__": "__main__"}
+    vars(unittest)["main"] = lambda *_, **__: None  # its cases are run below
     exec(given, names)
     for target in targets:
         if hasattr(program, target):
             names[target] = getattr(program, target)
         else:
             names.pop(target, None)
-    exec(compile(f"{setup}\n{script}", "tests", "exec"), names)
+    exec(setup, names)
+    exec(compile(script, "tests", "exec"), names)
     for name, test in list(names.items()):
         if name.startswith("test") and isinstance(test, types.FunctionType):
-            test()
+            _run_test(test, script)
         elif isinstance(test, type) and issubclass(test, unittest.TestCase):
             result = unittest.defaultTestLoader.loadTestsFromTestCase(test).run(unittest.TestResult())
             assert result.wasSuccessful(), "a test has failed"
+        elif isinstance(test, type) and name.startswith("Test"):
+            for method in (each for each in dir(test) if each.startswith("test")):
+                getattr(instance := test(), "setup_method", lambda: None)()
+                _run_test(getattr(instance, method), script)
     assert "call" in _asked, "the tests never call the program"
+
+
+def _run_test(test: Any, script: str) -> None:
+    """One with parameters is a helper if the script calls it. Otherwise it needs pytest, and fails for lack of them."""
+    is_helper = inspect.signature(test).parameters and len(re.findall(rf"\b{test.__name__}\(", script)) > 1
+    if not is_helper and inspect.iscoroutine(result := test()):
+        import asyncio
+
+        asyncio.run(result)
 
 
 if __name__ == "__main__":
@@ -134,7 +159,12 @@ if __name__ == "__main__":
         _fail("the program did not load")
     sys.modules["solution"] = solution = types.ModuleType("solution")
     vars(solution).update(__getattr__=lambda name: getattr(program, name), __all__=[])
+    tests = json.loads(Path(__file__).with_name("tests.json").read_text())
     try:
-        _run(**json.loads(Path(__file__).with_name("tests.json").read_text()))
+        _run(**tests)
     except SystemExit:
         _fail("a test has called exit")
+    except AssertionError as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        line = tests["script"].split("\n")[(frame.lineno or 1) - 1] if frame.filename == "tests" else ""
+        _fail(f"AssertionError: {' '.join(str(error).split()) or line.strip()}")

@@ -16,6 +16,7 @@ from typing import Any
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
 _SPELT: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict)}
 
 
 class Wire:
@@ -37,6 +38,8 @@ class Wire:
             value = value.tolist()
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if isinstance(value, type) and value in _TYPES.values():
+            return ["type", value.__name__]
         if isinstance(value, bytes | bytearray):
             return ["bytes", value.hex()]
         for name, kind in (_COLLECTIONS | _MAPPINGS | _SPELT).items():
@@ -54,4 +57,4 @@ class Wire:
             return _MAPPINGS[name](dict(map(self._decoded, content)))
         if name in _COLLECTIONS:
             return _COLLECTIONS[name](map(self._decoded, content))
-        return {"bytes": bytes.fromhex, "handle": self.object_of, **_SPELT}[name](content)
+        return {"bytes": bytes.fromhex, "handle": self.object_of, "type": _TYPES.get, **_SPELT}[name](content)

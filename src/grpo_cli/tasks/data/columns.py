@@ -12,6 +12,7 @@ from grpo_cli.columns import Keys, entries_of, plain_name, structured, value_at
 from grpo_cli.config.schema import Data
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
+from grpo_cli.rewards.code.cases import TEST_COLUMNS
 from grpo_cli.tasks.data.options import shown
 from grpo_cli.tasks.data.prompt_template import field_names
 
@@ -195,6 +196,8 @@ class ColumnFinder:
         if needs_answer and self.settings.last_assistant != "answer" and not answers:
             missing.append("answer")
         unused = [name for name in self.row if (name,) not in prompts + answers][-len(missing) :] + ["NAME"] * 2
+        if not prompts and "text" in self.row and "text" not in unused:  # as in MBPP
+            unused[0] = "text"
         names = [f"'{name}'" if " " in name else name for name in unused]
         example = " ".join(f"data.{role}_column={name}" for role, name in zip(missing, names, strict=False))
         advice = f"Name {'them' if len(missing) > 1 else 'it'} with {example}"
@@ -203,6 +206,10 @@ class ColumnFinder:
         elif missing == ["answer"]:
             advice += ", or choose a reward that needs none, such as an environment's own: reward=env"
             advice += " (with algo=distill, 'reward.fn=[]')"
+        if "answer" in missing and set(TEST_COLUMNS) & set(self.row):
+            advice += ". To run its tests, use reward=code"
+        if list(self.row) == ["seed"]:
+            advice = "Rows of seeds are for an env whose reset states the task, with reward=env."
         if any(name.strip().isdigit() or name.endswith("?") for name in self.row):
             advice = "That looks like a problem, not a header. Add a first row such as: question,answer"
         return UsageError(f"{self.file} has no {' or '.join(missing)} column. {self.listing}\n{advice}")

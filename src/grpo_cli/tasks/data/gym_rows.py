@@ -1,7 +1,10 @@
 """Rows from reasoning-gym's generators, named as `reasoning_gym:TASK[:OPTION=VALUE ...][@SPLIT]`."""
 
+import base64
 import json
+import pickle
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
 import yaml
@@ -33,13 +36,10 @@ def gym_rows(source: str, split: str) -> Iterator[dict[str, Any]]:
             raise ValueError(f"seed and size must lie between 0 and {_TEST_SEED}")
         entries = reasoning_gym.create_dataset(task, size=size, seed=seed + (_TEST_SEED if is_test else 0), **options)
     except (AssertionError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise UsageError(f"{source}: {first_line(error)}. Write {PREFIX}{task}:OPTION=VALUE:OPTION=VALUE.") from None
+        known = ", ".join(each.name for each in fields(DATASETS[task][1]))
+        way_out = f"Write {PREFIX}{task}:OPTION=VALUE:OPTION=VALUE, with any of: {known}."
+        raise UsageError(f"{source}: {first_line(error)}. {way_out}") from None
     for entry in entries:
-        scoring = json.dumps({"task": task, "options": options, "entry": entry}, default=_plain)
+        pickled = base64.b64encode(pickle.dumps(entry)).decode()
+        scoring = json.dumps({"task": task, "options": options, "entry": pickled})
         yield {"question": entry["question"], "answer": entry["answer"], "data_source": task, COLUMN: scoring}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=str)
-    return value.tolist() if hasattr(value, "tolist") else str(value)

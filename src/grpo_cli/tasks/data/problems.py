@@ -142,6 +142,7 @@ class _Loader:
     mangled: list[Problem] = field(default_factory=list)
     with_options: list[tuple[int, options.Options, Any]] = field(default_factory=list)  # place, options, answer's cell
     has_semicolons: bool = False
+    games: Counter[str] = field(default_factory=Counter)
 
     def read(self, file: str, split: str) -> None:
         settings, repeats, is_old = self.settings, RepeatFinder(), self.needs.as_first_release
@@ -175,10 +176,11 @@ class _Loader:
                     raise several_columns(f"{file}, from row {number} on,", role, [path, twin])
             problem = reader.problem(number, cells, type(row))
             if self.needs.whole_rows:
-                problem = replace(problem, setup=_as_written(cells))
+                problem = self._with_setup(problem, cells)
             content = self._checked_content(problem)
             # Without an answer, other columns may be what sets two rows apart.
-            identity = hash(content if problem.answer is not None else json.dumps(row, sort_keys=True, default=str))
+            is_known = problem.answer is not None or problem.setup
+            identity = hash(content if is_known else json.dumps(row, sort_keys=True, default=str))
             if not problem.prompt or problem.answer is None:
                 incomplete.add(number)
             if not (problem.prompt or problem.setup):
@@ -192,6 +194,12 @@ class _Loader:
                     own = options.read_options(columns.options_in(cells))
                     self.with_options.append((len(loaded.problems), own, cell if type(cell) is int else problem.answer))
                 loaded.problems.append(problem)
+
+    def _with_setup(self, problem: Problem, cells: dict[str, Any]) -> Problem:
+        """Equal rows without an answer are further games, which a reset makes different. They are numbered."""
+        written = _as_written(cells)
+        self.games[written] += problem.answer is None
+        return replace(problem, setup=written if self.games[written] < 2 else f"{written} {self.games[written]}")
 
     def _with_late_columns(self, reader: RowReader, cells: dict[str, Any]) -> RowReader:
         """A reader for a row that has a column, such as its tools, which the file's first rows lacked."""
