@@ -83,7 +83,7 @@ def test_an_episode_counts_once_in_its_baseline_however_many_turns_it_has():
     assert list(advantages.values()) == pytest.approx([2 / 3, -1 / 3, -1 / 3])
 
 
-WINDOWS, POOLED = "algo=t_ppo algo.critic.pretrain_steps=1 algo.window=4", "algo=dapo pace=fast sampler.max_rows=16"
+WINDOWS, POOLED = "algo=t_ppo algo.critic.pretrain_steps=1 algo.window=4", "algo=dapo pace=fast sampler.max_rows=28"
 
 
 @pytest.mark.parametrize("options", quick_only(["algo=dapo", WINDOWS, POOLED], POOLED))

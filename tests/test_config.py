@@ -30,7 +30,8 @@ def test_every_setting_has_a_description():
 
 @pytest.mark.parametrize("choice", [f"{group}={name}" for group in GROUPS for name in presets(group)])
 def test_every_preset_composes_and_its_saved_config_repeats_it(choice):
-    config = compose([choice, *["algo.teacher=some/model"] * (choice == "algo=distill")])
+    needed = {"algo=distill": ["algo.teacher=some/model"], "reward=env": ["env=calculator"]}
+    config = compose([choice, *needed.get(choice, [])])
     check_training(config)
     assert resolved_settings(compose(files=[write("saved.yaml", to_yaml(config))])) == resolved_settings(config)
 

@@ -38,7 +38,7 @@ def critic_has_learnt():
     return fmean(row["critic/loss"] for row in late) < 0.3 * fmean(row["reward"] for row in late)
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", quick_only(ALGORITHMS, "grpo", "dapo", "gpg", "c3po", "distill", "vapo", "t_ppo"))
 def test_reward_rises(algo, train):
     assert reward_gain(train, algo) > 0.3
     if algo in WITH_CRITIC:

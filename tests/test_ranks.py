@@ -90,7 +90,8 @@ def test_a_signal_to_two_ranks_ends_in_75_and_one_rank_resumes(number, tiny, tra
     assert f"Resuming from step {done}" in train("run.dir=run", f"train.steps={done + 1}").ok().err
 
 
-@pytest.mark.parametrize("rank", quick_only(["0", "1"], "0"))
+@thorough
+@pytest.mark.parametrize("rank", ["0", "1"])
 def test_a_rank_that_is_killed_leaves_a_failed_run_that_no_script_would_requeue(rank, tiny):
     with started(
         [*TORCHRUN, "-m", "grpo_cli", "train", "--config", tiny, "train.steps=9999", "run.dir=run"], "log"

@@ -57,6 +57,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(algo, tiny):
     assert_identical("whole", "broken", 10)
 
 
+@thorough
 def test_a_kill_after_any_write_of_a_save_leaves_a_whole_checkpoint(train, tiny):
     options = "train.save_every=1", "train.keep_checkpoints=1"
     train(*options, "run.dir=whole").ok()

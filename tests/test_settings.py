@@ -36,7 +36,7 @@ class Contains(BuiltIn):
         return Verdict(float(self.needle in response.text))
 
 
-BUILT_IN ='''
+_KINDS = Contains,'''
 USING_THEM = """
 from grpo_cli.cli.app import run
 from grpo_cli.config.compose import compose
@@ -55,7 +55,7 @@ def test_a_new_objective_or_reward_with_its_settings_is_one_class():
     shutil.copytree(CONF, source / "conf", dirs_exist_ok=True)
     objectives, rewards = source / "algorithms/objectives.py", source / "rewards/builtin.py"
     objectives.write_text(objectives.read_text() + NEW_OBJECTIVE)
-    rewards.write_text(rewards.read_text().replace("\nBUILT_IN =", NEW_REWARD))
+    rewards.write_text(rewards.read_text().replace("\n_KINDS =", NEW_REWARD))
     Path("rows.jsonl").write_text('{"completion": "so a,${b"}')
     done = subprocess.run(
         [sys.executable, "-c", USING_THEM], env={"PYTHONPATH": "site"}, capture_output=True, text=True

@@ -28,7 +28,7 @@ def test_each_published_adapter_is_the_one_that_samples(tiny):
 
 @pytest.mark.parametrize(
     "names",
-    [["gemma3_text+shared", "qwen3_moe+shared"], pytest.param(["gemma2", "mixtral"], marks=thorough)],
+    [["qwen3_moe+shared"], pytest.param(["gemma3_text+shared", "gemma2", "mixtral"], marks=thorough)],
     ids="-".join,
 )
 def test_windowed_models_and_mixtures_train_through_vllm_also_on_its_copy_of_the_base(names, tiny, models):
@@ -48,6 +48,7 @@ def test_training_learns_through_vllm(tiny):
     assert all(row[GAP] < 1e-4 for row in metrics)
 
 
+@thorough
 def test_a_standing_pool_on_two_ranks_continues_rows_and_ends_loops(tiny, models):
     looping = variant(models["qwen2"], "looping", likes=["2"], strength=2.1)
     options = *POOL, f"model.name={looping}", "rollout.max_repeats=2", "train.steps=5", "train.lr=1e-3", "run.dir=run"
@@ -56,7 +57,7 @@ def test_a_standing_pool_on_two_ranks_continues_rows_and_ends_loops(tiny, models
     assert_ends_at_loops([row for file in Path("run/samples").iterdir() for row in read_jsonl(file)], limit=20)
 
 
-@pytest.mark.parametrize("options", quick_only(["pace=exact", "pace=fast", "algo=t_ppo"], "pace=exact"))
+@pytest.mark.parametrize("options", quick_only(["pace=exact", "pace=fast", "algo=t_ppo"], "pace=fast"))
 def test_ragged_episodes_each_have_their_own_history(options, tiny, models):
     options = options, *GAME, "train.steps=3", "run.dir=run", *["algo.critic.pretrain_steps=1"] * ("ppo" in options)
     processes.run([*GRPO, "train", "--config", tiny, *ENGINE, *options])

@@ -26,8 +26,10 @@ def _child(arguments, folder, hook, nth, delay, number):
     import pkgutil
 
     from grpo_cli.cli.app import run
+    from grpo_cli.rollout import errands
 
     os.chdir(folder)
+    errands.PATIENCE_SECONDS = 300  # or on a busy machine an episode could be left behind, and round differently
     if hook:
         owner_name, name = hook.rsplit(".", 1)
         owner, calls = pkgutil.resolve_name(owner_name), iter(range(1, 10**9))
