@@ -83,12 +83,15 @@ def test_an_episode_counts_once_in_its_baseline_however_many_turns_it_has():
     assert list(advantages.values()) == pytest.approx([2 / 3, -1 / 3, -1 / 3])
 
 
-WINDOWS, POOLED = "algo=t_ppo algo.critic.pretrain_steps=1 algo.window=4", "algo=dapo pace=fast sampler.max_rows=28"
+WINDOWS = "algo=t_ppo algo.critic.pretrain_steps=1 algo.window=4"
+# Small groups differ in their number of turns, so that some fill a batch while others are in mid-episode.
+POOLED = "algo=dapo rollout.staleness=2 rollout.group_size=2 rollout.prompts=3"
 
 
 @pytest.mark.parametrize("options", quick_only(["algo=dapo", WINDOWS, POOLED], POOLED))
 def test_a_killed_run_resumes_bit_for_bit(options, tiny):
-    command = ["train", "--config", tiny, *GAME, *shlex.split(options), "train.steps=5", "train.save_every=1"]
+    settings = {each.partition("=")[0]: each for each in (*GAME, *shlex.split(options))}.values()
+    command = ["train", "--config", tiny, *settings, "train.steps=5", "train.save_every=1"]
     assert run_forked([*command, "run.dir=whole"]) == 0
     for hook in "grpo_cli.training.trainer:Trainer.update", "grpo_cli.training.trainer:Trainer.prepare":
         assert run_forked([*command, "run.dir=broken"], hook, 3) == -signal.SIGKILL
