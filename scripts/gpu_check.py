@@ -11,7 +11,7 @@ import sys
 import torch
 
 from grpo_cli.doctor import parts
-from grpo_cli.doctor.examination import examine
+from grpo_cli.doctor.examination import run_checks
 
 # The doctor's checks, by their names in this script's report.
 NAMES = {"update": "padded", "attention_sdpa": "SdpaLayout", "attention_varlen": "VarlenLayout", "learning": "learning"}
@@ -19,7 +19,7 @@ NAMES = {"update": "padded", "attention_sdpa": "SdpaLayout", "attention_varlen":
 
 def check(tiny: bool) -> dict[str, dict]:
     report = {}
-    for found in examine([part for part in parts.FULL if part.name in NAMES], tiny=tiny)["checks"]:
+    for found in run_checks([part for part in parts.FULL if part.name in NAMES], tiny=tiny)["checks"]:
         name, figures = NAMES.get(found["name"]), found["figures"]
         if found["status"] == "failed" and (name or found["name"] == "cuda"):
             report[name or "cuda"] = figures | {"error": found["summary"], "ok": False}

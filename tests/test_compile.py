@@ -11,7 +11,7 @@ SCRIPT = """
 import functools, json, sys, torch
 from dataclasses import asdict
 from pathlib import Path
-from grpo_cli.doctor.bench import Bench
+from grpo_cli.doctor.bench import Fixture
 from grpo_cli.doctor.trainer import check_compile
 from support import plain
 from support.tiny import load
@@ -28,7 +28,7 @@ for seed in 1, 2:
     loss = sum(stock.logprobs(each.prompt_ids, each.ids)[0].sum() for each in sequences)
     plain.assert_equal_gradients(ours, plain.gradient_of(loss, stock.parameters()))
     graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-finding = check_compile(Bench(Path.cwd(), True, 1))
+finding = check_compile(Fixture(Path.cwd(), True, 1))
 print(json.dumps({"compiles": policy.compiles, "graphs": graphs, "doctor": asdict(finding)}))
 """
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from grpo_cli.doctor import cuda, machine, parts
-from grpo_cli.doctor.parts import Part
+from grpo_cli.doctor.parts import Check
 from grpo_cli.errors import UsageError
 from grpo_cli.system import nvidia
 from grpo_cli.system.ranks import choose_device
@@ -116,7 +116,7 @@ def test_a_small_dev_shm_draws_a_warning(monkeypatch, tmp_path):
 
 def test_a_part_that_fails_costs_only_itself(monkeypatch, grpo):
     def part(name, function, seconds=60, packages=(), after=None):
-        return Part(name, f"support.doctor_parts:{function}", seconds, packages, after)
+        return Check(name, f"support.doctor_parts:{function}", seconds, packages, after)
 
     monkeypatch.setenv("PYTHONPATH", str(TESTS))
     monkeypatch.setenv("VLLM_API_KEY", "a-secret")
@@ -167,6 +167,6 @@ def test_the_whole_examination_on_a_cpu(grpo, nvidia_smi, monkeypatch):
     widest = checks["vllm_sampling"]["figures"]
     assert widest["most_rows"] > widest["rows"] and widest["tokens_per_second_on_most_rows"] > 0
 
-    monkeypatch.setattr(gpu_check, "examine", lambda longer, tiny: ran.json)
+    monkeypatch.setattr(gpu_check, "run_checks", lambda longer, tiny: ran.json)
     report = gpu_check.check(tiny=True)
     assert report["SdpaLayout"]["ok"] and report["learning"]["ok"] and report["padded"]["tokens_per_second"] > 0

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from grpo_cli.config.schema import Data
+from grpo_cli.config.schema import DataSettings
 from grpo_cli.records import Problem
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.dialogue import Dialogue
@@ -57,8 +57,8 @@ def test_sampled_ids_stay_as_they_were_and_only_they_are_trained_on(play, words_
     for request in play.requests:
         assert list(request.context) == row["completion_ids"][: len(request.context)]
     added = [token for token, mask in zip(row["completion_ids"], row["loss_mask"], strict=True) if not mask]
-    joint = "\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-    assert own.decode(added) == joint.format("hello") + "<|im_end|>" + joint.format("a")
+    separator = "\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+    assert own.decode(added) == separator.format("hello") + "<|im_end|>" + separator.format("a")
     assert [logprob is None for logprob in row["logprobs"]] == [not mask for mask in row["loss_mask"]]
 
 
@@ -84,8 +84,8 @@ def test_on_a_stable_template_an_episode_is_one_rendering_of_the_whole_chat(temp
 def test_reasoning_stays_where_the_template_would_drop_it(play, words_of):
     script = [f"<think>{n}</think>{call('echo', text=str(n))}" for n in (1, 2)] + ["<think>3</think>42"]
     [row] = play([script], TOOL, "reward.fn=math", template="forgetful")
-    joint = "<|im_end|>\n<|im_start|>tool\n{}<|im_end|>\n<|im_start|>assistant\n"
-    expected = script[0] + joint.format(1) + script[1] + joint.format(2) + script[2] + "<|im_end|>"
+    separator = "<|im_end|>\n<|im_start|>tool\n{}<|im_end|>\n<|im_start|>assistant\n"
+    expected = script[0] + separator.format(1) + script[1] + separator.format(2) + script[2] + "<|im_end|>"
     assert words_of().decode(row["completion_ids"]) == expected and row["correct"]
 
 
@@ -134,11 +134,11 @@ def test_an_observation_is_text_and_is_capped(play, words_of):
 
 @given(st.lists(st.text(max_size=60), min_size=1, max_size=3), st.integers(40, 90))
 def test_the_messages_of_an_observation_share_its_limit(texts, limit):
-    dialogue = Dialogue(Chat(tokenizer(), Data()), limit)
+    dialogue = Dialogue(Chat(tokenizer(), DataSettings()), limit)
     capped = [each["content"] for each in dialogue.capped([{"role": "tool", "content": text} for text in texts])]
     assert sum(len(text.encode()) for text in capped) <= limit  # a token is a byte here
     assert all(new == old or " [...] " in new for new, old in zip(capped, texts, strict=True))
-    assert dialogue.joint(Problem("q", "1", {}, "f", 1), [{"role": "user", "content": capped[0]}], TURN_END)
+    assert dialogue.separator(Problem("q", "1", {}, "f", 1), [{"role": "user", "content": capped[0]}], TURN_END)
 
 
 def test_ids_mask_and_logprobs_have_one_length_under_any_limit(play):

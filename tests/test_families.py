@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 from grpo_cli.config.compose import compose
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.protocol import Decoding, Request, generate_all
-from grpo_cli.jobs.assembly import build_policy
+from grpo_cli.jobs.assembly import build_model as assemble_model
 from grpo_cli.model import families
 from grpo_cli.model.adapters import write_adapter
 from grpo_cli.model.facts import read_model_facts
 from grpo_cli.model.kernels import head, scores
 from grpo_cli.model.memory import to_host
-from grpo_cli.records import Sequence
+from grpo_cli.records import TokenSequence
 from grpo_cli.training.micro_batches import MicroBatcher
 from support import plain
 from support.families import MULTIMODAL, OTHERS, PACKED, by_parity, family_model, stock, stock_logprobs
@@ -27,9 +27,12 @@ from support.tiny import CPU, STOPS, VOCABULARY, load
 
 PREFIX = tuple(range(30, 40))
 SEQUENCES = [
-    *(Sequence.of(0, (*PREFIX, 1, 2, 3), range(50 + n, 50 + n + length)) for n, length in enumerate([9, 9, 1, 2, 5])),
-    Sequence.of(1, (*PREFIX, 4), range(70, 78), targets=[0, 1, 5, 6, 7]),
-    Sequence.of(2, (7,), (80, 81, 82)),
+    *(
+        TokenSequence.of(0, (*PREFIX, 1, 2, 3), range(50 + n, 50 + n + length))
+        for n, length in enumerate([9, 9, 1, 2, 5])
+    ),
+    TokenSequence.of(1, (*PREFIX, 4), range(70, 78), targets=[0, 1, 5, 6, 7]),
+    TokenSequence.of(2, (7,), (80, 81, 82)),
 ]
 
 
@@ -70,15 +73,15 @@ def test_logprobs_and_gradients_equal_the_stock_pass_on_any_split(family, monkey
                     torch.testing.assert_close(ours, torch.cat(theirs), atol=2e-5, rtol=1e-5)
                 sum(map(torch.sum, found)).backward()
         plain.assert_equal_gradients(torch.cat([w.grad.flatten() for w in policy.weights("policy").values()]), gradient)
-        policy.model.zero_grad()
+        policy.peft_model.zero_grad()
 
 
 def test_training_never_calls_the_decoding_kernel_of_linear_attention(tiny, models, monkeypatch):
     """That of flash-linear-attention, which transformers takes where it is installed, has no backward pass."""
     _, policy = load(tiny, f"model.name={family_model(models, 'qwen3_next')}")
-    sequences = [Sequence.of(group, (*PREFIX, group), (50, 51)) for group in (0, 0, 1)]
+    sequences = [TokenSequence.of(group, (*PREFIX, group), (50, 51)) for group in (0, 0, 1)]
     expected = torch.cat(
-        [policy.fixed_logprobs([Sequence.of(0, each.prompt_ids, (50, 51, 1, 2))])[:2] for each in sequences]
+        [policy.fixed_logprobs([TokenSequence.of(0, each.prompt_ids, (50, 51, 1, 2))])[:2] for each in sequences]
     )
     monkeypatch.setattr("transformers.models.qwen3_next.modeling_qwen3_next.torch_recurrent_gated_delta_rule", None)
     torch.testing.assert_close(policy.logprobs(sequences)[0], expected, atol=2e-5, rtol=1e-5)
@@ -137,4 +140,4 @@ def test_a_run_exports_what_loads_on_the_checkpoints_own_class(name, train, grpo
 
 def load_trained(folder):
     config = compose([f"model.name={folder}", "model.adapter=run/checkpoints/step-1"])
-    return build_policy(config, read_model_facts(config.model), CPU)
+    return assemble_model(config, read_model_facts(config.model), CPU)

@@ -18,7 +18,7 @@ from grpo_cli.model.forward import self_check
 from grpo_cli.model.forward.packing import micro_batches, pack, padded_batches
 from grpo_cli.model.kernels import attention, head, linear, scores
 from grpo_cli.model.memory import to_host
-from grpo_cli.records import Sequence
+from grpo_cli.records import TokenSequence
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.tally import Tally
 from grpo_cli.training.teacher import Teacher
@@ -28,7 +28,9 @@ from support.tiny import CPU, VOCABULARY, build_model, load, tokenizer
 
 
 def sequences_of(rollout):
-    return [Sequence.of(g.id, g.prompt_ids, c.ids, c.places[c.start :]) for g in rollout.kept for c in g.completions]
+    return [
+        TokenSequence.of(g.id, g.prompt_ids, c.ids, c.places[c.start :]) for g in rollout.kept for c in g.completions
+    ]
 
 
 def assert_equals_plain(policy, folder, temperature, limit=1000, prefix=()):
@@ -43,7 +45,7 @@ def assert_equals_plain(policy, folder, temperature, limit=1000, prefix=()):
     ours = torch.cat([weight.grad.flatten() for weight in policy.weights("policy").values()])
     loss = sum(logprobs.sum() + 3 * entropy.sum() for logprobs, entropy in expected)
     plain.assert_equal_gradients(ours, plain.gradient_of(loss, stock.parameters()))
-    policy.model.zero_grad()
+    policy.peft_model.zero_grad()
 
 
 @pytest.mark.parametrize("onednn", [None, "avx2", "avx512"])
@@ -62,7 +64,7 @@ def test_logprobs_and_gradients_equal_the_plain_pass(kind, onednn, tiny, models,
 def test_what_all_prompts_begin_with_runs_once_and_changes_no_gradient(tiny, models):
     prefix = tuple(range(30, 42))
     assert_equals_plain(load(tiny)[1], models["qwen2"], 1.0, prefix=prefix)
-    sequences = [Sequence.of(group, (*prefix, group), (7, 8)) for group in range(3)]
+    sequences = [TokenSequence.of(group, (*prefix, group), (7, 8)) for group in range(3)]
     assert pack(sequences).ids == [*prefix, 0, 7, 1, 7, 2, 7]
 
 
@@ -150,9 +152,9 @@ def test_the_plain_path_pads_responses_into_one_pass_where_that_is_exact(rope, p
     _, policy = load(tiny, f"model.name={folder}", "model.fast_path=false")
     sequences, calls = (
         [
-            Sequence.of(0, [1, 2], [3, 4, 5, 6, 7]),
-            Sequence.of(0, [1, 2], [8]),
-            Sequence.of(1, [9] * 4, [5, 6, 7], [0, 2]),
+            TokenSequence.of(0, [1, 2], [3, 4, 5, 6, 7]),
+            TokenSequence.of(0, [1, 2], [8]),
+            TokenSequence.of(1, [9] * 4, [5, 6, 7], [0, 2]),
         ],
         [],
     )
@@ -170,7 +172,7 @@ def test_the_plain_path_pads_responses_into_one_pass_where_that_is_exact(rope, p
 
 
 def test_padded_batches_count_their_padding():
-    sequences = [Sequence.of(0, [0], [0] * length) for length in (3, 10, 4, 9, 30)]
+    sequences = [TokenSequence.of(0, [0], [0] * length) for length in (3, 10, 4, 9, 30)]
     assert padded_batches(sequences, 20) == [[4], [1, 3], [2, 0]]
 
 
@@ -218,7 +220,7 @@ def test_a_step_is_copied_to_the_host_in_one_transfer(tiny):
 
 @pytest.mark.parametrize(("groups", "ranks"), [(1, 2), (3, 8), (8, 32)])
 def test_ranks_beyond_the_groups_get_work(groups, ranks):
-    sequences = [Sequence.of(group, [0] * 9, [0] * (5 + n)) for group in range(groups) for n in range(8)]
+    sequences = [TokenSequence.of(group, [0] * 9, [0] * (5 + n)) for group in range(groups) for n in range(8)]
     batches = micro_batches(sequences, 10_000, ranks)
     assert len(batches) == ranks and all(batches)
 
@@ -227,7 +229,7 @@ def test_checkpointing_really_runs_layers_twice(tiny):
     _, policy = load(tiny, "train.activation_checkpointing=true")
     calls = []
     policy.decoder.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    policy.logprobs([Sequence.of(0, [1, 2], [3, 4])])[0].sum().backward()
+    policy.logprobs([TokenSequence.of(0, [1, 2], [3, 4])])[0].sum().backward()
     assert len(calls) == 2
 
 
@@ -326,7 +328,11 @@ def test_a_micro_batch_holds_a_chunk_of_logits_and_never_waits_for_the_device(ti
 
 def test_a_prompt_is_packed_once_and_nothing_is_padded():
     packed = pack(
-        [Sequence.of(0, [7, 8, 9], [1, 2, 3]), Sequence.of(0, [7, 8, 9], [4]), Sequence.of(1, [6], [5, 5], [1])]
+        [
+            TokenSequence.of(0, [7, 8, 9], [1, 2, 3]),
+            TokenSequence.of(0, [7, 8, 9], [4]),
+            TokenSequence.of(1, [6], [5, 5], [1]),
+        ]
     )
     assert packed.ids == [7, 8, 9, 1, 2, 6, 5]
     assert packed.positions == [0, 1, 2, 3, 4, 0, 1]
@@ -335,7 +341,7 @@ def test_a_prompt_is_packed_once_and_nothing_is_padded():
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(1, 30)), max_size=40), st.integers(1, 120), st.integers(1, 3))
 def test_micro_batches_hold_each_response_once_within_the_limit(shapes, limit, ranks):
-    sequences = [Sequence.of(group, [0] * (3 + 2 * group), [0] * length) for group, length in shapes]
+    sequences = [TokenSequence.of(group, [0] * (3 + 2 * group), [0] * length) for group, length in shapes]
     batches = micro_batches(sequences, limit, ranks)
     assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
     assert len(batches) % ranks == 0

@@ -14,7 +14,7 @@ from grpo_cli.engines.memory_plan import engine_dtype
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs.memory import Demand
 from grpo_cli.model.footprint import GIB, Footprint, Shape
-from grpo_cli.records import Sequence
+from grpo_cli.records import TokenSequence
 from grpo_cli.training.micro_batches import MicroBatcher
 from support.processes import TESTS
 from support.tiny import CPU, build_model, load, write_jsonl
@@ -193,7 +193,7 @@ def test_the_estimate_of_an_update_bounds_its_real_peak(dtype, packed, checkpoin
     settings = f"model.dtype={dtype}", f"model.fast_path={packed}", f"train.activation_checkpointing={checkpointing}"
     _, policy = load(tiny, f"model.name={folder}", *settings)
     footprint = Footprint(Shape.of(policy.base.config), policy.dtype, 4, checkpointing=checkpointing, packed=packed)
-    sequences = [Sequence.of(0, [1] * 30, [2] * (60 + n)) for n in range(8)]
+    sequences = [TokenSequence.of(0, [1] * 30, [2] * (60 + n)) for n in range(8)]
 
     def update():
         for batch in MicroBatcher(policy, CPU, 540, footprint.plain_tokens(540)).own_batches(sequences):

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from grpo_cli.doctor import parts
-from grpo_cli.doctor.bench import Bench
+from grpo_cli.doctor.bench import Fixture
 from grpo_cli.doctor.cuda import check_cuda
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.protocol import Decoding, Request, generate_all
@@ -192,7 +192,7 @@ def _planned_and_counted(preset, card, options):
             return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
     loading.load_base, loading.choose_path = without_weights, lambda policy, *_: policy.use_layout(VarlenLayout)
-    policy = assembly.build_policy(config, ModelFacts(preset, copy.deepcopy(shape), None, [], Path()), ranks)
+    policy = assembly.assemble_model(config, ModelFacts(preset, copy.deepcopy(shape), None, [], Path()), ranks)
     trainer = assembly.build_trainer(config, MicroBatcher(policy, ranks, plan.micro_batch_tokens))
     # Each of two updates has one micro-batch, as full as can be. The second also holds the optimiser's moments.
     length = 512 if plan.micro_batch_tokens > 2048 else 256
@@ -270,7 +270,7 @@ def test_a_reward_model_scores_a_group_in_one_pass_as_it_would_each_chat_alone(m
 
 
 def _doctors_findings():
-    bench = Bench(Path.cwd(), tiny=True)
+    bench = Fixture(Path.cwd(), tiny=True)
     bench.limits = 1e12, 1e11  # measuring them would take a CPU hours
     names = "attention_sdpa", "attention_varlen", "update", "update_memory", "sampling", "learning"
     return [check_cuda(), *(pkgutil.resolve_name(part.function)(bench) for part in parts.FULL if part.name in names)]

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from grpo_cli.model.adapters import write_adapter
 from grpo_cli.model.footprint import Footprint, Shape
 from grpo_cli.model.memory import to_host
-from grpo_cli.records import Sequence
+from grpo_cli.records import TokenSequence
 from grpo_cli.reporting.metrics import GAP
 from support import plain
 from support.families import stock, stock_logprobs
@@ -20,7 +20,7 @@ from support.runs import assert_identical
 from support.tiny import load, read_jsonl, tokenizer, variant
 
 NF4 = "model.quantization=nf4"
-SEQUENCES = [Sequence.of(0, range(30, 40), range(50, 50 + length)) for length in (9, 1, 5)]
+SEQUENCES = [TokenSequence.of(0, range(30, 40), range(50, 50 + length)) for length in (9, 1, 5)]
 
 
 def in_four_bits(folder):

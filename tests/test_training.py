@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.model import loading
 from grpo_cli.model.kernels.attention import SdpaLayout
-from grpo_cli.model.policy import Policy
+from grpo_cli.model.policy import Model
 from grpo_cli.reporting.metrics import GAP
 from support.tiny import NO_TEXT, read_jsonl, tokenizer
 
@@ -263,7 +263,7 @@ def test_no_pass_is_kept_while_the_next_one_runs(train, monkeypatch):
         return call
 
     for name in ("logprobs", "values"):
-        monkeypatch.setattr(Policy, name, watched(getattr(Policy, name)))
+        monkeypatch.setattr(Model, name, watched(getattr(Model, name)))
     monkeypatch.setattr(loading, "choose_path", lambda policy, *_: policy.use_layout(SdpaLayout))
     train("algo=ppo", "train.steps=1", "train.updates=1", "train.micro_batch_tokens=60").ok()
     assert len(outputs) > 4 and not kept

@@ -140,7 +140,7 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True)
-class Play:
+class EnvOutcome:
     """What an episode with tools or an environment has beside its turns."""
 
     opening: str = ""  # the text that the environment's reset added to the prompt
@@ -165,7 +165,7 @@ class Episode:
     score: Score = field(default_factory=Score)
     penalty: float = 0.0  # for its length
     looped: bool = False  # whether it was cut off before the limit, since it repeated itself
-    play: Play | None = None  # None in a task with one turn
+    play: EnvOutcome | None = None  # None in a task with one turn
 
     @property
     def exchange(self) -> Messages:
@@ -276,7 +276,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Sequence:
+class TokenSequence:
     """An episode as the model runs it. Its length is the number of its targets.
 
     Only the targets' log-probs are gathered, so objectives and reductions never see a mask.
@@ -290,7 +290,7 @@ class Sequence:
     @classmethod
     def of(
         cls, group: int, prompt_ids: Iterable[int], ids: Iterable[int], targets: Iterable[int] | None = None
-    ) -> "Sequence":
+    ) -> "TokenSequence":
         """Every token is a target unless some are named. Tokens after the last target cannot matter, and are cut."""
         ids = tuple(ids)
         targets = tuple(range(len(ids)) if targets is None else targets)

@@ -6,7 +6,7 @@ import textwrap
 
 from grpo_cli.cli import outcome
 from grpo_cli.doctor import parts
-from grpo_cli.doctor.examination import Check, examine
+from grpo_cli.doctor.examination import CheckResult, run_checks
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import printable
 
@@ -22,13 +22,13 @@ def respond(full: bool, nproc: int, seconds: int | None, as_json: bool) -> int:
             if nproc > 1 and not full:
                 raise UsageError("--nproc checks NCCL, which is one of the longer checks. Add --full.")
             longer = [*parts.FULL, *parts.ON_RANKS] if nproc > 1 else parts.FULL if full else []
-            return examine(
+            return run_checks(
                 longer, nproc, show=lambda check: print(_line(check), file=output, flush=True), seconds=seconds
             )
 
         return outcome.respond("doctor", work, as_json)
 
 
-def _line(check: Check) -> str:
+def _line(check: CheckResult) -> str:
     text = "\n".join(filter(None, [check["summary"], check["advice"]]))
     return f"{check['status']:<9}{check['name']:<18}{textwrap.indent(printable(text), _INDENT).lstrip()}"

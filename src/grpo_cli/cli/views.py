@@ -211,8 +211,8 @@ def _source(data: dict[str, Any]) -> str:
 
 def _first_prompt(task: dict[str, Any]) -> str:
     text = f"The first prompt, as the model sees it:\n\n{shorten(task['data']['example']['prompt'], 2000)}\n"
-    for joint in task["episodes"]["between_turns"] if task.get("episodes") else ():
-        text += f"\nAfter a message of the model's, it is answered like this:\n\n{joint}\n"
+    for separator in task["episodes"]["between_turns"] if task.get("episodes") else ():
+        text += f"\nAfter a message of the model's, it is answered like this:\n\n{separator}\n"
     return text
 
 

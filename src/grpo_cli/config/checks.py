@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from grpo_cli.algorithms.objectives import Clipped, Objective
 from grpo_cli.config.keys import PLUGIN_KEYS, setting_of
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, Algo, Plugin
+from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings, Plugin
 from grpo_cli.config.trees import Settings, nest
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import NO_VALUE, nearest
@@ -81,7 +81,7 @@ def warn_of_too_few_steps(config: Config, steps: int) -> None:
         log.warning("eval.patience cannot act: the run ends before it has so many evaluations. Lower eval.every.")
 
 
-def _objective(algo: Algo) -> type[Objective]:
+def _objective(algo: AlgoSettings) -> type[Objective]:
     return Objective if isinstance(algo.objective, Plugin) else OBJECTIVES[algo.objective]
 
 

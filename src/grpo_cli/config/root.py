@@ -4,18 +4,18 @@ from dataclasses import field
 from typing import Annotated
 
 from grpo_cli.config.schema import (
-    Algo,
-    Data,
-    Eval,
-    Logger,
-    Model,
-    Reward,
-    Rollout,
-    Run,
-    Sampler,
+    AlgoSettings,
+    DataSettings,
+    EvalSettings,
+    LoggerSettings,
+    ModelSettings,
+    RewardSettings,
+    RolloutSettings,
+    RunSettings,
+    SamplerSettings,
     TaskSettings,
     Tools,
-    Train,
+    TrainSettings,
 )
 from grpo_cli.records import TaskName
 from grpo_cli.sandbox.running import Sandbox
@@ -27,11 +27,11 @@ _AROUND_AN_OBSERVATION = 64  # tokens
 class Config(Section):
     seed: int = 0
     """The seed from which the order of the prompts, the sampling and the adapter's first weights all derive."""
-    run: Run
-    algo: Algo
-    model: Model
-    data: Data
-    reward: Reward
+    run: RunSettings
+    algo: AlgoSettings
+    model: ModelSettings
+    data: DataSettings
+    reward: RewardSettings
     tools: Annotated[Tools, FUNCTION] = None
     """The tools that the model may call, one or a list: a function or a class as `file.py:name`, `calculator`,
     `python`, or an MCP server as its URL or as `mcp:COMMAND`."""
@@ -42,11 +42,11 @@ class Config(Section):
     tasks: dict[str, TaskSettings] = field(default_factory=dict)
     """A mix of tasks, each with `tasks.NAME.weight`, `.data.*`, `.reward.*`, `.tools` and `.env`. The top-level keys
     are their defaults."""
-    sampler: Annotated[Sampler, MAY_CHANGE]
-    rollout: Rollout
-    train: Train
-    eval: Annotated[Eval, MAY_CHANGE]
-    logger: Annotated[Logger, HOUSEKEEPING]
+    sampler: Annotated[SamplerSettings, MAY_CHANGE]
+    rollout: RolloutSettings
+    train: TrainSettings
+    eval: Annotated[EvalSettings, MAY_CHANGE]
+    logger: Annotated[LoggerSettings, HOUSEKEEPING]
 
     @property
     def mix(self) -> dict[TaskName, TaskSettings]:

@@ -100,7 +100,7 @@ class Budget(Section):
     """Sets the budget so that a step's updates together take this share of the first batch's tokens."""
 
 
-class Critic(Section):
+class CriticSettings(Section):
     lr: PositiveFloat | None = None
     """The learning rate of the critic, which predicts a response's reward from its beginning. Null uses `train.lr`."""
     head_lr: Annotated[PositiveFloat | Literal["auto"] | None, Earlier(None)] = "auto"
@@ -118,7 +118,7 @@ class Critic(Section):
 
 @with_settings_of(GROUP_ADVANTAGES, chosen_by="algo.advantage")
 @with_settings_of(OBJECTIVES, chosen_by="algo.objective")
-class Algo(Section):
+class AlgoSettings(Section):
     name: Annotated[str, MAY_CHANGE]
     """The preset that the `algo` settings start from. Reports label the run with it."""
     collector: Literal["plain", "dynamic", "refill", "budget", "windowed"] = "plain"
@@ -154,7 +154,7 @@ class Algo(Section):
     rounds: Rounds
     budget: Annotated[Budget, ReadBy("algo.collector", ("budget",))]
     gae: Annotated[Gae, _WITH_CRITIC]
-    critic: Annotated[Critic, _WITH_CRITIC]
+    critic: Annotated[CriticSettings, _WITH_CRITIC]
     mismatch: Mismatch
 
     @property
@@ -180,7 +180,7 @@ class Algo(Section):
         return self.critic.pretrain_steps if self.has_critic else 0
 
 
-class Lora(Section):
+class LoraSettings(Section):
     rank: Annotated[int, Interval(ge=1, le=512)] = 32
     """The rank of the adapter's matrices. A higher one can learn more, and takes more memory."""
     alpha: PositiveInt = 32
@@ -190,7 +190,7 @@ class Lora(Section):
     but the output layer, routers and a vision tower."""
 
 
-class Model(Section):
+class ModelSettings(Section):
     name: Annotated[str, PATH_OR_HUB_ID]
     """The base model, as its id on the Hugging Face hub or as a folder. Its weights stay frozen."""
     revision: Annotated[str | None, MAY_CHANGE] = None
@@ -210,10 +210,10 @@ class Model(Section):
     this gives the model's own results."""
     compile: Annotated[bool, HOUSEKEEPING] = False
     """Uses `torch.compile` between the matrix products of an update. `grpo doctor --full` times what that gains."""
-    lora: Lora
+    lora: LoraSettings
 
 
-class Data(Section):
+class DataSettings(Section):
     """Keys that only say where and how to read may change on a resume, since the problems are compared."""
 
     train: Annotated[str | Names | None, PATH_OR_HUB_ID, MAY_CHANGE, OWN_TO_A_TASK] = None
@@ -255,7 +255,7 @@ class Data(Section):
 
 
 @with_settings_of(BUILT_IN)
-class Reward(Section):
+class RewardSettings(Section):
     fn: Annotated[list[str], _AS_LIST, FUNCTION] = field(default_factory=lambda: ["math"])
     """What scores a response: a built-in reward's name, `file.py:name` or `module:name`, or a list of these. With an
     `env` or a teacher it may be `[]`."""
@@ -287,8 +287,8 @@ Tools = Annotated[list[str], _AS_LIST] | None
 class TaskSettings(Section):
     weight: NonNegativeFloat = 1.0
     """The task's share of the prompts, relative to the other tasks'. At 0 it is only evaluated."""
-    data: Data
-    reward: Reward
+    data: DataSettings
+    reward: RewardSettings
     tools: Annotated[Tools, FUNCTION] = None
     """The task's tools; `[]` for none."""
     env: Annotated[str | None, FUNCTION] = None
@@ -311,7 +311,7 @@ class TaskSettings(Section):
         return self.has_reward and reward.correct is not None and not has_only_grades
 
 
-class Vllm(Section):
+class VllmSettings(Section):
     sleep: bool | None = None
     """Frees vLLM's memory during updates. Null does so only when the two would not fit together."""
     share_base: bool | None = None
@@ -324,7 +324,7 @@ class Vllm(Section):
     """Turns vLLM's CUDA graphs off, which saves memory and start-up time, and slows sampling."""
 
 
-class Server(Section):
+class ServerSettings(Section):
     urls: Annotated[Names, HOUSEKEEPING] = field(default_factory=lambda: ["http://127.0.0.1:8000"])
     """The address of each `vllm serve` to sample from."""
     api_key_env: str = "VLLM_API_KEY"
@@ -341,15 +341,15 @@ class Server(Section):
     """Lets the servers sample while the trainer updates. It is the same as `rollout.staleness=1`."""
 
 
-class Sampler(Section):
+class SamplerSettings(Section):
     engine: Literal["auto", "vllm", "vllm_server", "transformers"] = "auto"
     """What generates the responses. `auto` is vLLM on a GPU where it can do the run, and else the trainer's own model
     (`transformers`)."""
     max_rows: Annotated[PositiveInt | None, HOUSEKEEPING] = None
     """How many responses the `transformers` engine generates at once. Null is 64 on a CPU, and on a GPU all of a round
     if they fit."""
-    vllm: Annotated[Vllm, HOUSEKEEPING]
-    server: Server
+    vllm: Annotated[VllmSettings, HOUSEKEEPING]
+    server: ServerSettings
 
     @property
     def overlaps(self) -> bool:
@@ -357,7 +357,7 @@ class Sampler(Section):
         return self.engine == "vllm_server" and self.server.overlap
 
 
-class Rollout(Section):
+class RolloutSettings(Section):
     prompts: PositiveInt = 32
     """How many prompts each step samples responses for, over all GPUs together."""
     group_size: PositiveInt = 8
@@ -385,7 +385,7 @@ class Rollout(Section):
     long responses hold up no step."""
 
 
-class Train(Section):
+class TrainSettings(Section):
     steps: Annotated[PositiveInt, MAY_CHANGE, ReplacedBy("train.epochs", unless=None)] = 200
     """How long the run is. A step samples a batch of responses, scores them, and updates the model on them."""
     epochs: Annotated[PositiveFloat | None, MAY_CHANGE] = None
@@ -415,7 +415,7 @@ class Train(Section):
     """How many of the latest checkpoints are kept. The best one is kept too."""
 
 
-class Eval(Section):
+class EvalSettings(Section):
     every: NonNegativeInt = 50
     """The model is evaluated every so many steps, and before and after training. 0 turns all of that off."""
     patience: PositiveInt | None = None
@@ -434,7 +434,7 @@ class Eval(Section):
     """The length limit of a response in evaluations. Null uses `rollout.max_new_tokens`."""
 
 
-class Wandb(Section):
+class WandbSettings(Section):
     project: str | None = None
     """The wandb project. Null uses `WANDB_PROJECT`, or else `grpo`."""
     entity: str | None = None
@@ -447,14 +447,14 @@ class Wandb(Section):
     """A table of responses is sent every so many steps. 0 sends none."""
 
 
-class Logger(Section):
+class LoggerSettings(Section):
     backend: Literal["local", "wandb", "tensorboard"] = "local"
     """A dashboard to send the figures to. The run's folder gets them in any case."""
     report: bool = True
     """Writes `report.html` into the run's folder when training ends."""
-    wandb: Wandb
+    wandb: WandbSettings
 
 
-class Run(Section):
+class RunSettings(Section):
     dir: Annotated[str | None, PATH] = None
     """The folder that the run writes to. Null makes a new one under `runs/`, named after the job under Slurm."""

@@ -15,18 +15,18 @@ from grpo_cli.engines.cards import card_of
 from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.engines.protocol import Decoding, Request
 from grpo_cli.engines.vllm_local import VllmEngine
-from grpo_cli.jobs.assembly import build_policy
+from grpo_cli.jobs.assembly import build_model
 from grpo_cli.jobs.memory import Demand, plan_for
 from grpo_cli.model.facts import ModelFacts, read_model_facts
-from grpo_cli.model.policy import Policy
-from grpo_cli.records import Sequence
+from grpo_cli.model.policy import Model
+from grpo_cli.records import TokenSequence
 from grpo_cli.system.ranks import Ranks, choose_device
 from grpo_cli.training.micro_batches import MicroBatcher
 
 GROUP_SIZE = 8
 
 
-class Bench:
+class Fixture:
     """On a GPU its sizes are those of `algo=dapo model=qwen-0.5b` on GSM8K. Each part is made when first used."""
 
     def __init__(self, scratch: Path, tiny: bool, nproc: int = 1) -> None:
@@ -55,8 +55,8 @@ class Bench:
         return read_model_facts(self.config().model)
 
     @cached_property
-    def policy(self) -> Policy:
-        return build_policy(self.config(), self.facts, self.ranks)
+    def model(self) -> Model:
+        return build_model(self.config(), self.facts, self.ranks)
 
     def plan(self, *settings: str) -> MemoryPlan:
         demand = Demand(self.prompt_tokens, 2 * self.prompt_tokens)
@@ -72,7 +72,7 @@ class Bench:
 
     @cached_property
     def vllm(self) -> VllmEngine:
-        return VllmEngine(self.config().sampler.vllm, self.facts, self.vllm_plan, self.policy, self.ranks)
+        return VllmEngine(self.config().sampler.vllm, self.facts, self.vllm_plan, self.model, self.ranks)
 
     def close(self) -> None:
         if "vllm" in vars(self):
@@ -98,7 +98,7 @@ class Bench:
             for n, prompt in enumerate(prompts)
         ]
 
-    def ragged_groups(self, groups: int, longest: int) -> list[Sequence]:
+    def ragged_groups(self, groups: int, longest: int) -> list[TokenSequence]:
         draw = random.Random(0)
 
         def tokens(low: int, high: int) -> list[int]:
@@ -106,16 +106,16 @@ class Bench:
 
         prompts = [tokens(longest // 8, longest // 3) for _ in range(groups)]
         return [
-            Sequence.of(group, prompt, tokens(longest // 4, longest))
+            TokenSequence.of(group, prompt, tokens(longest // 4, longest))
             for group, prompt in enumerate(prompts)
             for _ in range(GROUP_SIZE)
         ]
 
-    def update(self, sequences: list[Sequence], plan: MemoryPlan) -> None:
+    def update(self, sequences: list[TokenSequence], plan: MemoryPlan) -> None:
         """An update's forward and backward passes, on the policy's present path."""
         tokens = plan.micro_batch_tokens
-        for batch in MicroBatcher(self.policy, self.ranks, tokens, plan.footprint.plain_tokens(tokens)).own_batches(
+        for batch in MicroBatcher(self.model, self.ranks, tokens, plan.footprint.plain_tokens(tokens)).own_batches(
             sequences
         ):
-            self.policy.logprobs([sequences[index] for index in batch])[0].sum().backward()
-        self.policy.model.zero_grad()
+            self.model.logprobs([sequences[index] for index in batch])[0].sum().backward()
+        self.model.peft_model.zero_grad()

@@ -10,7 +10,7 @@ from grpo_cli.messages import first_line
 from grpo_cli.system import nvidia
 
 if TYPE_CHECKING:  # it imports transformers, which the quick checks have no time for
-    from grpo_cli.doctor.bench import Bench
+    from grpo_cli.doctor.bench import Fixture
 
 _OLDEST_CARD = (7, 5)  # for CUDA 13 and for vLLM
 
@@ -64,8 +64,8 @@ def _check_card(figures: dict[str, object]) -> Finding:
     return Finding("ok", summary, figures=figures)
 
 
-def check_limits(bench: "Bench") -> Finding:
+def check_limits(fixture: "Fixture") -> Finding:
     """The two rates that the timings are read against."""
-    flops, bandwidth = bench.limits
+    flops, bandwidth = fixture.limits
     summary = f"Large products run at {flops / 1e12:.3g} TFLOP/s, and copies at {bandwidth / 1e9:.0f} GB/s."
     return Finding("ok", summary, figures={"tflops": flops / 1e12, "gb_per_second": bandwidth / 1e9})

@@ -21,31 +21,31 @@ import psutil
 
 from grpo_cli.doctor import machine, parts
 from grpo_cli.doctor.findings import REPORT_IT, Finding
-from grpo_cli.doctor.parts import Part
+from grpo_cli.doctor.parts import Check
 from grpo_cli.system import nvidia
 
-Check = dict[str, Any]  # a finding with its name and its seconds, as --json prints it
+CheckResult = dict[str, Any]  # a finding with its name and its seconds, as --json prints it
 _LOG_CHARACTERS = 4000
 _OUT_OF_TIME = Finding("skipped", "The time that --seconds allows is over.")
 
 
-def examine(
-    longer: Sequence[Part] = (),
+def run_checks(
+    longer: Sequence[Check] = (),
     nproc: int = 1,
     tiny: bool = False,
-    show: Callable[[Check], None] = lambda check: None,
+    show: Callable[[CheckResult], None] = lambda check: None,
     seconds: float | None = None,
 ) -> dict[str, Any]:
     """Runs the quick checks and then the `longer` ones. `tiny` takes the CPU's sizes even on a GPU.
 
     A check fails only at its own time limit. Those that the `seconds` for all of them cut short are skipped.
     """
-    started, checks = time.monotonic(), dict[str, Check]()
+    started, checks = time.monotonic(), dict[str, CheckResult]()
     deadline = started + (seconds or math.inf)
     driver = nvidia.read_driver()
     uses_gpu = driver.has_card and not nvidia.cards_are_hidden()
 
-    def record(name: str, check: Callable[[], Check]) -> None:
+    def record(name: str, check: Callable[[], CheckResult]) -> None:
         start = time.monotonic()
         checks[name] = {"name": name} | check() | {"seconds": round(time.monotonic() - start, 1)}
         show(checks[name])
@@ -79,7 +79,7 @@ class _Runner:
         self.log_file = scratch / "log"
         self.process: subprocess.Popen[str] | None = None
 
-    def check(self, part: Part, earlier: dict[str, Check]) -> Check:
+    def check(self, part: Check, earlier: dict[str, CheckResult]) -> CheckResult:
         if missing := [package for package in part.packages if importlib.util.find_spec(package) is None]:
             return asdict(Finding("skipped", f"It needs {missing[0]}, which is not installed."))
         before = earlier.get(part.after or "", {})
@@ -100,7 +100,7 @@ class _Runner:
             check["log"] = self.log_file.read_bytes()[logged:].decode(errors="replace")[-_LOG_CHARACTERS:]
         return check
 
-    def _ask(self, part: Part, seconds: float) -> Check:
+    def _ask(self, part: Check, seconds: float) -> CheckResult:
         process = self.process or self._start()
         assert process.stdin
         with contextlib.suppress(BrokenPipeError):  # its death shows as an empty reply

@@ -28,37 +28,37 @@ _COLD_SECONDS = 900  # for a check that imports from a slow disk, compiles with 
 
 
 @dataclass(frozen=True)
-class Part:
+class Check:
     name: str
-    function: str  # as module:name; it may take the Bench
+    function: str  # as module:name; it may take the Fixture
     seconds: int  # its time limit
     packages: tuple[str, ...] = _MODEL
     after: str | None = "cuda"  # a part that must not have failed
     own_process: bool = False  # whether it starts a new one, on a card that holds nothing of the earlier parts
 
 
-CUDA = Part("cuda", "grpo_cli.doctor.cuda:check_cuda", 180, ("torch",), after=None)
+CUDA = Check("cuda", "grpo_cli.doctor.cuda:check_cuda", 180, ("torch",), after=None)
 FULL = (
-    Part("limits", "grpo_cli.doctor.cuda:check_limits", 180),
-    Part("attention_sdpa", "grpo_cli.doctor.trainer:check_sdpa", 120),
-    Part("attention_varlen", "grpo_cli.doctor.trainer:check_varlen", 90),
-    Part("update", "grpo_cli.doctor.trainer:check_update", 90),
-    Part("update_memory", "grpo_cli.doctor.trainer:check_update_memory", 90),
-    Part("sampling", "grpo_cli.doctor.samplers:check_embedded", 90),
-    Part("learning", "grpo_cli.doctor.trainer:check_learning", 90),
-    Part("vllm", "grpo_cli.doctor.samplers:check_vllm_start", _COLD_SECONDS, _VLLM, own_process=True),
-    Part("vllm_swaps", "grpo_cli.doctor.samplers:check_vllm_swaps", 150, _VLLM, "vllm"),
-    Part("vllm_sampling", "grpo_cli.doctor.samplers:check_vllm_speed", 150, _VLLM, "vllm"),
-    Part("vllm_memory", "grpo_cli.doctor.samplers:check_vllm_memory", 150, _VLLM, "vllm"),
-    Part("vllm_sleep", "grpo_cli.doctor.samplers:check_vllm_sleep", 150, _VLLM, "vllm"),
-    Part("compile", "grpo_cli.doctor.trainer:check_compile", _COLD_SECONDS, own_process=True),
-    Part(
+    Check("limits", "grpo_cli.doctor.cuda:check_limits", 180),
+    Check("attention_sdpa", "grpo_cli.doctor.trainer:check_sdpa", 120),
+    Check("attention_varlen", "grpo_cli.doctor.trainer:check_varlen", 90),
+    Check("update", "grpo_cli.doctor.trainer:check_update", 90),
+    Check("update_memory", "grpo_cli.doctor.trainer:check_update_memory", 90),
+    Check("sampling", "grpo_cli.doctor.samplers:check_embedded", 90),
+    Check("learning", "grpo_cli.doctor.trainer:check_learning", 90),
+    Check("vllm", "grpo_cli.doctor.samplers:check_vllm_start", _COLD_SECONDS, _VLLM, own_process=True),
+    Check("vllm_swaps", "grpo_cli.doctor.samplers:check_vllm_swaps", 150, _VLLM, "vllm"),
+    Check("vllm_sampling", "grpo_cli.doctor.samplers:check_vllm_speed", 150, _VLLM, "vllm"),
+    Check("vllm_memory", "grpo_cli.doctor.samplers:check_vllm_memory", 150, _VLLM, "vllm"),
+    Check("vllm_sleep", "grpo_cli.doctor.samplers:check_vllm_sleep", 150, _VLLM, "vllm"),
+    Check("compile", "grpo_cli.doctor.trainer:check_compile", _COLD_SECONDS, own_process=True),
+    Check(
         "vllm_shared_base", "grpo_cli.doctor.samplers:check_shared_base", _COLD_SECONDS, _VLLM, "vllm", own_process=True
     ),
 )
 ON_RANKS = (
-    Part("nccl", "grpo_cli.doctor.several_ranks:check_all_reduce", 100, own_process=True),
-    Part("ranks", "grpo_cli.doctor.several_ranks:check_training_on_ranks", 150, after="nccl"),
+    Check("nccl", "grpo_cli.doctor.several_ranks:check_all_reduce", 100, own_process=True),
+    Check("ranks", "grpo_cli.doctor.several_ranks:check_training_on_ranks", 150, after="nccl"),
 )
 
 
@@ -66,10 +66,10 @@ def _serve(replies: int, scratch: Path, tiny: bool, nproc: int) -> None:
     """Calls each function that is named on stdin, and writes its finding as a line of JSON."""
 
     @cache
-    def bench() -> Any:
-        from grpo_cli.doctor.bench import Bench
+    def fixture() -> Any:
+        from grpo_cli.doctor.bench import Fixture
 
-        return Bench(scratch, tiny, nproc)
+        return Fixture(scratch, tiny, nproc)
 
     os.set_inheritable(replies, False)
     with os.fdopen(replies, "w") as output:
@@ -77,12 +77,12 @@ def _serve(replies: int, scratch: Path, tiny: bool, nproc: int) -> None:
             raised = None
             try:
                 check = pkgutil.resolve_name(line.strip())
-                finding = check(bench()) if inspect.signature(check).parameters else check()
+                finding = check(fixture()) if inspect.signature(check).parameters else check()
             except Exception as error:
                 finding, raised = _from_error(error), traceback.format_exc()
             print(json.dumps(asdict(finding) | {"traceback": raised}, default=str), file=output, flush=True)
-    if bench.cache_info().currsize:
-        bench().close()
+    if fixture.cache_info().currsize:
+        fixture().close()
 
 
 def _from_error(error: Exception) -> Finding:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from grpo_cli.doctor.bench import GROUP_SIZE, Bench
+from grpo_cli.doctor.bench import GROUP_SIZE, Fixture
 from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
 from grpo_cli.doctor.measuring import seconds_of
 from grpo_cli.engines.checks import AdapterProbe, probe_adapter
@@ -22,15 +22,15 @@ from grpo_cli.records import Turn
 _WITHOUT_VLLM = f"Use sampler=transformers or sampler=vllm_server here. {REPORT_IT}"
 
 
-def check_embedded(bench: Bench) -> Finding:
-    plan = bench.plan("sampler=transformers")
-    sampler = EmbeddedEngine(bench.policy, bench.facts.stop_ids, plan.rows)
-    without_adapter = bench.policy.acting_as("reference")  # there is none, so this is the bare base
-    return _time_sampling(bench, sampler, without_adapter, plan, bench.policy.dtype, bench.response_limit // 8)
+def check_embedded(fixture: Fixture) -> Finding:
+    plan = fixture.plan("sampler=transformers")
+    sampler = EmbeddedEngine(fixture.model, fixture.facts.stop_ids, plan.rows)
+    without_adapter = fixture.model.acting_as("reference")  # there is none, so this is the bare base
+    return _time_sampling(fixture, sampler, without_adapter, plan, fixture.model.dtype, fixture.response_limit // 8)
 
 
-def check_vllm_speed(bench: Bench) -> Finding:
-    sampler, plan = bench.vllm, bench.vllm_plan
+def check_vllm_speed(fixture: Fixture) -> Finding:
+    sampler, plan = fixture.vllm, fixture.vllm_plan
 
     @contextlib.contextmanager
     def without_adapter() -> Iterator[None]:
@@ -39,17 +39,17 @@ def check_vllm_speed(bench: Bench) -> Finding:
         sampler.adapter = adapter
 
     sampler.load(0)
-    dtype = engine_dtype(bench.policy.dtype, bench.card)
-    found = _time_sampling(bench, sampler, without_adapter(), plan, dtype, bench.response_limit // 2)
+    dtype = engine_dtype(fixture.model.dtype, fixture.card)
+    found = _time_sampling(fixture, sampler, without_adapter(), plan, dtype, fixture.response_limit // 2)
     # An evaluation fills the engine. Its passes are slow if they have no CUDA graph, or if the host is the limit.
-    widest = _tokens_per_second(bench, sampler, bench.requests(bench.response_limit // 4, 40, plan.rows))
+    widest = _tokens_per_second(fixture, sampler, fixture.requests(fixture.response_limit // 4, 40, plan.rows))
     summary = f"{found.summary} On all {plan.rows} rows, {widest:,.0f} tokens a second."
     figures = {"most_rows": plan.rows, "tokens_per_second_on_most_rows": round(widest)}
     return replace(found, summary=summary, figures=found.figures | figures)
 
 
 def _time_sampling(
-    bench: Bench,
+    fixture: Fixture,
     sampler: Engine,
     without_adapter: contextlib.AbstractContextManager[None],
     plan: MemoryPlan,
@@ -59,16 +59,19 @@ def _time_sampling(
     """Times a step's responses with the adapter and without, and against the least that the card allows."""
 
     def tokens_per_second(seed: int) -> float:
-        generate_all(sampler, bench.requests(4, seed))  # warms up
-        return _tokens_per_second(bench, sampler, bench.requests(length, seed + 1))
+        generate_all(sampler, fixture.requests(4, seed))  # warms up
+        return _tokens_per_second(fixture, sampler, fixture.requests(length, seed + 1))
 
     adapted = tokens_per_second(seed=10)
     with without_adapter:
         bare = tokens_per_second(seed=20)
     # A decoding pass reads every weight and its rows' keys and values, and multiplies each row with every weight.
-    shape, (flops, bandwidth) = plan.footprint.shape, bench.limits
-    rows, weights = min(plan.rows, bench.prompts * GROUP_SIZE), shape.layer_parameters + shape.hidden * shape.vocabulary
-    cached = rows * (bench.prompt_tokens / GROUP_SIZE + length / 2) * shape.cache_per_token
+    shape, (flops, bandwidth) = plan.footprint.shape, fixture.limits
+    rows, weights = (
+        min(plan.rows, fixture.prompts * GROUP_SIZE),
+        shape.layer_parameters + shape.hidden * shape.vocabulary,
+    )
+    cached = rows * (fixture.prompt_tokens / GROUP_SIZE + length / 2) * shape.cache_per_token
     limit = rows / max((weights + cached) * dtype.itemsize / bandwidth, 2 * rows * weights / flops)
     summary = (
         f"{adapted:,.0f} tokens a second on {rows} rows: {adapted / limit:.1%} of what the limits allow, "
@@ -78,26 +81,26 @@ def _time_sampling(
     return Finding("ok", summary, figures=figures | {"share_of_limit": round(adapted / limit, 4), "length": length})
 
 
-def _tokens_per_second(bench: Bench, sampler: Engine, requests: list[Request]) -> float:
+def _tokens_per_second(fixture: Fixture, sampler: Engine, requests: list[Request]) -> float:
     groups: list[list[Turn]] = []
-    seconds = seconds_of(lambda: groups.extend(generate_all(sampler, requests)), bench.device)
+    seconds = seconds_of(lambda: groups.extend(generate_all(sampler, requests)), fixture.device)
     return sum(len(turn.ids) for turns in groups for turn in turns) / seconds
 
 
-def _probe(bench: Bench, seed: int) -> AdapterProbe:
+def _probe(fixture: Fixture, seed: int) -> AdapterProbe:
     """Always on one prompt, of several cache blocks, so that keys left from an earlier adapter would show."""
-    return probe_adapter(bench.vllm, bench.policy, tuple(range(150)), max_tokens=6, seed=seed)
+    return probe_adapter(fixture.vllm, fixture.model, tuple(range(150)), max_tokens=6, seed=seed)
 
 
 def _figures(probe: AdapterProbe) -> dict[str, Any]:
     return {"gap": probe.gap, "adapter_effect": probe.effect}
 
 
-def check_vllm_start(bench: Bench) -> Finding:
-    bench.update(bench.ragged_groups(1, 16), bench.vllm_plan)  # the trainer is on the card first, as in a run
-    seconds = seconds_of(lambda: bench.vllm, bench.device)
-    probe = _probe(bench, seed=0)
-    bench.update(bench.ragged_groups(1, 16), bench.vllm_plan)  # the trainer still works beside it
+def check_vllm_start(fixture: Fixture) -> Finding:
+    fixture.update(fixture.ragged_groups(1, 16), fixture.vllm_plan)  # the trainer is on the card first, as in a run
+    seconds = seconds_of(lambda: fixture.vllm, fixture.device)
+    probe = _probe(fixture, seed=0)
+    fixture.update(fixture.ragged_groups(1, 16), fixture.vllm_plan)  # the trainer still works beside it
     return judged(
         probe.follows,
         f"It starts beside the trainer in {seconds:.0f} s. {probe}",
@@ -106,10 +109,10 @@ def check_vllm_start(bench: Bench) -> Finding:
     )
 
 
-def check_vllm_swaps(bench: Bench) -> Finding:
-    probes = [_probe(bench, seed) for seed in (1, 2, 3)]
+def check_vllm_swaps(fixture: Fixture) -> Finding:
+    probes = [_probe(fixture, seed) for seed in (1, 2, 3)]
     worst = max(probes, key=lambda probe: (not probe.follows, probe.gap))
-    seconds = seconds_of(lambda: bench.vllm.load(0), bench.device)
+    seconds = seconds_of(lambda: fixture.vllm.load(0), fixture.device)
     return judged(
         worst.follows,
         f"A swap takes {seconds:.2f} s. Three adapters sample in turn. {worst}",
@@ -118,18 +121,18 @@ def check_vllm_swaps(bench: Bench) -> Finding:
     )
 
 
-def check_vllm_sleep(bench: Bench) -> Finding:
-    sampler, plan = bench.vllm, bench.vllm_plan
-    before = _free_bytes(bench)
-    asleep = seconds_of(sampler.rest, bench.device)
-    freed = _free_bytes(bench) - before
-    bench.update(bench.ragged_groups(2, bench.response_limit), plan)
-    awake = seconds_of(lambda: sampler.load(0), bench.device)
-    probe = _probe(bench, seed=4)
-    weights = plan.footprint.shape.parameters * engine_dtype(bench.policy.dtype, bench.card).itemsize
-    expected = plan.cache + weights if bench.card else 0
+def check_vllm_sleep(fixture: Fixture) -> Finding:
+    sampler, plan = fixture.vllm, fixture.vllm_plan
+    before = _free_bytes(fixture)
+    asleep = seconds_of(sampler.rest, fixture.device)
+    freed = _free_bytes(fixture) - before
+    fixture.update(fixture.ragged_groups(2, fixture.response_limit), plan)
+    awake = seconds_of(lambda: sampler.load(0), fixture.device)
+    probe = _probe(fixture, seed=4)
+    weights = plan.footprint.shape.parameters * engine_dtype(fixture.model.dtype, fixture.card).itemsize
+    expected = plan.cache + weights if fixture.card else 0
     frees = (
-        f"frees {freed / GIB:.1f} of an expected {expected / GIB:.1f} GiB" if bench.card else "frees nothing on a CPU"
+        f"frees {freed / GIB:.1f} of an expected {expected / GIB:.1f} GiB" if fixture.card else "frees nothing on a CPU"
     )
     return judged(
         probe.follows and freed >= 0.9 * expected,
@@ -139,55 +142,55 @@ def check_vllm_sleep(bench: Bench) -> Finding:
     )
 
 
-def check_shared_base(bench: Bench) -> Finding:
+def check_shared_base(fixture: Fixture) -> Finding:
     """The trainer computes with vLLM's weights, also while the engine sleeps, and the engine is right after that."""
-    policy, sequences = bench.policy, probe_sequences(bench.facts.tokenizer)
-    if engine_dtype(policy.dtype, bench.card) != policy.dtype:
+    model, sequences = fixture.model, probe_sequences(fixture.facts.tokenizer)
+    if engine_dtype(model.dtype, fixture.card) != model.dtype:
         return Finding("skipped", "This card trains in float32, which vLLM's adapters do not take.")
-    sizes = "sampler.vllm.sleep=true" if bench.card else "sampler.vllm.kv_cache_gib=0.1"
-    plan, apart = bench.plan("sampler=vllm", "sampler.vllm.share_base=true", sizes), measure(policy, sequences)
-    sampler = VllmEngine(bench.config().sampler.vllm, bench.facts, plan, policy, bench.ranks)
+    sizes = "sampler.vllm.sleep=true" if fixture.card else "sampler.vllm.kv_cache_gib=0.1"
+    plan, apart = fixture.plan("sampler=vllm", "sampler.vllm.share_base=true", sizes), measure(model, sequences)
+    sampler = VllmEngine(fixture.config().sampler.vllm, fixture.facts, plan, model, fixture.ranks)
     try:
-        before = _free_bytes(bench)
+        before = _free_bytes(fixture)
         sampler.rest()
-        freed, moved = _free_bytes(bench) - before, difference(measure(policy, sequences), apart)
-        probe = probe_adapter(sampler, policy, tuple(range(150)), max_tokens=6, seed=0)
+        freed, moved = _free_bytes(fixture) - before, difference(measure(model, sequences), apart)
+        probe = probe_adapter(sampler, model, tuple(range(150)), max_tokens=6, seed=0)
     finally:
         sampler.close(failed=True)  # which leaves its shutdown to the process's end
     return judged(
-        probe.follows and moved.within(TOLERANCE[policy.dtype]) and freed >= (0.9 * plan.cache if bench.card else 0),
+        probe.follows and moved.within(TOLERANCE[model.dtype]) and freed >= (0.9 * plan.cache if fixture.card else 0),
         f"vLLM's weights move the trainer's {moved}, and sleep frees {freed / GIB:.1f} GiB. {probe}",
         f"Set sampler.vllm.share_base=false here. {REPORT_IT}",
         _figures(probe) | {"gradient_difference": moved.gradient, "freed_gib": freed / GIB},
     )
 
 
-def _free_bytes(bench: Bench) -> int:
-    if bench.card is None:
+def _free_bytes(fixture: Fixture) -> int:
+    if fixture.card is None:
         return 0
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info()[0]
 
 
-def check_vllm_memory(bench: Bench) -> Finding:
+def check_vllm_memory(fixture: Fixture) -> Finding:
     """Runs the plan's largest round and a whole update with the engine awake, and reads the card's own counter."""
-    plan, free = bench.vllm_plan, [_free_bytes(bench)]
-    bench.vllm.load(0)
-    requests = bench.requests(16, 30, plan.rows)
+    plan, free = fixture.vllm_plan, [_free_bytes(fixture)]
+    fixture.vllm.load(0)
+    requests = fixture.requests(16, 30, plan.rows)
     phases = (
-        lambda: generate_all(bench.vllm, requests),
-        lambda: bench.update(bench.ragged_groups(bench.update_groups, bench.response_limit), plan),
+        lambda: generate_all(fixture.vllm, requests),
+        lambda: fixture.update(fixture.ragged_groups(fixture.update_groups, fixture.response_limit), plan),
     )
     for phase in phases:
         phase()
-        if bench.card:  # torch keeps what it has reserved, so what is free after a phase is the least during it
+        if fixture.card:  # torch keeps what it has reserved, so what is free after a phase is the least during it
             free.append(torch.cuda.mem_get_info()[0])
-    if bench.card is None:
+    if fixture.card is None:
         return Finding("skipped", "A round and an update ran beside vLLM, but only a GPU has a peak to compare.")
     footprint = plan.footprint
     moments = 8 * footprint.adapter_parameters  # no optimiser runs here
-    planned = footprint.weights + footprint.adapters - moments + plan.sampler + plan.activations + bench.card.margin
-    peak = bench.card.free - min(free)
+    planned = footprint.weights + footprint.adapters - moments + plan.sampler + plan.activations + fixture.card.margin
+    peak = fixture.card.free - min(free)
     return judged(
         peak <= planned,
         f"The trainer and vLLM together peak at {peak / GIB:.1f} GiB, and the plan allows {planned / GIB:.1f}.",

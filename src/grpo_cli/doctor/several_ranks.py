@@ -23,15 +23,15 @@ from grpo_cli.system.ranks import NCCL_ADVICE, join_ranks, torchrun_options
 from grpo_cli.system.signals import die_with_parent
 
 if TYPE_CHECKING:  # it imports transformers, which a rank of the all-reduce does not need
-    from grpo_cli.doctor.bench import Bench
+    from grpo_cli.doctor.bench import Fixture
 
 _GRADIENT_NUMBERS = 17_596_416  # of a rank-32 adapter on Qwen2.5-0.5B
 _FIRST_CONTACT_SECONDS = 40  # within the check's own limit, so that a hang gets NCCL's advice
 
 
-def check_all_reduce(bench: "Bench") -> Finding:
-    count, folder = bench.nproc, bench.scratch / "all-reduce"
-    if bench.card and count > torch.cuda.device_count():
+def check_all_reduce(fixture: "Fixture") -> Finding:
+    count, folder = fixture.nproc, fixture.scratch / "all-reduce"
+    if fixture.card and count > torch.cuda.device_count():
         advice = f"Use --nproc {torch.cuda.device_count()} or less."
         return Finding("failed", f"There are {torch.cuda.device_count()} GPUs for {count} ranks.", advice)
     command = [sys.executable, "-m", "torch.distributed.run", *torchrun_options(count), "-m", __name__, str(folder)]
@@ -47,21 +47,21 @@ def check_all_reduce(bench: "Bench") -> Finding:
     return judged(all(result["is_right"] for result in results), summary, f"The sum is wrong. {NCCL_ADVICE}", slowest)
 
 
-def check_training_on_ranks(bench: "Bench") -> Finding:
+def check_training_on_ranks(fixture: "Fixture") -> Finding:
     from grpo_cli.doctor.trainer import training_arguments
     from grpo_cli.reporting.health import GAP_WARNING
     from grpo_cli.reporting.metrics import GAP
 
-    engine = "vllm" if bench.card and importlib.util.find_spec("vllm") else "transformers"
+    engine = "vllm" if fixture.card and importlib.util.find_spec("vllm") else "transformers"
     # Small and eager, so that it starts soon.
     sampler = f"sampler={engine}", "sampler.vllm.enforce_eager=true", "sampler.vllm.kv_cache_gib=0.25"
-    ranks = f"rollout.prompts={2 * bench.nproc}", "train.updates=2", f"--nproc={bench.nproc}"
+    ranks = f"rollout.prompts={2 * fixture.nproc}", "train.updates=2", f"--nproc={fixture.nproc}"
     command = [
         sys.executable,
         "-m",
         "grpo_cli",
         "train",
-        *training_arguments(bench, "ranks", steps=2),
+        *training_arguments(fixture, "ranks", steps=2),
         *sampler,
         *ranks,
     ]
@@ -69,11 +69,11 @@ def check_training_on_ranks(bench: "Bench") -> Finding:
     if done.returncode:
         error = json.loads(done.stdout)["error"] if done.stdout.strip() else f"It died with code {done.returncode}."
         return Finding("failed", error, f"Train on one GPU here. {REPORT_IT}")
-    metrics = files.read_rows(bench.scratch / "ranks" / "metrics.jsonl")
+    metrics = files.read_rows(fixture.scratch / "ranks" / "metrics.jsonl")
     gap, norm = max(row[GAP] for row in metrics), min(row["grad_norm"] for row in metrics)
     return judged(
         gap < GAP_WARNING and norm > 0,
-        f"{bench.nproc} ranks train and exit, each sampling with {engine}. The sampler's gap is {gap:.2g}.",
+        f"{fixture.nproc} ranks train and exit, each sampling with {engine}. The sampler's gap is {gap:.2g}.",
         f"The gap is too wide, or there was no gradient. {REPORT_IT}",
         {"gap": gap, "grad_norm": norm, "engine": engine},
     )

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from grpo_cli.config.compose import compose
-from grpo_cli.doctor.bench import Bench
+from grpo_cli.doctor.bench import Fixture
 from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
 from grpo_cli.doctor.measuring import Work, best_seconds, largest_operations, peak_bytes
 from grpo_cli.jobs.train import train
 from grpo_cli.model.footprint import GIB
 from grpo_cli.model.forward import self_check
 from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
-from grpo_cli.model.policy import Policy
-from grpo_cli.records import Sequence
+from grpo_cli.model.policy import Model
+from grpo_cli.records import TokenSequence
 from grpo_cli.reporting.metrics import GAP
 from grpo_cli.system.files import read_rows
 
@@ -27,30 +27,30 @@ def low_ids(completion_ids, **_):
 """
 
 
-def check_sdpa(bench: Bench) -> Finding:
-    return _check_layout(bench, SdpaLayout)
+def check_sdpa(fixture: Fixture) -> Finding:
+    return _check_layout(fixture, SdpaLayout)
 
 
-def check_varlen(bench: Bench) -> Finding:
-    if bench.card is None or not bench.card.has_bfloat16:
+def check_varlen(fixture: Fixture) -> Finding:
+    if fixture.card is None or not fixture.card.has_bfloat16:
         return Finding("skipped", "The variable-length kernel needs a GPU with bfloat16.")
-    return _check_layout(bench, VarlenLayout)
+    return _check_layout(fixture, VarlenLayout)
 
 
-def _check_layout(bench: Bench, layout: type[SdpaLayout]) -> Finding:
+def _check_layout(fixture: Fixture, layout: type[SdpaLayout]) -> Finding:
     """Compares the packed pass with the model's own, on longer groups than at start-up, and times it."""
-    policy, probe, work = bench.policy, bench.ragged_groups(2, bench.response_limit // 8), _update_work(bench)
-    chosen, plan = policy.layout, bench.plan("sampler=transformers")
+    model, probe, work = fixture.model, fixture.ragged_groups(2, fixture.response_limit // 8), _update_work(fixture)
+    chosen, plan = model.layout, fixture.plan("sampler=transformers")
     try:
-        policy.use_layout(None)
-        plain = self_check.measure(policy, probe)
-        allowed = self_check.tolerance(policy, probe, plain)
-        policy.use_layout(layout)
-        found = self_check.difference(self_check.measure(policy, probe), plain)
-        kernel = self_check.kernel_error(layout, bench.device, policy.dtype)
-        figures = vars(found) | {"kernel_error": kernel} | _speed(bench, lambda: bench.update(work, plan), work)
+        model.use_layout(None)
+        plain = self_check.measure(model, probe)
+        allowed = self_check.tolerance(model, probe, plain)
+        model.use_layout(layout)
+        found = self_check.difference(self_check.measure(model, probe), plain)
+        kernel = self_check.kernel_error(layout, fixture.device, model.dtype)
+        figures = vars(found) | {"kernel_error": kernel} | _speed(fixture, lambda: fixture.update(work, plan), work)
     finally:
-        policy.use_layout(chosen)
+        model.use_layout(chosen)
     return judged(
         found.within(allowed) and kernel <= self_check.KERNEL_TOLERANCE,
         f"Against the plain pass it moves {found}, and attention alone by {kernel:.2g}.",
@@ -59,32 +59,32 @@ def _check_layout(bench: Bench, layout: type[SdpaLayout]) -> Finding:
     )
 
 
-def _update_work(bench: Bench) -> list[Sequence]:
-    return bench.ragged_groups(bench.update_groups, bench.response_limit)
+def _update_work(fixture: Fixture) -> list[TokenSequence]:
+    return fixture.ragged_groups(fixture.update_groups, fixture.response_limit)
 
 
-def _speed(bench: Bench, update: Work, work: list[Sequence]) -> dict[str, Any]:
-    rate = sum(map(len, work)) / best_seconds(update, bench.device, repeats=1)
-    peak = round(peak_bytes(update, bench.device) / GIB, 2) if bench.card else None
+def _speed(fixture: Fixture, update: Work, work: list[TokenSequence]) -> dict[str, Any]:
+    rate = sum(map(len, work)) / best_seconds(update, fixture.device, repeats=1)
+    peak = round(peak_bytes(update, fixture.device) / GIB, 2) if fixture.card else None
     return {"tokens_per_second": round(rate), "peak_gib": peak}
 
 
-def check_update(bench: Bench) -> Finding:
+def check_update(fixture: Fixture) -> Finding:
     """Times an update against the card's limit for products, and against a padded one as stock trainers run it."""
-    policy, work, plan = bench.policy, _update_work(bench), bench.plan("sampler=transformers")
-    shape, chosen, responses = plan.footprint.shape, policy.layout, sum(map(len, work))
-    packed = _speed(bench, lambda: bench.update(work, plan), work)
+    model, work, plan = fixture.model, _update_work(fixture), fixture.plan("sampler=transformers")
+    shape, chosen, responses = plan.footprint.shape, model.layout, sum(map(len, work))
+    packed = _speed(fixture, lambda: fixture.update(work, plan), work)
     prompts = sum({sequence.group: len(sequence.prompt_ids) for sequence in work}.values())
     # Frozen weights need one product forward and one backward, each of two operations a weight.
     flops = 4 * ((prompts + responses) * shape.layer_parameters + responses * shape.hidden * shape.vocabulary)
-    share = flops * packed["tokens_per_second"] / responses / bench.limits[0]
-    operations = largest_operations(lambda: bench.update(work[:16], plan), bench.device)
+    share = flops * packed["tokens_per_second"] / responses / fixture.limits[0]
+    operations = largest_operations(lambda: fixture.update(work[:16], plan), fixture.device)
     rows = max(plan.footprint.plain_tokens(2 * plan.micro_batch_tokens) // plan.workload.longest_sequence, 1)
     try:
-        policy.use_layout(None)
-        padded = _speed(bench, lambda: _padded_update(policy, work[:16], min(rows, 8)), work[:16])
+        model.use_layout(None)
+        padded = _speed(fixture, lambda: _padded_update(model, work[:16], min(rows, 8)), work[:16])
     finally:
-        policy.use_layout(chosen)
+        model.use_layout(chosen)
     rate = packed["tokens_per_second"]
     return judged(
         chosen is not None,
@@ -95,24 +95,24 @@ def check_update(bench: Bench) -> Finding:
     )
 
 
-def _padded_update(policy: Policy, sequences: list[Sequence], rows: int) -> None:
+def _padded_update(model: Model, sequences: list[TokenSequence], rows: int) -> None:
     """Micro-batches of padded rows, with all of their logits."""
     for start in range(0, len(sequences), rows):
         tensors = [torch.tensor(sequence.prompt_ids + sequence.ids) for sequence in sequences[start : start + rows]]
-        padded = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-1).to(policy.device)
+        padded = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-1).to(model.device)
         ids, mask = padded.clamp(min=0), padded >= 0
-        with policy.network.autocast():
-            logits = policy.model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1]
+        with model.network.autocast():
+            logits = model.peft_model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1]
         logprobs = logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
         (logprobs * mask[:, 1:])[:, len(sequences[start].prompt_ids) - 1 :].sum().backward()
-    policy.model.zero_grad()
+    model.peft_model.zero_grad()
 
 
-def check_update_memory(bench: Bench) -> Finding:
-    plan = bench.plan("sampler=transformers")
-    work = bench.ragged_groups(bench.update_groups, bench.response_limit)
+def check_update_memory(fixture: Fixture) -> Finding:
+    plan = fixture.plan("sampler=transformers")
+    work = fixture.ragged_groups(fixture.update_groups, fixture.response_limit)
     planned = plan.activations + 4 * plan.footprint.adapter_parameters  # with the gradients
-    peak = peak_bytes(lambda: bench.update(work, plan), bench.device)
+    peak = peak_bytes(lambda: fixture.update(work, plan), fixture.device)
     return judged(
         peak <= planned,
         f"An update's peak is {peak / GIB:.3g} GiB, and the plan allows {planned / GIB:.3g}.",
@@ -121,21 +121,21 @@ def check_update_memory(bench: Bench) -> Finding:
     )
 
 
-def check_compile(bench: Bench) -> Finding:
+def check_compile(fixture: Fixture) -> Finding:
     """Times an update with `model.compile` and without, after the check that training makes of it."""
-    policy, work, plan = bench.policy, _update_work(bench), bench.plan("sampler=transformers")
-    if not (layout := policy.layout):
+    model, work, plan = fixture.model, _update_work(fixture), fixture.plan("sampler=transformers")
+    if not (layout := model.layout):
         return Finding("skipped", "model.compile needs the packed path.")
     if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
         return Finding("skipped", "TORCHDYNAMO_DISABLE=1 turns torch.compile off.")
-    eager, began = _speed(bench, lambda: bench.update(work, plan), work), time.perf_counter()
+    eager, began = _speed(fixture, lambda: fixture.update(work, plan), work), time.perf_counter()
     try:
-        if fault := self_check.try_compiling(policy, bench.ragged_groups(2, bench.response_limit // 8)):
+        if fault := self_check.try_compiling(model, fixture.ragged_groups(2, fixture.response_limit // 8)):
             return Finding("warning", f"model.compile fails its check: {fault}", "Leave it off. Training needs none.")
         seconds = time.perf_counter() - began
-        fused = _speed(bench, lambda: bench.update(work, plan), work)
+        fused = _speed(fixture, lambda: fixture.update(work, plan), work)
     finally:
-        policy.use_layout(layout)
+        model.use_layout(layout)
     gain = fused["tokens_per_second"] / eager["tokens_per_second"]
     advice = "Set model.compile=true for long runs." if gain > _WORTH_COMPILING else "Leave model.compile off."
     summary = f"A compiled update runs at {gain:.2f} times the speed, after {seconds:.0f} s of compiling. {advice}"
@@ -143,20 +143,20 @@ def check_compile(bench: Bench) -> Finding:
     return Finding("ok", summary, figures=figures)
 
 
-def training_arguments(bench: Bench, name: str, steps: int) -> list[str]:
+def training_arguments(fixture: Fixture, name: str, steps: int) -> list[str]:
     """A task that the random model can learn: to prefer the lower half of the token ids."""
-    reward = bench.scratch / "reward.py"
-    reward.write_text(_REWARD.format(half=bench.size.vocab_size // 2))
+    reward = fixture.scratch / "reward.py"
+    reward.write_text(_REWARD.format(half=fixture.size.vocab_size // 2))
     task = ["data=arithmetic", f"reward={reward}:low_ids", "reward.correct=null", "rollout.max_new_tokens=8"]
-    training = [f"train.steps={steps}", f"train.lr={3e-3 if bench.is_tiny else 1e-4}", "train.warmup_steps=0"]
-    output = ["eval.every=0", "logger.report=false", "train.save_every=1000", f"run.dir={bench.scratch / name}"]
-    return [*bench.settings, *task, *training, *output]
+    training = [f"train.steps={steps}", f"train.lr={3e-3 if fixture.is_tiny else 1e-4}", "train.warmup_steps=0"]
+    output = ["eval.every=0", "logger.report=false", "train.save_every=1000", f"run.dir={fixture.scratch / name}"]
+    return [*fixture.settings, *task, *training, *output]
 
 
-def check_learning(bench: Bench) -> Finding:
-    arguments = [*training_arguments(bench, "learning", steps=15), "rollout.prompts=4", "sampler=transformers"]
+def check_learning(fixture: Fixture) -> Finding:
+    arguments = [*training_arguments(fixture, "learning", steps=15), "rollout.prompts=4", "sampler=transformers"]
     train(compose(arguments))
-    metrics = read_rows(bench.scratch / "learning" / "metrics.jsonl")
+    metrics = read_rows(fixture.scratch / "learning" / "metrics.jsonl")
     rewards, gap = [row["reward"] for row in metrics], max(row[GAP] for row in metrics)
     early, late = fmean(rewards[:2]), fmean(rewards[-3:])
     return judged(

@@ -7,8 +7,8 @@ import torch
 
 from grpo_cli.engines.protocol import Decoding, Engine, Request, generate_all
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.model.policy import Policy
-from grpo_cli.records import Sequence, TokenIds
+from grpo_cli.model.policy import Model
+from grpo_cli.records import TokenIds, TokenSequence
 from grpo_cli.system import nvidia
 from grpo_cli.system.packages import how_to_install
 
@@ -42,25 +42,25 @@ class AdapterProbe:
         )
 
 
-def probe_adapter(engine: Engine, policy: Policy, prompt_ids: TokenIds, max_tokens: int, seed: int = 0) -> AdapterProbe:
+def probe_adapter(engine: Engine, model: Model, prompt_ids: TokenIds, max_tokens: int, seed: int = 0) -> AdapterProbe:
     """Loads a large random adapter into the engine, and samples from it.
 
     One step moves log-probs less than bfloat16 noise does, so only a large adapter can show an engine that ignores it.
     """
-    request = Request(prompt_ids, n=4, seed=0, max_tokens=min(max_tokens, 6), decoding=Decoding(policy.temperature))
-    with policy.perturbed(0.3, seed):
+    request = Request(prompt_ids, n=4, seed=0, max_tokens=min(max_tokens, 6), decoding=Decoding(model.temperature))
+    with model.perturbed(0.3, seed):
         engine.load(-1)
         [turns] = generate_all(engine, [request])
-        sequences = [Sequence.of(0, prompt_ids, turn.ids) for turn in turns]
-        moved = policy.fixed_logprobs(sequences).cpu()
+        sequences = [TokenSequence.of(0, prompt_ids, turn.ids) for turn in turns]
+        moved = model.fixed_logprobs(sequences).cpu()
     sampled = torch.tensor([logprob for turn in turns for logprob in turn.logprobs or ()])
-    unmoved = policy.fixed_logprobs(sequences).cpu()
+    unmoved = model.fixed_logprobs(sequences).cpu()
     return AdapterProbe(float((sampled - moved).abs().mean()), float((unmoved - moved).abs().mean()))
 
 
-def check_adapter_reaches(engine: Engine, policy: Policy, prompt_ids: TokenIds, max_tokens: int) -> None:
+def check_adapter_reaches(engine: Engine, model: Model, prompt_ids: TokenIds, max_tokens: int) -> None:
     """Stops the run if the engine's log-probs do not move with the trainer's adapter."""
-    if not (probe := probe_adapter(engine, policy, prompt_ids, max_tokens)).follows:
+    if not (probe := probe_adapter(engine, model, prompt_ids, max_tokens)).follows:
         raise RunError(
             f"The sampler does not follow the trainer's adapter, so it would sample from the wrong model. {probe}\n"
             "A server must run the same model, with --logprobs-mode processed_logprobs. "

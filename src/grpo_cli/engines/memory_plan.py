@@ -13,7 +13,7 @@ from typing import Literal
 
 import torch
 
-from grpo_cli.config.schema import Sampler
+from grpo_cli.config.schema import SamplerSettings
 from grpo_cli.engines.cards import Card
 from grpo_cli.engines.vllm_terms import served_rank
 from grpo_cli.errors import UsageError
@@ -106,7 +106,7 @@ def engine_dtype(trainer: torch.dtype, card: Card | None) -> torch.dtype:
 
 
 def plan_memory(
-    card: Card | None, footprint: Footprint, work: Workload, settings: Sampler, micro_batch_tokens: int | None
+    card: Card | None, footprint: Footprint, work: Workload, settings: SamplerSettings, micro_batch_tokens: int | None
 ) -> MemoryPlan:
     """Chooses the sizes that the settings leave open. `settings.engine` names an engine, not `auto`."""
     if card and footprint.weights + footprint.adapters > card.free:
@@ -147,7 +147,7 @@ def _vllms_adapter(card: Card | None, footprint: Footprint) -> int:
     return footprint.shape.linear_widths * served_rank(footprint.lora_rank) * width
 
 
-def _graphs(card: Card | None, sampler: Sampler, rows: int) -> int:
+def _graphs(card: Card | None, sampler: SamplerSettings, rows: int) -> int:
     return _GRAPHS * max(rows, GRAPHED_ROWS) // GRAPHED_ROWS if card and not sampler.vllm.enforce_eager else 0
 
 
@@ -185,7 +185,7 @@ def _with_embedded(
 
 
 def _with_one_or_two_bases(
-    card: Card | None, footprint: Footprint, work: Workload, sampler: Sampler, micro_batch_tokens: int
+    card: Card | None, footprint: Footprint, work: Workload, sampler: SamplerSettings, micro_batch_tokens: int
 ) -> MemoryPlan:
     """vLLM has its own copy of the base, unless that leaves no room for a cache."""
     plan = partial(_with_vllm, card, footprint, work, sampler, micro_batch_tokens)
@@ -207,7 +207,7 @@ def _with_vllm(
     card: Card | None,
     footprint: Footprint,
     work: Workload,
-    sampler: Sampler,
+    sampler: SamplerSettings,
     micro_batch_tokens: int,
     shares: bool,
 ) -> MemoryPlan:
@@ -263,7 +263,7 @@ def _with_vllm(
 
 
 def _check_vllm_fits(
-    card: Card, work: Workload, beside_engine: int, for_cache: int, cache: int, least: int, sampler: Sampler
+    card: Card, work: Workload, beside_engine: int, for_cache: int, cache: int, least: int, sampler: SamplerSettings
 ) -> None:
     """Refuses only what would not fit even without the margin."""
     elsewhere = "sampler=vllm_server on another GPU"

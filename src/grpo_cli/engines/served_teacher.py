@@ -12,7 +12,7 @@ import tenacity
 import torch
 from torch import Tensor
 
-from grpo_cli.config.schema import Server
+from grpo_cli.config.schema import ServerSettings
 from grpo_cli.engines.vllm_client import (
     TRANSIENT_ERRORS,
     UNREADABLE,
@@ -24,7 +24,7 @@ from grpo_cli.engines.vllm_client import (
 from grpo_cli.engines.vllm_terms import serve_command, server_address
 from grpo_cli.errors import RunError
 from grpo_cli.messages import first_line, shorten
-from grpo_cli.records import Sequence
+from grpo_cli.records import TokenSequence
 from grpo_cli.system.concurrency import EventLoop
 from grpo_cli.system.proxies import proxy_advice
 from grpo_cli.system.ranks import Ranks
@@ -37,7 +37,7 @@ T = TypeVar("T")
 class ServedTeacher:
     """The teacher is the server's base model, whatever adapters it holds besides."""
 
-    def __init__(self, url: str, settings: Server, ranks: Ranks) -> None:
+    def __init__(self, url: str, settings: ServerSettings, ranks: Ranks) -> None:
         self.url, self.settings, self.ranks = server_address(url, "algo.teacher"), settings, ranks
         self._loop, self._places = EventLoop(), asyncio.Semaphore(settings.concurrency)
         self._http = httpx.AsyncClient(**http_options(self.url, settings))
@@ -50,7 +50,7 @@ class ServedTeacher:
         body = {"model": self.name, "tokens": ids}
         return self._loop.run(self._ask("POST", f"{self.url}/detokenize", body, lambda reply: reply["prompt"]))
 
-    def logprobs(self, sequences: list[Sequence]) -> list[Tensor]:
+    def logprobs(self, sequences: list[TokenSequence]) -> list[Tensor]:
         """The teacher's log-probs at each sequence's targets. Each rank asks for its share, and gets them all."""
         own = range(self.ranks.rank, len(sequences), self.ranks.size)
 
@@ -63,7 +63,7 @@ class ServedTeacher:
     def close(self) -> None:
         self._loop.close()
 
-    async def _logprobs(self, sequence: Sequence) -> list[float]:
+    async def _logprobs(self, sequence: TokenSequence) -> list[float]:
         body = {"model": self.name, "prompt": sequence.prompt_ids + sequence.ids, "max_tokens": 1, "prompt_logprobs": 0}
         return await self._ask("POST", "completions", body, partial(_at_targets, sequence))
 
@@ -102,7 +102,7 @@ class ServedTeacher:
         self._is_failing = True
 
 
-def _at_targets(sequence: Sequence, reply: Any) -> list[float]:
+def _at_targets(sequence: TokenSequence, reply: Any) -> list[float]:
     entries = reply["choices"][0]["prompt_logprobs"][len(sequence.prompt_ids) :]
     logprobs = [entries[place][str(sequence.ids[place])]["logprob"] for place in sequence.targets]
     if not all(-math.inf < logprob <= 1e-3 for logprob in logprobs):

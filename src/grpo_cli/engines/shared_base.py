@@ -13,30 +13,30 @@ import torch
 from torch import Tensor, nn
 
 from grpo_cli.errors import RunError
-from grpo_cli.model.policy import Policy
+from grpo_cli.model.policy import Model
 
 _LEAST_SHARED = 0.95  # of the language model's bytes. The memory plan counts on all of them.
 
 
-def frozen_matrices(policy: Policy) -> dict[str, nn.Parameter]:
+def frozen_matrices(model: Model) -> dict[str, nn.Parameter]:
     """The language model's, with its output layer."""
-    own = {*policy.decoder.parameters(), policy.head.weight}
-    named = policy.base.named_parameters()
+    own = {*model.decoder.parameters(), model.head.weight}
+    named = model.base.named_parameters()
     return {name: each for name, each in named if each in own and each.dim() > 1 and "lora_" not in name}
 
 
-def move_to_host(policy: Policy) -> None:
+def move_to_host(model: Model) -> None:
     """Makes room on the device for vLLM's copy, until `share_with` is called."""
-    for parameter in frozen_matrices(policy).values():
+    for parameter in frozen_matrices(model).values():
         parameter.data = parameter.data.cpu()
 
 
-def share_with(policy: Policy, engines: Iterable[tuple[str, Tensor]]) -> None:
+def share_with(model: Model, engines: Iterable[tuple[str, Tensor]]) -> None:
     """Points the trainer's frozen matrices at the engine's, and stops the run unless nearly all have an equal there."""
     unclaimed = defaultdict(list)
     for name, tensor in engines:
         unclaimed[_layer_of(name)].append(tensor.detach())
-    matrices, unshared = frozen_matrices(policy), {}
+    matrices, unshared = frozen_matrices(model), {}
     for name, parameter in matrices.items():
         if (equal := _claim(parameter.data, unclaimed[_layer_of(name)])) is None:
             unshared[name] = parameter
@@ -50,7 +50,7 @@ def share_with(policy: Policy, engines: Iterable[tuple[str, Tensor]]) -> None:
             "Set sampler.vllm.share_base=false if two copies fit, or use sampler=transformers or sampler=vllm_server."
         )
     for parameter in unshared.values():
-        parameter.data = parameter.data.to(policy.device)
+        parameter.data = parameter.data.to(model.device)
 
 
 def _layer_of(name: str) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from grpo_cli.config.schema import Server
+from grpo_cli.config.schema import ServerSettings
 from grpo_cli.engines.stepped import Sample
 from grpo_cli.engines.vllm_terms import FINISHES, server_address
 from grpo_cli.errors import UsageError
@@ -31,7 +31,7 @@ TRANSIENT_ERRORS = (httpx.RequestError, TransientError)
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)  # from reading a reply of another form
 
 
-def http_options(url: str, settings: Server) -> dict[str, Any]:
+def http_options(url: str, settings: ServerSettings) -> dict[str, Any]:
     """The options of an HTTP client for a server's /v1."""
     bypass_if_local(url)
     key = os.environ.get(settings.api_key_env)
@@ -64,7 +64,7 @@ def base_model(models: Any) -> tuple[str, str, int]:
     return model["id"], model["root"], int(model["max_model_len"])
 
 
-def longest_sequence_of(url: str, settings: Server) -> int | None:
+def longest_sequence_of(url: str, settings: ServerSettings) -> int | None:
     """A server's --max-model-len, or None if it does not say."""
     with contextlib.suppress(*TRANSIENT_ERRORS, *UNREADABLE), httpx.Client(**http_options(url, settings)) as client:
         reply = client.get("models", timeout=min(settings.timeout, 5))
@@ -75,7 +75,7 @@ def longest_sequence_of(url: str, settings: Server) -> int | None:
 
 
 class ServerClient:
-    def __init__(self, url: str, settings: Server, vocabulary: int) -> None:
+    def __init__(self, url: str, settings: ServerSettings, vocabulary: int) -> None:
         self.url, self.key_variable, self.vocabulary = server_address(url), settings.api_key_env, vocabulary
         options = http_options(self.url, settings)
         self._http, self._blocking_http = httpx.AsyncClient(**options), httpx.Client(**options)

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from grpo_cli.config.schema import Vllm
+from grpo_cli.config.schema import VllmSettings
 from grpo_cli.engines import shared_base
 from grpo_cli.engines.memory_plan import GRAPHED_ROWS, MemoryPlan, engine_dtype
 from grpo_cli.engines.protocol import Request
@@ -30,7 +30,7 @@ from grpo_cli.model.adapters import write_for_vllm
 from grpo_cli.model.base_files import bare_base
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.memory import to_host
-from grpo_cli.model.policy import Policy
+from grpo_cli.model.policy import Model
 from grpo_cli.system import exiting
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.system.scratch import ScratchFolder, abandoned, keep_compiled_kernels_local
@@ -68,7 +68,7 @@ def _graph_sizes(rows: int, pass_tokens: int) -> list[int]:
 class VllmEngine(SteppedEngine):
     is_repeatable = False
 
-    def __init__(self, settings: Vllm, facts: ModelFacts, plan: MemoryPlan, policy: Policy, ranks: Ranks) -> None:
+    def __init__(self, settings: VllmSettings, facts: ModelFacts, plan: MemoryPlan, model: Model, ranks: Ranks) -> None:
         super().__init__(plan.rows)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         for name, value in _ENVIRONMENT.items():
@@ -78,7 +78,7 @@ class VllmEngine(SteppedEngine):
 
         on_gpu, share = ranks.device.type == "cuda", 0.1
         if plan.shares_base:
-            shared_base.move_to_host(policy)
+            shared_base.move_to_host(model)
         if on_gpu:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info()
@@ -92,7 +92,7 @@ class VllmEngine(SteppedEngine):
                 tokenizer_revision=facts.revision,
                 trust_remote_code=facts.trust_remote_code,
                 language_model_only=True,
-                dtype=str(engine_dtype(policy.dtype, plan.card)).removeprefix("torch."),
+                dtype=str(engine_dtype(model.dtype, plan.card)).removeprefix("torch."),
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # the default ignores the temperature
                 max_model_len=plan.workload.sequence_limit,
@@ -109,18 +109,18 @@ class VllmEngine(SteppedEngine):
                 enable_sleep_mode=plan.sleeps and on_gpu,
                 enable_lora=True,
                 # Otherwise every token also pays for an empty adapter on the embeddings and on all logits.
-                lora_target_modules=sorted({name.split(".")[-3] for name in policy.weights("policy")}),
+                lora_target_modules=sorted({name.split(".")[-3] for name in model.weights("policy")}),
                 max_lora_rank=served_rank(plan.footprint.lora_rank),
                 distributed_executor_backend="external_launcher" if ranks.size > 1 else None,
             )
         except Exception as error:
             advice = "`grpo doctor` checks what it needs, and sampler=transformers works without it."
             raise RunError(f"vLLM did not start: {error}\n{advice}") from error
-        self.engine, self.policy, self.stop_ids = self.llm.llm_engine, policy, facts.stop_ids
+        self.engine, self.model, self.stop_ids = self.llm.llm_engine, model, facts.stop_ids
         self.core = self.engine.engine_core
         self.sleeps, self.asleep, self.shares_base = plan.sleeps, False, plan.shares_base
         if plan.shares_base:
-            self.llm.apply_model(lambda model: shared_base.share_with(policy, model.named_parameters()))
+            self.llm.apply_model(lambda vllms: shared_base.share_with(model, vllms.named_parameters()))
         for leftover in abandoned(Path(tempfile.gettempdir()), _SCRATCH_PREFIX):
             shutil.rmtree(leftover, ignore_errors=True)
         self.scratch: ScratchFolder | None = None  # with the present adapter
@@ -138,7 +138,7 @@ class VllmEngine(SteppedEngine):
         # A new id, name and path each time: with any of them reused, vLLM silently serves stale weights or keys.
         # Not in /dev/shm, which systemd empties when its user logs out of the node.
         number, self.scratch = next(self.numbers), ScratchFolder(Path(tempfile.gettempdir()), _SCRATCH_PREFIX)
-        write_for_vllm(self.scratch.files, self.policy.model, to_host(self.policy.weights("policy")))
+        write_for_vllm(self.scratch.files, self.model.peft_model, to_host(self.model.weights("policy")))
         self.adapter, self.version = LoRARequest(f"policy-{number}", number, str(self.scratch.files)), version
         self.engine.add_lora(self.adapter)
 
@@ -224,7 +224,7 @@ class VllmEngine(SteppedEngine):
             log.warning("vLLM did not shut down within %d s. All results are written.", _SHUTDOWN_SECONDS)
 
     def _shut_down(self) -> None:
-        if self.policy.device.type == "cuda":
-            torch.cuda.set_device(self.policy.device)  # a new thread starts on the first GPU
+        if self.model.device.type == "cuda":
+            torch.cuda.set_device(self.model.device)  # a new thread starts on the first GPU
         self._wake()  # or it would free again the memory that sleep has freed
         self.core.shutdown()

@@ -12,7 +12,7 @@ from grpo_cli.messages import first_line
 log = logging.getLogger(__name__)
 
 
-class Rota:
+class LoadBalancer:
     def __init__(self, servers: list[ServerClient], capacity: int, first_turn: int) -> None:
         """`capacity` is the load that one server takes from this rank."""
         self.servers, self.capacity, self._turns = servers, capacity, itertools.count(first_turn)

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import tenacity
 
-from grpo_cli.config.schema import Server
+from grpo_cli.config.schema import ServerSettings
 from grpo_cli.engines.protocol import Request, Usage
 from grpo_cli.engines.stepped import Sample
 from grpo_cli.engines.vllm_client import TRANSIENT_ERRORS, AdapterRefused, ServerClient
-from grpo_cli.engines.vllm_rota import Rota
+from grpo_cli.engines.vllm_rota import LoadBalancer
 from grpo_cli.engines.vllm_terms import ending_fields, sampling_fields, serve_command, served_rank
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.adapters import write_for_vllm
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.memory import to_host
-from grpo_cli.model.policy import Policy
+from grpo_cli.model.policy import Model
 from grpo_cli.records import Turn
 from grpo_cli.system.concurrency import EventLoop
 from grpo_cli.system.proxies import proxy_advice
@@ -51,19 +51,22 @@ class ServerEngine:
 
     def __init__(
         self,
-        settings: Server,
+        settings: ServerSettings,
         facts: ModelFacts,
         lora_rank: int,
-        policy: Policy,
+        model: Model,
         ranks: Ranks,
         run_dir: Path,
         group_size: int = 1,
     ) -> None:
-        self.settings, self.policy, self.ranks, self.stop_ids = settings, policy, ranks, facts.stop_ids
+        self.settings, self.model, self.ranks, self.stop_ids = settings, model, ranks, facts.stop_ids
         self.loop = EventLoop()
-        self.servers = [ServerClient(url, settings, len(policy.head.weight)) for url in settings.urls]
+        self.servers = [ServerClient(url, settings, len(model.head.weight)) for url in settings.urls]
         # Loads are in rows. A paused group goes on as a request for each row, which together count as one.
-        self.group_size, self.rota = group_size, Rota(self.servers, settings.concurrency * group_size, ranks.rank)
+        self.group_size, self.balancer = (
+            group_size,
+            LoadBalancer(self.servers, settings.concurrency * group_size, ranks.rank),
+        )
         _allow_open_connections(settings.concurrency * group_size * len(self.servers))
         # Unique, since runs may share a server, and a reused name would hit a stale prefix cache.
         self.prefix = ranks.on_main(lambda: f"grpo-{uuid.uuid4().hex[:12]}")
@@ -89,16 +92,16 @@ class ServerEngine:
         previous, adapter = self.adapter, self.folder / f"{self.prefix}-{next(self._loads)}"
 
         def replace_adapter() -> None:
-            write_for_vllm(adapter, self.policy.model, to_host(self.policy.weights("policy")))
+            write_for_vllm(adapter, self.model.peft_model, to_host(self.model.weights("policy")))
             self._forget(previous)
 
         self.ranks.on_main(replace_adapter)
         self.adapter, self.version = adapter, version
-        self.rota.begin_step()
+        self.balancer.begin_step()
 
     async def generate(self, request: Request) -> list[Turn]:
         progress = _Progress([Sample() for _ in range(request.n)], self.version)
-        self.rota.try_those_aside(partial(self._try_again, request))
+        self.balancer.try_those_aside(partial(self._try_again, request))
         asking = asyncio.create_task(self._ask_with_retries(request, progress))
         if request.pausable:
             self.pausable[asking] = progress
@@ -118,7 +121,7 @@ class ServerEngine:
         return turn if request.stop.tokens_to_keep(turn.ids) else replace(turn, finish="paused")
 
     def room(self) -> int:
-        return self.rota.room
+        return self.balancer.room
 
     def pause(self) -> None:
         for asking in self.pausable:
@@ -130,12 +133,12 @@ class ServerEngine:
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(TRANSIENT_ERRORS),
             stop=tenacity.stop_after_attempt(tries),
-            wait=lambda state: 0 if self.rota.working else pause(state),
+            wait=lambda state: 0 if self.balancer.working else pause(state),
             reraise=True,
         )
         try:
             async for attempt in retrying:
-                async with self.rota.place(request.n if request.is_part_of_a_group else self.group_size) as server:
+                async with self.balancer.place(request.n if request.is_part_of_a_group else self.group_size) as server:
                     with attempt:
                         await self._ask(server, request, progress)
         except TRANSIENT_ERRORS as error:
@@ -161,14 +164,14 @@ class ServerEngine:
             # Once a server has worked, a missing adapter means a restart, or a shared file system that lags.
             if isinstance(error, AdapterRefused) and not self.has_worked:
                 raise UsageError(f"The vLLM server {server.url} {error}{self._how_to_serve(server.url)}") from None
-            self.rota.note_failure(server, error)
+            self.balancer.note_failure(server, error)
             raise
-        self.rota.note_success(server)
+        self.balancer.note_success(server)
         self.has_worked = True
 
     def _forget(self, adapter: Path | None) -> None:
         if adapter:
-            for server in self.rota.working:
+            for server in self.balancer.working:
                 server.unload(adapter)
             shutil.rmtree(adapter, ignore_errors=True)
 

@@ -15,14 +15,14 @@ from grpo_cli.environments.schemas import schema_of
 from grpo_cli.environments.services import McpServer, PythonTool, Service
 from grpo_cli.environments.terms import PYTHON_TOOL, Description, EnvFailure, Result, is_mcp_server
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Messages, Play, Problem
+from grpo_cli.records import EnvOutcome, Messages, Problem
 from grpo_cli.sandbox.running import Sandbox
 from grpo_cli.seeds import derive_seed
 
 MOST_CALLS = 16  # that one message may make
 
 
-class World:
+class Environment:
     """All of a task's tools and its environment, wherever each of them runs."""
 
     def __init__(self, tools: list[str], env: str | None, sandbox: Sandbox, seconds: float) -> None:
@@ -66,15 +66,15 @@ class World:
 class Reaction:
     """What came of one message of the policy's."""
 
-    play: Play
+    play: EnvOutcome
     message: dict[str, Any]  # that message, with its calls apart from its text
     observation: Messages | None = None  # None ends the episode
 
 
-class Visit:
+class EnvSession:
     """One episode in a world, until it ends or is paused. Every method may raise EnvFailure."""
 
-    def __init__(self, world: World, dialect: Dialect, seed: int) -> None:
+    def __init__(self, world: Environment, dialect: Dialect, seed: int) -> None:
         """All episodes of a group have one `seed`, so that they meet the same world."""
         self.world, self.dialect, self.seed = world, dialect, seed
         self._process: EpisodeProcess | None = None
@@ -96,11 +96,11 @@ class Visit:
         whole = re.fullmatch(r"\s*(-?\d+)(?:\.0)?\s*", str(own))
         return int(whole[1]) if whole else derive_seed(str(own)) % 2**31
 
-    async def restore(self, play: Play) -> None:
+    async def restore(self, play: EnvOutcome) -> None:
         if play.state is not None:
             await self._ask("restore", play.state)
 
-    async def react(self, opened: str, text: str, play: Play, turn: int, is_last: bool) -> Reaction:
+    async def react(self, opened: str, text: str, play: EnvOutcome, turn: int, is_last: bool) -> Reaction:
         """Runs the message's calls in order, or else gives it to the environment.
 
         `opened` is the <think> that the template wrote before the text, if it did.
@@ -137,7 +137,7 @@ class Visit:
             return await service.call(call.name, call.arguments)
         return await self._ask("call", call.name, call.arguments, seed)
 
-    async def finish(self, play: Play, with_snapshot: bool) -> Play:
+    async def finish(self, play: EnvOutcome, with_snapshot: bool) -> EnvOutcome:
         """The play with its whole reward. The objects are closed."""
         description, play = self.world.description, replace(play, state=None)
         if description.has_state:
@@ -146,7 +146,7 @@ class Visit:
         await self._close()
         return play
 
-    async def pause(self, play: Play) -> Play:
+    async def pause(self, play: EnvOutcome) -> EnvOutcome:
         """The play with the state from which any process can go on. The objects are closed."""
         if self.world.description.has_state:
             play = replace(play, state=await self._ask("save"))

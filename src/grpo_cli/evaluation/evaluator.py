@@ -28,8 +28,8 @@ class Evaluator:
         for task in self.scheduler.tasks.values():
             for index, problem in enumerate(task.eval):
                 seed = derive_seed(self.seed, "eval", index, *filter(None, [task.name]))
-                world_seed = derive_seed("eval", prompt_key(problem))  # so that every run meets the same test
-                assignments.append(Assignment(len(assignments), problem, self.samples, seed, world_seed=world_seed))
+                env_seed = derive_seed("eval", prompt_key(problem))  # so that every run meets the same test
+                assignments.append(Assignment(len(assignments), problem, self.samples, seed, env_seed=env_seed))
         self.scheduler.load(version)
         groups = self.scheduler.groups(assignments, self.sampling)
         sampling = asdict(self.sampling.decoding) | {"max_new_tokens": self.sampling.max_new_tokens}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from grpo_cli.config.schema import Data
+from grpo_cli.config.schema import DataSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.footprint import pass_numbers
@@ -53,7 +53,7 @@ class Classifier:
         if loading["missing_keys"]:  # they would be random
             raise UsageError(f"{refusal} It lacks {sorted(loading['missing_keys'])[0]}.")
         self.model.to(self.device).eval()
-        self.controls = Chat(self.tokenizer, Data()).controls
+        self.controls = Chat(self.tokenizer, DataSettings()).controls
         self.context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         self.config = self.model.config.get_text_config()
         self.config.use_cache, self.own_pad_id = False, getattr(self.config, "pad_token_id", None)

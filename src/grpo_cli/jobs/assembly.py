@@ -10,7 +10,7 @@ from grpo_cli.algorithms.objectives import Objective
 from grpo_cli.algorithms.policy_loss import PolicyLoss
 from grpo_cli.algorithms.users_parts import UsersAdvantage, UsersFunction, UsersObjective
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, Algo, Plugin, Train
+from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings, Plugin, TrainSettings
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.engines.protocol import Decoding, Engine, Repetition
@@ -18,8 +18,8 @@ from grpo_cli.engines.vllm_local import VllmEngine
 from grpo_cli.evaluation.evaluator import Evaluator
 from grpo_cli.jobs.rewards import judged_tasks, reward_weights
 from grpo_cli.model.facts import ModelFacts
-from grpo_cli.model.loading import PolicyOptions, load_policy
-from grpo_cli.model.policy import Policy, Role
+from grpo_cli.model.loading import ModelOptions, load_model
+from grpo_cli.model.policy import Model, Role
 from grpo_cli.rollout.feed import BatchFeed, Feed
 from grpo_cli.rollout.pool import Pool
 from grpo_cli.rollout.pool_feed import PoolFeed
@@ -43,19 +43,19 @@ from grpo_cli.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def build_policy(
+def build_model(
     config: Config, facts: ModelFacts, ranks: Ranks, training: bool = True, resumed: Path | None = None
-) -> Policy:
+) -> Model:
     """Loads the base with the adapters that the algorithm needs. Sampling alone needs only the policy's."""
     if not training:
-        return load_policy(config.model, facts, PolicyOptions(config.seed, config.rollout.temperature), ranks)
+        return load_model(config.model, facts, ModelOptions(config.seed, config.rollout.temperature), ranks)
     roles: list[Role] = ["policy"]
     if config.has_reference_adapter:
         roles.append("reference")
     if config.algo.has_critic:
         roles.append("critic")
     train = config.train
-    options = PolicyOptions(
+    options = ModelOptions(
         config.seed,
         config.rollout.temperature,
         tuple(roles),
@@ -64,22 +64,20 @@ def build_policy(
         config.model.compile,
         str(resumed) if resumed else None,
     )
-    return load_policy(config.model, facts, options, ranks)
+    return load_model(config.model, facts, options, ranks)
 
 
-def build_engine(
-    config: Config, facts: ModelFacts, plan: MemoryPlan, policy: Policy, ranks: Ranks, run: Path
-) -> Engine:
+def build_engine(config: Config, facts: ModelFacts, plan: MemoryPlan, model: Model, ranks: Ranks, run: Path) -> Engine:
     match plan.engine:
         case "vllm":
-            return VllmEngine(config.sampler.vllm, facts, plan, policy, ranks)
+            return VllmEngine(config.sampler.vllm, facts, plan, model, ranks)
         case "vllm_server":
             from grpo_cli.engines.vllm_server import ServerEngine  # the only one that needs an HTTP client
 
             rank, group_size = plan.footprint.lora_rank, config.rollout.group_size
-            return ServerEngine(config.sampler.server, facts, rank, policy, ranks, run, group_size)
+            return ServerEngine(config.sampler.server, facts, rank, model, ranks, run, group_size)
         case _:
-            return EmbeddedEngine(policy, facts.stop_ids, plan.rows)
+            return EmbeddedEngine(model, facts.stop_ids, plan.rows)
 
 
 def training_sampling(config: Config) -> Sampling:
@@ -130,13 +128,13 @@ def build_feed(config: Config, scheduler: Scheduler, progress: Progress) -> Feed
     return BatchFeed(scheduler, selector, rule, sampling, last_step, ahead)
 
 
-def build_objective(algo: Algo) -> Objective:
+def build_objective(algo: AlgoSettings) -> Objective:
     if isinstance(algo.objective, Plugin):
         return UsersObjective(function=_users_function(algo.objective))
     return build_part(OBJECTIVES[algo.objective], algo)
 
 
-def build_group_advantage(algo: Algo) -> GroupAdvantage | None:
+def build_group_advantage(algo: AlgoSettings) -> GroupAdvantage | None:
     """None where a critic or a teacher gives the advantages."""
     if isinstance(algo.advantage, Plugin):
         return UsersAdvantage(function=_users_function(algo.advantage))
@@ -153,13 +151,13 @@ def _users_function(plugin: Plugin) -> UsersFunction:
     return UsersFunction(plugin.target, plugin.model_extra or {})
 
 
-def build_trainer(config: Config, model: MicroBatcher, teacher: Teacher | None = None) -> Trainer:
+def build_trainer(config: Config, batcher: MicroBatcher, teacher: Teacher | None = None) -> Trainer:
     algo, train = config.algo, config.train
     loss = PolicyLoss(build_objective(algo), algo.kl, algo.mismatch, algo.entropy)
     optimiser = Optimiser(
-        model.policy, "policy", model.ranks, train, train.lr, train.max_grad_norm, idle_steps=algo.pretrain_steps
+        batcher.model, "policy", batcher.ranks, train, train.lr, train.max_grad_norm, idle_steps=algo.pretrain_steps
     )
-    actor = Actor(model, loss, optimiser)
+    actor = Actor(batcher, loss, optimiser)
     baseline: GroupBaseline | Critic | Teacher
     if of_groups := build_group_baseline(config):
         baseline = of_groups
@@ -167,16 +165,16 @@ def build_trainer(config: Config, model: MicroBatcher, teacher: Teacher | None =
         assert teacher
         baseline = teacher
     else:
-        baseline = _critic(algo, train, model)
+        baseline = _critic(algo, train, batcher)
     return Trainer(algo, actor, baseline, config.updates, config.rollout.max_new_tokens, config.seed)
 
 
-def _critic(algo: Algo, train: Train, model: MicroBatcher) -> Critic:
+def _critic(algo: AlgoSettings, train: TrainSettings, batcher: MicroBatcher) -> Critic:
     rate, head_rate = algo.critic.lr or train.lr, algo.critic.head_lr
     if isinstance(head_rate, str):
-        head_rate = None if algo.critic.lr else max(rate, value_head_rate(model))
-    optimiser = Optimiser(model.policy, "critic", model.ranks, train, rate, algo.critic.max_grad_norm, head_rate)
-    return Critic(model, algo.gae, optimiser, algo.critic.clip, algo.pretrain_steps)
+        head_rate = None if algo.critic.lr else max(rate, value_head_rate(batcher))
+    optimiser = Optimiser(batcher.model, "critic", batcher.ranks, train, rate, algo.critic.max_grad_norm, head_rate)
+    return Critic(batcher, algo.gae, optimiser, algo.critic.clip, algo.pretrain_steps)
 
 
 def build_evaluator(config: Config, scheduler: Scheduler) -> Evaluator:

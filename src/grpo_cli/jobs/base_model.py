@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from grpo_cli.config.schema import Model
+from grpo_cli.config.schema import ModelSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.base_files import identity, load_base
@@ -20,7 +20,7 @@ from grpo_cli.runs.resuming import changed_base
 log = logging.getLogger(__name__)
 
 
-def facts_for(settings: Model, run: dict[str, Any], as_first_release: bool) -> ModelFacts:
+def facts_for(settings: ModelSettings, run: dict[str, Any], as_first_release: bool) -> ModelFacts:
     """The model's facts, at the hub's revision that a run began with if it is that run's model."""
     stored = run.get("base_model", {})
     return read_model_facts(
@@ -55,7 +55,7 @@ def check_same_base(run: dict[str, Any], facts: ModelFacts, is_named: bool) -> N
     log.warning("%s", message)
 
 
-def check_was_quantised_from(stored: dict[str, Any], full: ModelFacts, settings: Model) -> None:
+def check_was_quantised_from(stored: dict[str, Any], full: ModelFacts, settings: ModelSettings) -> None:
     """Refuses a full base that a run's quantised checkpoint was not made from.
 
     No hash shows that. But the embeddings are not quantised, and they tell even a model from its own fine-tuning.

@@ -13,7 +13,7 @@ from grpo_cli.jobs.preflight import Prepared, PreparedTask
 from grpo_cli.model import targets
 from grpo_cli.model.footprint import GIB
 from grpo_cli.records import Problem
-from grpo_cli.tasks.environment import Environment
+from grpo_cli.tasks.environment import MultiTurn
 
 
 def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def _task_plan(prepared: PreparedTask, command: str, config: Config) -> dict[str
     }
 
 
-def _episodes(environment: Environment, problem: Problem) -> dict[str, Any]:
+def _episodes(environment: MultiTurn, problem: Problem) -> dict[str, Any]:
     world, dialogue = environment.world, environment.dialogue
     summary = f"up to {environment.max_turns} turns, with observations of up to {dialogue.observation_tokens} tokens"
     if world.schemas:

@@ -6,24 +6,24 @@ import logging
 from grpo_cli.config.root import Config
 from grpo_cli.config.schema import TaskSettings
 from grpo_cli.environments.terms import EnvFailure
-from grpo_cli.environments.world import World
+from grpo_cli.environments.world import Environment
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs.trial import PROBLEMS_TO_TRY
-from grpo_cli.records import Play, Problem
+from grpo_cli.records import EnvOutcome, Problem
 from grpo_cli.rewards.conventions import ENVIRONMENTS
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.dialogue import Dialogue
-from grpo_cli.tasks.environment import Environment
+from grpo_cli.tasks.environment import MultiTurn
 
 log = logging.getLogger(__name__)
 _MESSAGE = "An example response."
 
 
-def open_world(task: TaskSettings, config: Config, grader: Grader) -> World | None:
+def open_world(task: TaskSettings, config: Config, grader: Grader) -> Environment | None:
     if not task.has_turns:
         return None
-    world = World(task.tools or [], task.env, config.sandbox, config.rollout.tool_timeout)
+    world = Environment(task.tools or [], task.env, config.sandbox, config.rollout.tool_timeout)
     grader.close_at_exit(world.close)
     grader.submit(world.open()).result()
     if not (world.schemas or task.env):
@@ -34,8 +34,14 @@ def open_world(task: TaskSettings, config: Config, grader: Grader) -> World | No
 
 
 def environment_of(
-    world: World, chat: Chat, config: Config, prompt_limit: int, context: int, read_by_rewards: set[str], ranks: int
-) -> Environment:
+    world: Environment,
+    chat: Chat,
+    config: Config,
+    prompt_limit: int,
+    context: int,
+    read_by_rewards: set[str],
+    ranks: int,
+) -> MultiTurn:
     rollout, places = config.rollout, config.rollout.env_concurrency
     if capacity := world.description.capacity:
         if capacity < ranks:
@@ -48,7 +54,7 @@ def environment_of(
         )
     total = min(prompt_limit + config.longest_response + config.observed_tokens, context)
     dialogue, is_read = Dialogue(chat, rollout.max_observation_tokens), ENVIRONMENTS in read_by_rewards
-    return Environment(world, dialogue, rollout.max_turns, prompt_limit, total, asyncio.Semaphore(places), is_read)
+    return MultiTurn(world, dialogue, rollout.max_turns, prompt_limit, total, asyncio.Semaphore(places), is_read)
 
 
 def why_paused(config: Config) -> str | None:
@@ -61,8 +67,8 @@ def why_paused(config: Config) -> str | None:
 
 
 def rehearse(
-    environment: Environment, problems: list[Problem], paused_by: str | None, grader: Grader
-) -> tuple[Problem, Play]:
+    environment: MultiTurn, problems: list[Problem], paused_by: str | None, grader: Grader
+) -> tuple[Problem, EnvOutcome]:
     """Opens and closes one episode, and refuses a template, a reset or a state that the run could not go on with."""
     environment.dialogue.check(problems[0], environment.world.roles)
     for problem in problems[:PROBLEMS_TO_TRY]:
@@ -76,10 +82,10 @@ def rehearse(
     raise UsageError(f"The environment failed at {problem.place}:\n{failure}")
 
 
-async def _try(environment: Environment, problem: Problem, paused_by: str | None) -> Play:
+async def _try(environment: MultiTurn, problem: Problem, paused_by: str | None) -> EnvOutcome:
     visit = environment.visit(seed=0)
     try:
-        play = Play(await visit.reset(problem))
+        play = EnvOutcome(await visit.reset(problem))
         if not (play.opening or problem.prompt):
             raise EnvFailure("The row has no prompt, and reset gave no text. One of them must state the task.")
         if paused_by:
@@ -96,13 +102,13 @@ async def _try(environment: Environment, problem: Problem, paused_by: str | None
         await visit.abandon()
 
 
-async def _try_a_step(environment: Environment, problem: Problem) -> None:
+async def _try_a_step(environment: MultiTurn, problem: Problem) -> None:
     """Only warns, since an environment may fail on nonsense and still work with a model that writes none."""
     if not environment.world.env:
         return
     visit = environment.visit(seed=0)
     try:
-        await visit.react("", _MESSAGE, Play(await visit.reset(problem)), turn=1, is_last=False)
+        await visit.react("", _MESSAGE, EnvOutcome(await visit.reset(problem)), turn=1, is_last=False)
     except EnvFailure as error:
         log.warning("The environment failed on the message %r. Such an episode has no score.\n%s", _MESSAGE, error)
     finally:

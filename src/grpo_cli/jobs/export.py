@@ -13,7 +13,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer, GenerationConfig
 
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import Data, Model
+from grpo_cli.config.schema import DataSettings, ModelSettings
 from grpo_cli.config.trees import Settings
 from grpo_cli.engines.vllm_terms import MOST_STOP_STRINGS, served_rank
 from grpo_cli.errors import RunError, UsageError
@@ -132,7 +132,9 @@ def _clear_killed_exports(target: Path) -> None:
         shutil.rmtree(leftover)
 
 
-def _write_weights(folder: Path, facts: ModelFacts, settings: Model, merge: bool, dtype: str) -> tuple[float, float]:
+def _write_weights(
+    folder: Path, facts: ModelFacts, settings: ModelSettings, merge: bool, dtype: str
+) -> tuple[float, float]:
     """Returns how far the logits of what was written are from the policy's, and how far training has moved them."""
     ids = torch.tensor([facts.tokenizer.encode(_PROBE)])
     model = _full_base(facts)
@@ -202,7 +204,7 @@ def _set_template_defaults(tokenizer: Any, config: Config) -> bool:
     return True
 
 
-def _prompting(data: Data) -> dict[str, Any]:
+def _prompting(data: DataSettings) -> dict[str, Any]:
     """What must be done with a question for the model to see it as it did in training."""
     return {
         "system_prompt": data.system_prompt,

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from grpo_cli.config.schema import Data
+from grpo_cli.config.schema import DataSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem
 from grpo_cli.tasks.data.problems import Needs, ProblemSet, fingerprint, load_problems
@@ -16,7 +16,9 @@ def reads_as_first_release(run: dict[str, Any]) -> bool:
     return bool(run) and run.get("reading", 1) < READING
 
 
-def explain_reading(loaded: ProblemSet, source: str | list[str], split: str, settings: Data, needs: Needs) -> None:
+def explain_reading(
+    loaded: ProblemSet, source: str | list[str], split: str, settings: DataSettings, needs: Needs
+) -> None:
     """Logs the first row that a new run would read otherwise."""
     try:
         today = load_problems(source, split, settings, Needs(needs.answer, needs.letters)).problems

@@ -12,9 +12,9 @@ from functools import cached_property, partial
 from typing import Any, Literal
 
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import Data, TaskSettings
+from grpo_cli.config.schema import DataSettings, TaskSettings
 from grpo_cli.environments.terms import is_url
-from grpo_cli.environments.world import World
+from grpo_cli.environments.world import Environment
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs import first_release
 from grpo_cli.jobs.base_model import check_origin, facts_for
@@ -27,7 +27,7 @@ from grpo_cli.model.facts import ModelFacts
 from grpo_cli.records import Problem, TaskName, prompt_text
 from grpo_cli.rewards.calls import UsersReward
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.rewards.scorer import RewardScorer
+from grpo_cli.rewards.scorer import Scorer_
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.data.problems import Needs, ProblemSet, fingerprint, load_problems, prompt_key
@@ -174,7 +174,7 @@ def prepare(
     return prepared.with_overlap(prepared.train)
 
 
-def _in_turn(ranks: Ranks | None, opening: Callable[[], World | None]) -> World | None:
+def _in_turn(ranks: Ranks | None, opening: Callable[[], Environment | None]) -> Environment | None:
     """One rank after another, since a rank that counts an OpenEnv server's sessions takes them all."""
     if ranks is None:
         return opening()
@@ -185,7 +185,7 @@ def _in_turn(ranks: Ranks | None, opening: Callable[[], World | None]) -> World 
     return world
 
 
-def _wants_letters(scorer: RewardScorer) -> bool | None:
+def _wants_letters(scorer: Scorer_) -> bool | None:
     """`choice` needs an answer's letter. A user's reward that takes the answer was written for the data as it is."""
     if any(reward.name == "choice" for reward in scorer.built_ins):
         return True
@@ -193,7 +193,7 @@ def _wants_letters(scorer: RewardScorer) -> bool | None:
     return False if any(isinstance(each, UsersReward) and traits.needs_answer for each, traits in rewards) else None
 
 
-def _load(name: TaskName, data: Data, needs: Needs, trains: bool, evaluates: bool) -> dict[str, ProblemSet]:
+def _load(name: TaskName, data: DataSettings, needs: Needs, trains: bool, evaluates: bool) -> dict[str, ProblemSet]:
     """The sources that the command reads, by their split."""
     needs_train = trains or (evaluates and data.eval is None)
     if needs_train and data.train is None:
@@ -219,7 +219,7 @@ def _holds_out(name: TaskName, settings: TaskSettings, config: Config, run: dict
 
 
 def _split(
-    loaded: dict[str, ProblemSet], data: Data, held_out: bool, evaluates: bool
+    loaded: dict[str, ProblemSet], data: DataSettings, held_out: bool, evaluates: bool
 ) -> tuple[list[Problem], list[Problem]]:
     """The problems to train on, and those to evaluate."""
     train = loaded["train"].problems if "train" in loaded else []
@@ -230,7 +230,7 @@ def _split(
     return train, test if evaluates else []
 
 
-def _prompt_limit(config: Config, data: Data, facts: ModelFacts) -> int:
+def _prompt_limit(config: Config, data: DataSettings, facts: ModelFacts) -> int:
     room = facts.context - config.longest_response
     if room < 1:
         raise UsageError(f"The model's context is {facts.context} tokens. Lower rollout.max_new_tokens.")

@@ -6,9 +6,9 @@ from typing import Any
 
 from grpo_cli.columns import value_at
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import Data
+from grpo_cli.config.schema import DataSettings
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Play, Problem, TaskName, prompt_text
+from grpo_cli.records import EnvOutcome, Problem, TaskName, prompt_text
 from grpo_cli.rewards.calls import Response
 from grpo_cli.rewards.grader import Grader
 from grpo_cli.rewards.labels import ENV
@@ -64,11 +64,11 @@ def read_saved_responses(file: Path, config: Config, grader: Grader) -> list[Sav
     return [saved[number] for number in sorted(saved)]
 
 
-def _play_of(row: dict[str, Any]) -> Play:
+def _play_of(row: dict[str, Any]) -> EnvOutcome:
     """What a saved episode's environment gave. That is not played again."""
     error = row.get("error") or ""
     failure = error.removeprefix(ENV_FAILURE) if error.startswith(ENV_FAILURE) else None
-    return Play(reward=row["rewards"].get(ENV), failure=failure)
+    return EnvOutcome(reward=row["rewards"].get(ENV), failure=failure)
 
 
 def _task_of(row: dict[str, Any], place: str, grader: Grader) -> TaskName:
@@ -80,7 +80,7 @@ def _task_of(row: dict[str, Any], place: str, grader: Grader) -> TaskName:
     return task
 
 
-def _problems(rows: dict[int, Any], file: str, settings: Data, task: TaskName) -> list[Problem]:
+def _problems(rows: dict[int, Any], file: str, settings: DataSettings, task: TaskName) -> list[Problem]:
     """The rows' problems, by the columns that training would choose. Here a row needs no prompt."""
     first = next(iter(rows.values()))
     if isinstance(first.get("columns"), dict):
@@ -102,7 +102,7 @@ def _problems(rows: dict[int, Any], file: str, settings: Data, task: TaskName) -
     return with_decimal_points(problems, settings.decimal_comma, isinstance(first, SemicolonRow))
 
 
-def _columns(rows: list[dict[str, Any]], file: str, settings: Data) -> Columns:
+def _columns(rows: list[dict[str, Any]], file: str, settings: DataSettings) -> Columns:
     """Where the prompt cannot be built as in training, it is the first column of a usual name, if there is one."""
     finder = ColumnFinder(rows, file, settings, lenient=True)
     answer = next(iter(finder.answers()), None)
@@ -113,7 +113,7 @@ def _columns(rows: list[dict[str, Any]], file: str, settings: Data) -> Columns:
 
 
 def _from_sample(
-    row: dict[str, Any], number: int, file: str, settings: Data, task: TaskName, data: dict[str, dict[int, Any]]
+    row: dict[str, Any], number: int, file: str, settings: DataSettings, task: TaskName, data: dict[str, dict[int, Any]]
 ) -> Problem:
     """The problem of a row that a run has saved. Cells that were too large to save are read from its data again."""
     columns, answer = row.get("columns") or {}, row.get("answer")

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo_cli.config.compose import compose
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import Algo, Data
+from grpo_cli.config.schema import AlgoSettings, DataSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.summary import summarise
 from grpo_cli.jobs import assembly, dry_run
@@ -52,7 +52,7 @@ def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = N
         return _run(session, prepared, sample, dry)
 
 
-def _prospects(groups: Sequence[Group], algo: Algo) -> dict[str, Any]:
+def _prospects(groups: Sequence[Group], algo: AlgoSettings) -> dict[str, Any]:
     """What the groups say of training. `useful` is the share that would give a gradient, where not all do."""
     useful = mean(group.outcome == "mixed" if algo.collector == "dynamic" else not group.tied for group in groups)
     return {
@@ -106,7 +106,7 @@ def _checked_against_training(run: RunFolder, config: Config, prepared: Prepared
     trained_with, info, is_own_test = _run_config(run, config.model.adapter), run.info_if_readable(), True
     for name, task in config.mix.items():
         stored = info if name is None else info.get("tasks", {}).get(name, {})
-        data, before = task.data, trained_with.mix[name].data if name in trained_with.mix else Data()
+        data, before = task.data, trained_with.mix[name].data if name in trained_with.mix else DataSettings()
         same_problems = data.eval is None and prepared.by_name[name].fingerprint == stored.get("data_fingerprint")
         if before.train and data.train != before.train and data.eval == before.eval and not same_problems:
             section = f"tasks.{name}.data" if name else "data"

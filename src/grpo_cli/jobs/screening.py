@@ -8,7 +8,7 @@ from grpo_cli.jobs.trial import scores_without_answer
 from grpo_cli.records import Problem
 from grpo_cli.rewards.code.cases import TEST_COLUMNS
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.rewards.scorer import RewardScorer
+from grpo_cli.rewards.scorer import Scorer_
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.data.problems import ProblemSet
 
@@ -26,7 +26,7 @@ _ADVICE = {
 
 
 def screen(
-    source: ProblemSet, prompt_limit: int, chat: Chat, scorer: RewardScorer, grader: Grader, as_first_release: bool
+    source: ProblemSet, prompt_limit: int, chat: Chat, scorer: Scorer_, grader: Grader, as_first_release: bool
 ) -> None:
     if scorer.needs_answer:
         graders = [reward for reward in scorer.built_ins if reward.needs_answer]
@@ -75,7 +75,7 @@ def _kind(problem: Problem) -> tuple[str | None, ...]:
 
 
 def _scored_without_answer(
-    source: ProblemSet, chat: Chat, scorer: RewardScorer, grader: Grader
+    source: ProblemSet, chat: Chat, scorer: Scorer_, grader: Grader
 ) -> set[tuple[str | None, ...]]:
     """The kinds of rows that have no answer, and whose reward needs none. One row of each kind is tried."""
     rows: dict[tuple[str | None, ...], list[Problem]] = {}

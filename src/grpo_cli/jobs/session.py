@@ -159,21 +159,21 @@ class Session:
             log.info("%s", describe(plan))
         elif self.command == "train" and config.has_pool and plan.engine == "transformers":
             log.info("pace=fast saves passes and not tokens. On a CPU, pace=exact is the faster.")
-        policy = assembly.build_policy(config, prepared.facts, ranks, self.command == "train", resumed)
+        model = assembly.build_model(config, prepared.facts, ranks, self.command == "train", resumed)
         if self.command == "train":
-            log.info("%s", targets.describe(policy.weights("policy"), prepared.facts.config))
-        engine = assembly.build_engine(config, prepared.facts, plan, policy, ranks, self.folder.path)
+            log.info("%s", targets.describe(model.weights("policy"), prepared.facts.config))
+        engine = assembly.build_engine(config, prepared.facts, plan, model, ranks, self.folder.path)
         self.cleanup.push(lambda kind, error, traceback: engine.close(failed=error is not None))
         first = next(iter(prepared.by_name.values()))
         check_adapter_reaches(
-            engine, policy, first.task.chat.ids(first.as_opened(first.sources[0].problems[0])), config.longest_response
+            engine, model, first.task.chat.ids(first.as_opened(first.sources[0].problems[0])), config.longest_response
         )
         self._check_servers(prepared)  # again, for one that was still starting
         ranks.gather(None)  # no rank replaces the test adapter while another still samples from it
         on_progress = self.cleanup.enter_context(sampling_bar(ranks.is_main))
         watch, tokens = failure_watch(config), plan.micro_batch_tokens
         scheduler = Scheduler(engine, self.grader, prepared.tasks, watch, ranks.with_own_channel(), on_progress)
-        return MicroBatcher(policy, ranks, tokens, plan.footprint.plain_tokens(tokens)), scheduler
+        return MicroBatcher(model, ranks, tokens, plan.footprint.plain_tokens(tokens)), scheduler
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import Lora, Model
+from grpo_cli.config.schema import LoraSettings, ModelSettings
 from grpo_cli.engines.vllm_terms import server_address
 from grpo_cli.errors import UsageError
 from grpo_cli.jobs.base_model import base_record, check_origin, facts_for
@@ -16,7 +16,7 @@ from grpo_cli.model.adapter_checks import adapter_shapes
 from grpo_cli.model.adapters import base_of
 from grpo_cli.model.facts import ModelFacts, file_of
 from grpo_cli.model.footprint import Footprint, Shape
-from grpo_cli.model.loading import PolicyOptions, base_dtype, load_policy, why_plain
+from grpo_cli.model.loading import ModelOptions, base_dtype, load_model, why_plain
 from grpo_cli.model.quantisation import quantised_bits
 from grpo_cli.runs.checksums import ADAPTER
 from grpo_cli.runs.folder import RunFolder
@@ -85,7 +85,7 @@ class _OnServer:
 
 @dataclass(frozen=True)
 class _InProcess:
-    settings: Model
+    settings: ModelSettings
     facts: ModelFacts
 
     def record(self) -> dict[str, Any]:
@@ -98,9 +98,9 @@ class _InProcess:
 
     def load(self, ranks: Ranks, micro_batch_tokens: int) -> Teacher:
         """Its temperature is 1, as a server's is for a prompt."""
-        policy = load_policy(self.settings, self.facts, PolicyOptions(seed=0, temperature=1.0), ranks)
+        model = load_model(self.settings, self.facts, ModelOptions(seed=0, temperature=1.0), ranks)
         plain_tokens = self._footprint(has_bfloat16=True).plain_tokens(micro_batch_tokens)
-        return Teacher(partial(MicroBatcher(policy, ranks, micro_batch_tokens, plain_tokens).logprobs, "policy"))
+        return Teacher(partial(MicroBatcher(model, ranks, micro_batch_tokens, plain_tokens).logprobs, "policy"))
 
     def _footprint(self, has_bfloat16: bool) -> Footprint:
         return Footprint(
@@ -121,7 +121,9 @@ def _in_process(config: Config, student: ModelFacts, longest: int, stored: dict[
     if "/" not in name:
         raise UsageError(f"algo.teacher={name}: there is no such folder, and an id on the hub reads OWNER/NAME.")
     # A teacher without an adapter gets an empty one of rank 1, which changes nothing.
-    settings = replace(config.model, name=name, revision=None, adapter=None, quantization=None, lora=Lora(rank=1))
+    settings = replace(
+        config.model, name=name, revision=None, adapter=None, quantization=None, lora=LoraSettings(rank=1)
+    )
     try:
         if base := base_of(name):
             settings = replace(settings, **base, adapter=name)

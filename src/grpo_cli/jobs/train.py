@@ -165,17 +165,17 @@ def _run(session: Session, prepared: Prepared, plan: MemoryPlan, step: int, foun
     config, folder, ranks = session.config, session.folder, session.ranks
     if ranks.is_main:
         folder.metrics_file.touch()
-    model, scheduler = session.load_model(prepared, plan, folder.checkpoint(step) if step else None)
-    ranks.on_main(lambda: folder.update_info(forward="packed" if model.policy.layout else "plain"))
+    batcher, scheduler = session.load_model(prepared, plan, folder.checkpoint(step) if step else None)
+    ranks.on_main(lambda: folder.update_info(forward="packed" if batcher.model.layout else "plain"))
     if ranks.is_main and not folder.info()["base_model"]["weights"]:  # they have only now been downloaded
         folder.update_info(base_model=base_record(prepared.facts))
     teacher = found.load(ranks, plan.micro_batch_tokens) if found else None
-    trainer, progress = assembly.build_trainer(config, model, teacher), checkpoints.Progress()
+    trainer, progress = assembly.build_trainer(config, batcher, teacher), checkpoints.Progress()
     if step:
         log.info("Resuming from step %d.", step)
         progress = checkpoints.restore(folder.checkpoint(step), trainer)
     elif config.algo.has_critic and config.algo.critic.init:
-        model.policy.load_weights("critic", checkpoints.read_critic(config.algo.critic.init, prepared.adapter_shapes))
+        batcher.model.load_weights("critic", checkpoints.read_critic(config.algo.critic.init, prepared.adapter_shapes))
 
     feed = assembly.build_feed(config, scheduler, progress)
     already_evaluated = ranks.on_main(

@@ -4,10 +4,10 @@ import logging
 from dataclasses import dataclass, replace
 
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Play, Problem, Score, opens_thinking
+from grpo_cli.records import EnvOutcome, Problem, Score, opens_thinking
 from grpo_cli.rewards.calls import Response, UsersReward
 from grpo_cli.rewards.grader import Grader
-from grpo_cli.rewards.scorer import RewardScorer
+from grpo_cli.rewards.scorer import Scorer_
 from grpo_cli.tasks.chat import Chat
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,12 @@ class Trial:
 
 
 def try_rewards(
-    problems: list[Problem], group_size: int, chat: Chat, scorer: RewardScorer, grader: Grader, play: Play | None = None
+    problems: list[Problem],
+    group_size: int,
+    chat: Chat,
+    scorer: Scorer_,
+    grader: Grader,
+    play: EnvOutcome | None = None,
 ) -> Trial:
     """Scores a whole group of responses that give the right answer, since some faults show only with more than one."""
     for problem in problems[:PROBLEMS_TO_TRY]:
@@ -42,7 +47,7 @@ def try_rewards(
     )
 
 
-def _doubt_own_solution(problem: Problem, score: Score, scorer: RewardScorer) -> None:
+def _doubt_own_solution(problem: Problem, score: Score, scorer: Scorer_) -> None:
     """Warns where a row's own solution fails its tests, since then right responses probably will too."""
     for reward in scorer.built_ins:
         if reward.checks_correctness and reward.right_response(problem, "") and (score.parts.get(reward.name) or 0) < 1:
@@ -55,7 +60,7 @@ def _doubt_own_solution(problem: Problem, score: Score, scorer: RewardScorer) ->
 
 
 def scores_without_answer(
-    problem: Problem, answered: Problem | None, chat: Chat, scorer: RewardScorer, grader: Grader
+    problem: Problem, answered: Problem | None, chat: Chat, scorer: Scorer_, grader: Grader
 ) -> str | None:
     """The label of a user's reward that can judge a row which has no answer, if there is one.
 
@@ -76,7 +81,7 @@ def scores_without_answer(
     return None
 
 
-def _right_response(problem: Problem, chat: Chat, scorer: RewardScorer) -> Response:
+def _right_response(problem: Problem, chat: Chat, scorer: Scorer_) -> Response:
     answer = (
         problem.answer[0]
         if isinstance(problem.answer, list) and problem.answer and scorer.built_ins

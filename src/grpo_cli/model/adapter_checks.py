@@ -2,7 +2,7 @@
 
 import torch
 
-from grpo_cli.config.schema import Model
+from grpo_cli.config.schema import ModelSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.adapters import MERGE_INSTEAD, lora_config, read_adapter, with_adapter
@@ -13,7 +13,7 @@ from grpo_cli.model.targets import renamed_for
 Shapes = dict[str, tuple[int, ...]]
 
 
-def adapter_shapes(settings: Model, facts: ModelFacts) -> Shapes:
+def adapter_shapes(settings: ModelSettings, facts: ModelFacts) -> Shapes:
     """The shape of each of the policy's matrices, by the name that PEFT saves it under."""
     config = lora_config(settings)
     try:
@@ -42,11 +42,11 @@ def _check_fit(adapter: str, expected: Shapes, vocabulary: int) -> None:
                 f"model.adapter={adapter} was trained with added tokens: its {name.removeprefix('base_model.model.')} "
                 f"has {len(tensor)} rows, and the base's {vocabulary}. {MERGE_INSTEAD}"
             )
-    if fault := misfit({name: tuple(tensor.shape) for name, tensor in matrices.items()}, expected):
+    if fault := shape_mismatch({name: tuple(tensor.shape) for name, tensor in matrices.items()}, expected):
         raise UsageError(f"The adapter {adapter} does not fit model.name: {fault}. Name the base that it was made for.")
 
 
-def misfit(found: Shapes, expected: Shapes) -> str | None:
+def shape_mismatch(found: Shapes, expected: Shapes) -> str | None:
     """The first difference between saved tensors and the parameters that should take them."""
     found = renamed_for(expected, found)
     for name in sorted(found.keys() | expected.keys()):

@@ -16,11 +16,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from grpo_cli.config.schema import ALL_LINEAR, Lora, Model
+from grpo_cli.config.schema import ALL_LINEAR, LoraSettings, ModelSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.facts import file_of
-from grpo_cli.model.policy import ADAPTER_NAMES, Policy, Role
+from grpo_cli.model.policy import ADAPTER_NAMES, Model, Role
 from grpo_cli.model.targets import chosen_layers, layers_of, linear_layers, needs_full_names, renamed_for
 
 # vLLM cannot serve these, and they would make the policy's adapter more than its LoRA matrices.
@@ -35,7 +35,7 @@ _UNSUPPORTED = (
 MERGE_INSTEAD = "Merge it into its base with PEFT's merge_and_unload, and name the result with model.name."
 
 
-def lora_config(model: Model) -> Any:
+def lora_config(model: ModelSettings) -> Any:
     """PEFT's config for the policy: a new one, or that of the adapter to start from."""
     if model.adapter is None:
         rank, alpha = model.lora.rank, model.lora.alpha
@@ -60,7 +60,7 @@ def lora_config(model: Model) -> Any:
     return config
 
 
-def with_adapter(base: Any, config: Any, settings: Model, resumed: str | None = None) -> Any:
+def with_adapter(base: Any, config: Any, settings: ModelSettings, resumed: str | None = None) -> Any:
     """The base with a fresh adapter of this config, as a PEFT model.
 
     It is on the layers of the adapter to start from, or else of `model.lora.targets`. `resumed` is a checkpoint to go
@@ -98,12 +98,12 @@ def base_of(source: str) -> dict[str, Any] | None:
         stored = json.loads(file.read_bytes())
         name = source if file_of(source, "config.json") else str(stored["base_model_name_or_path"])
         revision = None if name == source or Path(name).is_dir() else stored.get("revision")
-        return {"name": name, "revision": revision, "lora": Lora(rank=stored["r"], alpha=stored["lora_alpha"])}
+        return {"name": name, "revision": revision, "lora": LoraSettings(rank=stored["r"], alpha=stored["lora_alpha"])}
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{file} is no LoRA adapter's: {first_line(error)}") from None
 
 
-def largest_rank(model: Model) -> int:
+def largest_rank(model: ModelSettings) -> int:
     """The rank that vLLM must have room for. An adapter may give some layers their own."""
     return max([model.lora.rank, *lora_config(model).rank_pattern.values()])
 
@@ -121,19 +121,19 @@ def read_adapter(adapter: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     return matrices, {name: tensor for name, tensor in tensors.items() if name not in matrices}
 
 
-def load_adapter(policy: Policy, adapter: str) -> None:
+def load_adapter(model: Model, adapter: str) -> None:
     matrices, copies = read_adapter(adapter)
-    frozen = dict(policy.model.named_parameters(remove_duplicate=False))
+    frozen = dict(model.model.named_parameters(remove_duplicate=False))
     for name, saved in copies.items():
         # Within bfloat16's rounding, since either may have been held in it.
         if name not in frozen or not torch.allclose(saved.float(), frozen[name].float(), rtol=2**-7, atol=1e-7):
             raise UsageError(f"model.adapter={adapter} changes {name}, which is no LoRA matrix. {MERGE_INSTEAD}")
-    policy.load_weights("policy", matrices)
+    model.load_weights("policy", matrices)
 
 
-def write_adapter(folder: Path, policy: Policy, tensors: dict[str, Tensor]) -> None:
+def write_adapter(folder: Path, model: Model, tensors: dict[str, Tensor]) -> None:
     """Writes the policy's adapter, with tensors that were kept from earlier."""
-    _write(folder, policy.model.peft_config[ADAPTER_NAMES["policy"]].to_dict(), tensors)
+    _write(folder, model.peft_model.peft_config[ADAPTER_NAMES["policy"]].to_dict(), tensors)
 
 
 def write_for_vllm(folder: Path, model: Any, tensors: dict[str, Tensor]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
-from grpo_cli.config.schema import Model
+from grpo_cli.config.schema import ModelSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.classes import is_multimodal
@@ -36,7 +36,9 @@ class ModelFacts:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
 
-def read_model_facts(settings: Model, revision: str | None = None, as_first_release: bool = False) -> ModelFacts:
+def read_model_facts(
+    settings: ModelSettings, revision: str | None = None, as_first_release: bool = False
+) -> ModelFacts:
     """Reads the model's config, with dropout turned off, its tokenizer and the ids that end a response.
 
     `revision` is the one that a stored run began with. The first release took no tokenizer from an adapter.

@@ -9,21 +9,21 @@ import torch
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
-from grpo_cli.config.schema import Model
+from grpo_cli.config.schema import ModelSettings
 from grpo_cli.model.adapters import add_like_the_policys, load_adapter, lora_config, read_adapter, with_adapter
 from grpo_cli.model.base_files import load_base
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.families import why_not_packed
 from grpo_cli.model.forward.self_check import choose_path, compile_if_right
 from grpo_cli.model.kernels.linear import FusedLinear
-from grpo_cli.model.policy import ADAPTER_NAMES, Policy, Role
+from grpo_cli.model.policy import ADAPTER_NAMES, Model, Role
 from grpo_cli.model.quantisation import compute_alike, is_quantised, loading_options
 from grpo_cli.seeds import derive_seed
 from grpo_cli.system.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class PolicyOptions:
+class ModelOptions:
     """What the algorithm and the trainer ask of the model."""
 
     seed: int
@@ -35,14 +35,14 @@ class PolicyOptions:
     resumed: str | None = None  # the checkpoint that will be restored
 
 
-def base_dtype(settings: Model, has_bfloat16: bool) -> torch.dtype:
+def base_dtype(settings: ModelSettings, has_bfloat16: bool) -> torch.dtype:
     """The type of the frozen weights. `has_bfloat16` says whether the device is a GPU that computes in it."""
     if settings.dtype != "auto":
         return getattr(torch, settings.dtype)
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
-def why_plain(settings: Model, facts: ModelFacts) -> str | None:
+def why_plain(settings: ModelSettings, facts: ModelFacts) -> str | None:
     """Why the model will take the plain path, as far as that is known before the start-up check."""
     if not settings.fast_path:
         return "model.fast_path is off"
@@ -51,37 +51,36 @@ def why_plain(settings: Model, facts: ModelFacts) -> str | None:
     return why_not_packed(facts.config)
 
 
-def load_policy(settings: Model, facts: ModelFacts, options: PolicyOptions, ranks: Ranks) -> Policy:
+def load_model(settings: ModelSettings, facts: ModelFacts, options: ModelOptions, ranks: Ranks) -> Model:
     """The policy on this rank's device, on the fastest forward pass that passes its check."""
     dtype = base_dtype(settings, has_bfloat16=ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(False))
     quantising = loading_options(settings, facts.config, dtype, ranks.device)
     base = load_base(facts, config=copy.deepcopy(facts.config), dtype=dtype, **quantising)
     compute_alike(base, dtype)
-    model = _add_adapters(base, settings, options, facts.revision)
-    policy = Policy(model, ranks.device, options.temperature)
+    model = Model(_add_adapters(base, settings, options, facts.revision), ranks.device, options.temperature)
     if settings.adapter:
-        load_adapter(policy, settings.adapter)
-    if policy.has("reference"):
-        policy.load_weights("reference", policy.weights("policy"))
-    if policy.has("critic") and settings.adapter:
-        policy.load_weights("critic", policy.weights("critic") | policy.weights("policy"))
+        load_adapter(model, settings.adapter)
+    if model.has("reference"):
+        model.load_weights("reference", model.weights("policy"))
+    if model.has("critic") and settings.adapter:
+        model.load_weights("critic", model.weights("critic") | model.weights("policy"))
     if options.activation_checkpointing:
         base.gradient_checkpointing_enable({"use_reentrant": False})
     if options.sharded and ranks.size > 1:
-        _shard(policy, ranks)
-    policy.model.to(ranks.device).train()
-    for module in policy.model.modules():
+        _shard(model, ranks)
+    model.peft_model.to(ranks.device).train()
+    for module in model.peft_model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        elif isinstance(module, FusedLinear) and not policy.sharded:
+        elif isinstance(module, FusedLinear) and not model.sharded:
             module.store_transposed()
-    choose_path(policy, facts.tokenizer, why_plain(settings, facts), ranks)
+    choose_path(model, facts.tokenizer, why_plain(settings, facts), ranks)
     if options.compiles:
-        compile_if_right(policy, facts.tokenizer, ranks)
-    return policy
+        compile_if_right(model, facts.tokenizer, ranks)
+    return model
 
 
-def _add_adapters(base: Any, settings: Model, options: PolicyOptions, revision: str | None) -> Any:
+def _add_adapters(base: Any, settings: ModelSettings, options: ModelOptions, revision: str | None) -> Any:
     lora = lora_config(settings)
     lora.revision = revision
     if not is_quantised(base):
@@ -101,14 +100,14 @@ def _add_adapters(base: Any, settings: Model, options: PolicyOptions, revision: 
     return model
 
 
-def _shard(policy: Policy, ranks: Ranks) -> None:
+def _shard(model: Model, ranks: Ranks) -> None:
     """Shards the frozen decoder layers. The adapters stay whole on every rank, and their gradients are summed."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
-    layers = [module for module in policy.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = [module for module in model.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
     for layer in layers:
         adapters = {parameter for name, parameter in layer.named_parameters() if "lora_" in name}
         fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=adapters)
-    policy.sharded = True
+    model.sharded = True

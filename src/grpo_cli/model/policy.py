@@ -19,18 +19,18 @@ from grpo_cli.model.memory import to_device
 from grpo_cli.model.network import Network
 from grpo_cli.model.quantisation import first_rows
 from grpo_cli.model.targets import renamed_for
-from grpo_cli.records import Sequence
+from grpo_cli.records import TokenSequence
 
 Role = Literal["policy", "reference", "critic"]
 ADAPTER_NAMES: dict[Role, str] = {"policy": "default", "reference": "grpo_reference", "critic": "grpo_critic"}
 
 
-class Policy:
+class Model:
     """Holds the adapters, switches between them, and gives their log-probs and values on the chosen forward pass."""
 
-    def __init__(self, model: Any, device: torch.device, temperature: float) -> None:
-        self.model, self.device, self.temperature = model, device, temperature
-        self.base = model.get_base_model()
+    def __init__(self, peft_model: Any, device: torch.device, temperature: float) -> None:
+        self.peft_model, self.device, self.temperature = peft_model, device, temperature
+        self.base = peft_model.get_base_model()
         self.network = Network.of(self.base, device)
         self.decoder, self.head, self.dtype = self.network.decoder, self.network.head, self.network.dtype
         self._plain = PlainForward(self.network, temperature)
@@ -42,16 +42,16 @@ class Policy:
             for parameter in self.value_head.parameters():
                 nn.init.zeros_(parameter)
         self._plain_attention = self.base.config._attn_implementation
-        layers = [m for m in model.modules() if ADAPTER_NAMES["policy"] in getattr(m, "lora_B", ())]
+        layers = [m for m in peft_model.modules() if ADAPTER_NAMES["policy"] in getattr(m, "lora_B", ())]
         self._probe_scales = [(layer.lora_B[ADAPTER_NAMES["policy"]].weight, _probe_scale(layer)) for layer in layers]
 
     def has(self, role: Role) -> bool:
-        return ADAPTER_NAMES[role] in self.model.peft_config
+        return ADAPTER_NAMES[role] in self.peft_model.peft_config
 
     def weights(self, role: Role) -> dict[str, nn.Parameter]:
         """An adapter's parameters, under the names that PEFT saves them by."""
         marker = f".{ADAPTER_NAMES[role]}."
-        named = {name.replace(marker, "."): p for name, p in self.model.named_parameters() if marker in name}
+        named = {name.replace(marker, "."): p for name, p in self.peft_model.named_parameters() if marker in name}
         if role == "critic" and self.value_head is not None:
             named |= dict(self.value_head.named_parameters("value_head"))
         return named
@@ -89,14 +89,14 @@ class Policy:
         if role == "policy":
             yield
         elif not self.has(role):
-            with self.model.disable_adapter():
+            with self.peft_model.disable_adapter():
                 yield
         else:
-            self.model.set_adapter(ADAPTER_NAMES[role])
+            self.peft_model.set_adapter(ADAPTER_NAMES[role])
             try:
                 yield
             finally:
-                self.model.set_adapter(ADAPTER_NAMES["policy"])
+                self.peft_model.set_adapter(ADAPTER_NAMES["policy"])
 
     @contextmanager
     def perturbed(self, strength: float, seed: int = 0) -> Iterator[None]:
@@ -111,21 +111,21 @@ class Policy:
             for (weight, _), original in zip(self._probe_scales, saved, strict=True):
                 weight.data.copy_(original)
 
-    def logprobs(self, sequences: list[Sequence], entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
+    def logprobs(self, sequences: list[TokenSequence], entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy at each target of the sequences, end to end."""
         return self.forward.logprobs(sequences, self._target_ids(sequences), entropy_gradient)
 
     @torch.no_grad()
-    def fixed_logprobs(self, sequences: list[Sequence]) -> Tensor:
+    def fixed_logprobs(self, sequences: list[TokenSequence]) -> Tensor:
         """The log-probs alone, without a gradient: those of the old policy, or of the reference."""
         return self.forward.fixed_logprobs(sequences, self._target_ids(sequences))
 
-    def values(self, sequences: list[Sequence]) -> Tensor:
+    def values(self, sequences: list[TokenSequence]) -> Tensor:
         """The value of the prefix before each target of the sequences. Call it as the critic."""
         assert self.value_head is not None
         return self.value_head(self.forward.states(sequences).float())[:, 0]
 
-    def _target_ids(self, sequences: list[Sequence]) -> Tensor:
+    def _target_ids(self, sequences: list[TokenSequence]) -> Tensor:
         return to_device([each.ids[place] for each in sequences for place in each.targets], self.device)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig
 
-from grpo_cli.config.schema import Model
+from grpo_cli.config.schema import ModelSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.system.packages import how_to_install
 
@@ -28,12 +28,12 @@ def stored_bits(config: Any) -> int | None:
     return 8 if config.quantization_config.get("load_in_8bit") else 4
 
 
-def quantised_bits(settings: Model, config: Any) -> int | None:
+def quantised_bits(settings: ModelSettings, config: Any) -> int | None:
     """The bits in which the trainer will hold the linear layers' weights, or None if it is in `model.dtype`."""
     return stored_bits(config) or (4 if settings.quantization else None)
 
 
-def check_quantisation(settings: Model, config: Any) -> None:
+def check_quantisation(settings: ModelSettings, config: Any) -> None:
     """Refuses a quantised base that could not be loaded or trained."""
     method, instead = _method(config), "Name the model that it was made from with model.name"
     if method not in (None, "bitsandbytes", *_UNPACKED_ON_LOADING):
@@ -47,7 +47,7 @@ def check_quantisation(settings: Model, config: Any) -> None:
         raise UsageError(f"A quantised base needs bitsandbytes. {how_to_install('nf4')}")
 
 
-def loading_options(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def loading_options(settings: ModelSettings, config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """Keywords for `from_pretrained`. bitsandbytes quantises each weight as it reaches the device."""
     if not quantised_bits(settings, config):
         return {}

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from grpo_cli.reporting.metrics import GAP
-from grpo_cli.reporting.pools import Pool, StoredRun
+from grpo_cli.reporting.pools import Experiment, StoredRun
 
 # (title, metric, horizontal axis)
 CURVES = (
@@ -52,18 +52,18 @@ def _points(run: StoredRun, metric: str, axis: str) -> dict[int, tuple[float, fl
     }
 
 
-def _chart(pools: list[Pool], metric: str, axis: str) -> str | None:
-    """One chart as a data URL. A pool is its seeds' mean, in a band from their lowest to their highest."""
+def _chart(experiments: list[Experiment], metric: str, axis: str) -> str | None:
+    """One chart as a data URL. An experiment is its seeds' mean, in a band from their lowest to their highest."""
     figure = Figure(figsize=(4.2, 2.6))
     axes = figure.add_axes((0.14, 0.17, 0.83, 0.77))
-    for pool in pools:
-        runs = [_points(run, metric, axis) for run in pool.runs]
+    for experiment in experiments:
+        runs = [_points(run, metric, axis) for run in experiment.runs]
         by_step = [np.array([run[step] for run in runs if step in run]) for step in sorted(set().union(*runs))]
         if by_step:
             x, y = np.array([points.mean(0) for points in by_step]).T
-            axes.plot(x, y, color=colour(pool.number), linewidth=1.5, marker="." if len(x) < 12 else None)
+            axes.plot(x, y, color=colour(experiment.number), linewidth=1.5, marker="." if len(x) < 12 else None)
             low, high = [points[:, 1].min() for points in by_step], [points[:, 1].max() for points in by_step]
-            axes.fill_between(x, low, high, color=colour(pool.number), alpha=0.15, linewidth=0)
+            axes.fill_between(x, low, high, color=colour(experiment.number), alpha=0.15, linewidth=0)
     if not axes.lines:
         return None
     axes.set_xlabel(axis)
@@ -78,14 +78,14 @@ def _chart(pools: list[Pool], metric: str, axis: str) -> str | None:
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def charts(pools: list[Pool]) -> list[dict[str, Any]]:
+def charts(experiments: list[Experiment]) -> list[dict[str, Any]]:
     """The usual curves that these runs have values for, and each reward's own."""
-    names = {name for pool in pools for run in pool.runs for row in run.metrics for name in row}
+    names = {name for experiment in experiments for run in experiment.runs for row in run.metrics for name in row}
     parts = sorted(name for name in names if name.startswith("rewards/") and name.endswith("/mean"))
     curves = [*CURVES, *((f"Reward {name.split('/')[1]}", name, "step") for name in parts)]
     drawn = [
-        (title, axis, _chart(pools, metric, axis))
+        (title, axis, _chart(experiments, metric, axis))
         for title, metric, axis in curves
-        if axis == "step" or not pools[0].runs[0].task
+        if axis == "step" or not experiments[0].runs[0].task
     ]
     return [{"title": f"{title} by {axis}", "image": image} for title, axis, image in drawn if image]

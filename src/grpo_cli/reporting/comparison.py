@@ -1,11 +1,11 @@
-"""Compares pools of runs: before and after training, and with one another."""
+"""Compares experiments: before and after training, and with one another."""
 
 from statistics import fmean, stdev
 from typing import Any
 
 from grpo_cli.evaluation.statistics import paired_difference, share
 from grpo_cli.records import mean
-from grpo_cli.reporting.pools import Pool, Scores
+from grpo_cli.reporting.pools import Experiment, Scores
 
 
 def _difference(first: Scores, second: Scores) -> dict[str, Any] | None:
@@ -15,32 +15,35 @@ def _difference(first: Scores, second: Scores) -> dict[str, Any] | None:
     return {**paired_difference([first[p] for p in shared], [second[p] for p in shared]), "problems": len(shared)}
 
 
-def compare(pools: list[Pool]) -> list[dict[str, Any]]:
-    """A row per pool. Intervals are over problems; the spread is the std of the seeds' accuracies."""
-    rows, baseline = [], pools[0].scores(pools[0].latest_step)
-    for pool in pools:
-        step = pool.latest_step
-        before, after = pool.scores(0), pool.scores(step)
-        accuracies = [run.evaluations[step]["accuracy"] for run in pool.runs] if step and after else []
-        last = [run.metrics[-1] for run in pool.runs if run.metrics]
-        rewards = [row["reward"] for run in pool.runs for row in run.metrics[-5:]]
+def compare(experiments: list[Experiment]) -> list[dict[str, Any]]:
+    """A row per experiment. Intervals are over problems; the spread is the std of the seeds' accuracies."""
+    rows, baseline = [], experiments[0].scores(experiments[0].latest_step)
+    for experiment in experiments:
+        step = experiment.latest_step
+        before, after = experiment.scores(0), experiment.scores(step)
+        accuracies = [run.evaluations[step]["accuracy"] for run in experiment.runs] if step and after else []
+        last = [run.metrics[-1] for run in experiment.runs if run.metrics]
+        rewards = [row["reward"] for run in experiment.runs for row in run.metrics[-5:]]
         rows.append(
             {
-                "label": pool.label,
-                "runs": [str(run.folder.path) for run in pool.runs],
-                "status": "/".join(sorted({run.status for run in pool.runs})),
-                "steps": min(run.metrics[-1]["step"] if run.metrics else 0 for run in pool.runs),
+                "label": experiment.label,
+                "runs": [str(run.folder.path) for run in experiment.runs],
+                "status": "/".join(sorted({run.status for run in experiment.runs})),
+                "steps": min(run.metrics[-1]["step"] if run.metrics else 0 for run in experiment.runs),
                 "num_tokens": round(fmean(row["num_tokens"] for row in last)) if last else 0,
-                "seconds": fmean(sum(row["step_time"] for row in run.metrics) for run in pool.runs),
+                "seconds": fmean(sum(row["step_time"] for row in run.metrics) for run in experiment.runs),
                 "late_reward": mean(rewards),
                 "eval_step": step,
                 "problems": len(after),
-                **{name: [pool.figure(name, 0), pool.figure(name, step)] for name in ("strict_accuracy", "reward")},
+                **{
+                    name: [experiment.figure(name, 0), experiment.figure(name, step)]
+                    for name in ("strict_accuracy", "reward")
+                },
                 "before": share(list(before.values())) if before else None,
                 "after": share(list(after.values())) if after else None,
                 "seed_spread": stdev(accuracies) if len(accuracies) > 1 else None,
                 "gain": _difference(before, after),
-                "against_first": _difference(baseline, after) if pool is not pools[0] else None,
+                "against_first": _difference(baseline, after) if experiment is not experiments[0] else None,
             }
         )
     return rows

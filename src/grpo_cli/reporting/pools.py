@@ -1,4 +1,4 @@
-"""Reads stored runs, and pools those that differ only in their seed."""
+"""Reads stored runs, and experiments those that differ only in their seed."""
 
 import json
 import logging
@@ -76,12 +76,12 @@ class StoredRun:
 
 
 @dataclass
-class Pool:
+class Experiment:
     """Runs that differ only in their seed."""
 
     label: str
     runs: list[StoredRun]
-    number: int  # among the report's pools, which gives it its colour
+    number: int  # among the report's experiments, which gives it its colour
 
     @property
     def latest_step(self) -> int | None:
@@ -104,24 +104,26 @@ def differing_settings(runs: list[StoredRun]) -> list[str]:
     return [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
 
 
-def pools_by_task(pools: list[Pool]) -> dict[str, list[Pool]]:
-    """For each task, the pools that have it, narrowed to it."""
-    tasks = sorted({task for pool in pools for task in pool.runs[0].tasks})
+def experiments_by_task(experiments: list[Experiment]) -> dict[str, list[Experiment]]:
+    """For each task, the experiments that have it, narrowed to it."""
+    tasks = sorted({task for experiment in experiments for task in experiment.runs[0].tasks})
     return {
         task: [
-            replace(pool, runs=[run.of_task(task) for run in pool.runs]) for pool in pools if task in pool.runs[0].tasks
+            replace(experiment, runs=[run.of_task(task) for run in experiment.runs])
+            for experiment in experiments
+            if task in experiment.runs[0].tasks
         ]
         for task in tasks
     }
 
 
-def pool_runs(runs: list[StoredRun]) -> list[Pool]:
-    """The pools, each labelled with the settings that set it apart."""
+def experiments_of(runs: list[StoredRun]) -> list[Experiment]:
+    """The experiments, each labelled with the settings that set it apart."""
     keys = differing_settings(runs)
     members: dict[str, list[StoredRun]] = defaultdict(list)
     for run in runs:
         members[repr([run.settings.get(key) for key in keys])].append(run)
-    # The fewest keys that still tell the pools apart.
+    # The fewest keys that still tell the experiments apart.
     naming: list[str] = []
 
     def label(run: StoredRun, by: list[str]) -> str:
@@ -134,5 +136,6 @@ def pool_runs(runs: list[StoredRun]) -> list[Pool]:
         if distinct([*naming, key]) > distinct(naming):
             naming.append(key)
     return [
-        Pool(label(group[0], naming or ["algo.name"]), group, number) for number, group in enumerate(members.values())
+        Experiment(label(group[0], naming or ["algo.name"]), group, number)
+        for number, group in enumerate(members.values())
     ]

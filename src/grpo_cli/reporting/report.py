@@ -10,7 +10,7 @@ from markupsafe import Markup
 from grpo_cli.messages import printable
 from grpo_cli.records import message_text, prompt_text
 from grpo_cli.reporting.comparison import as_table, compare
-from grpo_cli.reporting.pools import StoredRun, differing_settings, pool_runs, pools_by_task
+from grpo_cli.reporting.pools import StoredRun, differing_settings, experiments_by_task, experiments_of
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import files
 
@@ -41,10 +41,10 @@ def write_report(folders: list[RunFolder], target: Path) -> dict[str, Any]:
     from grpo_cli.reporting.charts import charts, colour  # matplotlib is slow to import
 
     runs = [StoredRun.read(folder) for folder in folders]
-    pools = pool_runs(runs)
-    comparison, differing = compare(pools), differing_settings(runs)
-    settings = {key: [pool.runs[0].settings.get(key) for pool in pools] for key in differing}
-    tasks = pools_by_task(pools)
+    experiments = experiments_of(runs)
+    comparison, differing = compare(experiments), differing_settings(runs)
+    settings = {key: [experiment.runs[0].settings.get(key) for experiment in experiments] for key in differing}
+    tasks = experiments_by_task(experiments)
     by_task = {task: compare(own) for task, own in tasks.items()}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, finalize=_printable
@@ -52,11 +52,16 @@ def write_report(folders: list[RunFolder], target: Path) -> dict[str, Any]:
     page = environment.get_template("report.html.j2").render(
         title=runs[0].folder.path.name if len(runs) == 1 else f"{len(runs)} runs",
         table=as_table(comparison),
-        pools=[
-            {"label": pool.label, "colour": colour(index), "run": pool.runs[0], "examples": _examples(pool.runs[0])}
-            for index, pool in enumerate(pools)
+        experiments=[
+            {
+                "label": experiment.label,
+                "colour": colour(index),
+                "run": experiment.runs[0],
+                "examples": _examples(experiment.runs[0]),
+            }
+            for index, experiment in enumerate(experiments)
         ],
-        charts=charts(pools),
+        charts=charts(experiments),
         tasks=[{"name": task, "table": as_table(by_task[task]), "charts": charts(own)} for task, own in tasks.items()],
         differing=settings,
         prompt_text=prompt_text,

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from grpo_cli.config.schema import Wandb
+from grpo_cli.config.schema import WandbSettings
 from grpo_cli.config.trees import Settings, nest
 from grpo_cli.errors import Interrupted
 from grpo_cli.messages import first_line
@@ -49,7 +49,7 @@ def _cell(column: str, value: Any) -> Any:
 
 
 class WandbLog(Dashboard):
-    def __init__(self, settings: Wandb, run_settings: Settings, folder: RunFolder) -> None:
+    def __init__(self, settings: WandbSettings, run_settings: Settings, folder: RunFolder) -> None:
         self.settings = settings
         self.run: Any = None
         self._warned = False

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from grpo_cli.records import Finish, Messages, Play, Problem, TokenIds, opens_thinking
+from grpo_cli.records import EnvOutcome, Finish, Messages, Problem, TokenIds, opens_thinking
 
 CompletionsForm = Literal["auto", "text", "chat", "with_prompt"]
 
@@ -19,7 +19,7 @@ class Response:
     length_limit: int = 1  # rollout.max_new_tokens
     rendered_prompt: str = ""
     messages: Messages = field(default_factory=list)  # the exchange before `text`, which is the policy's last message
-    play: Play | None = None
+    play: EnvOutcome | None = None
 
     @property
     def whole_text(self) -> str:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from grpo_cli.records import TaskName
-from grpo_cli.rewards.scorer import RewardScorer
+from grpo_cli.rewards.scorer import Scorer_
 from grpo_cli.system.concurrency import EventLoop
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ _EXIT_SECONDS, _EXIT_SECONDS_AFTER_ERROR = 30, 1  # for the rewards' own exit ha
 class Grader:
     """A context manager. When its block ends, no worker is left, nor any process that a reward started."""
 
-    def __init__(self, scorers: Mapping[TaskName, RewardScorer]) -> None:
+    def __init__(self, scorers: Mapping[TaskName, Scorer_]) -> None:
         self.scorers = scorers
         self._loop, self._to_close = EventLoop(), list[Callable[[], Awaitable[None]]]()
         self._pools = list(

@@ -12,7 +12,7 @@ _LOAD_SECONDS = 600  # a reward's file may load a model
 _CANCELLING_SECONDS = 1  # for a worker to end an async call that is over its limit, before it is killed itself
 
 
-class WorkerPool:
+class RewardWorkers:
     """A sync call has a worker to itself. Async calls share workers, since they mostly wait."""
 
     def __init__(self, rewards: list[BuiltIn | UsersReward], size: int, bounds: Bounds) -> None:

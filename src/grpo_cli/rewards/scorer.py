@@ -9,7 +9,7 @@ from grpo_cli.records import Episode, Group, Score
 from grpo_cli.rewards.base import BuiltIn
 from grpo_cli.rewards.calls import Call, Reply, Response, Verdict
 from grpo_cli.rewards.combining import Combination
-from grpo_cli.rewards.pool import WorkerPool
+from grpo_cli.rewards.pool import RewardWorkers
 
 ENV_FAILURE = "the environment:\n"  # how the error of an episode begins whose environment has failed
 
@@ -31,11 +31,11 @@ class Limits:
     last_step: int
 
 
-class RewardScorer:
+class Scorer_:
     """Calls every reward at once, each in the way that its convention asks for."""
 
     def __init__(
-        self, pool: WorkerPool, combination: Combination, limits: Limits, apart: dict[int, WorkerPool]
+        self, pool: RewardWorkers, combination: Combination, limits: Limits, apart: dict[int, RewardWorkers]
     ) -> None:
         """`apart` has, by position, the rewards that run in a pool of their own, which tasks may share."""
         self.pool, self.combination, self.limits, self.apart = pool, combination, limits, apart

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from grpo_cli.environments.terms import EnvFailure
-from grpo_cli.environments.world import Visit
-from grpo_cli.records import Episode, Play, Turn, opens_thinking
+from grpo_cli.environments.world import EnvSession
+from grpo_cli.records import EnvOutcome, Episode, Turn, opens_thinking
 from grpo_cli.rollout.turn_loop import TurnLoop, latest_message
-from grpo_cli.tasks.environment import Environment
+from grpo_cli.tasks.environment import MultiTurn
 
 _OPENING_TOKENS = 8  # that may hold a template's <think>
 
@@ -21,7 +21,7 @@ class AgentLoop(TurnLoop):
     """Samples one group's episodes, with the environment's answer after each of the policy's messages."""
 
     @property
-    def environment(self) -> Environment:
+    def environment(self) -> MultiTurn:
         assert self.task.environment
         return self.task.environment
 
@@ -37,7 +37,7 @@ class AgentLoop(TurnLoop):
         async with environment.places:
             if self.is_halted():
                 return episode
-            visit = environment.visit(self.assignment.world_seed)
+            visit = environment.visit(self.assignment.env_seed)
             try:
                 episode = await self._enter(visit, episode)
                 while self._may_go_on(episode):
@@ -52,7 +52,7 @@ class AgentLoop(TurnLoop):
                 play = replace(_play_of(episode), failure=str(failure), state=None)
                 return replace(episode, finish=episode.finish if episode.finished else "stop", play=play)
 
-    async def _enter(self, visit: Visit, episode: Episode) -> Episode:
+    async def _enter(self, visit: EnvSession, episode: Episode) -> Episode:
         """Resets the environment for a new episode, or puts it back as it was at the last pause."""
         problem, chat, limit = self.assignment.problem, self.task.chat, self.environment.prompt_tokens
         if not self.environment.world.description.has_state:
@@ -66,7 +66,7 @@ class AgentLoop(TurnLoop):
             raise EnvFailure(f"its reset makes a prompt of {len(ids)} tokens, over {limit} (data.max_prompt_tokens)")
         if not opening and not problem.prompt:
             raise EnvFailure("its reset gave no text, and the row has no prompt")
-        return replace(episode, play=Play(opening, ids))
+        return replace(episode, play=EnvOutcome(opening, ids))
 
     async def _with_policys_turn(self, number: int, episode: Episode) -> Episode:
         request = self._request(episode, 1, self._seed(number, episode))
@@ -79,7 +79,7 @@ class AgentLoop(TurnLoop):
             return episode
         return replace(episode, finish="length", text=self.task.chat.decode(latest_message(episode)))
 
-    async def _with_reaction(self, visit: Visit, episode: Episode) -> Episode:
+    async def _with_reaction(self, visit: EnvSession, episode: Episode) -> Episode:
         """The episode, open again behind an observation, unless the environment ends it or nothing more fits."""
         environment, replies = self.environment, episode.replies
         is_out_of_turns = replies >= environment.max_turns
@@ -92,10 +92,10 @@ class AgentLoop(TurnLoop):
         if is_last:
             return cut_off
         observation = environment.dialogue.capped(reaction.observation)
-        joint = environment.dialogue.joint(self.assignment.problem, observation, episode.ids[-1])
-        if len(joint) >= self._room(episode):
+        separator = environment.dialogue.separator(self.assignment.problem, observation, episode.ids[-1])
+        if len(separator) >= self._room(episode):
             return cut_off
-        turns, messages = (*episode.turns, Turn(joint)), [*episode.messages, reaction.message, *observation]
+        turns, messages = (*episode.turns, Turn(separator)), [*episode.messages, reaction.message, *observation]
         return replace(episode, turns=turns, messages=messages, finish="paused", text="", play=reaction.play)
 
     def _room(self, episode: Episode) -> int:
@@ -112,5 +112,5 @@ class AgentLoop(TurnLoop):
         return opens_thinking("" if before else self.assignment.problem.prompt, shown)
 
 
-def _play_of(episode: Episode) -> Play:
-    return episode.play or Play()
+def _play_of(episode: Episode) -> EnvOutcome:
+    return episode.play or EnvOutcome()

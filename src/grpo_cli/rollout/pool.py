@@ -39,7 +39,7 @@ class Pool:
         self.rule, self.staleness, self.step = rule, staleness, step
         self.size = rule.prompts.per_step
         self.entries: dict[int, Entry] = {}  # by group id, which is also the order in which they are due
-        self.usual_worth = 1.0  # of a group, in recent batches
+        self.usual_fill = 1.0  # of a group, in recent batches
 
     @property
     def unscored(self) -> list[Assignment]:
@@ -57,9 +57,9 @@ class Pool:
         """
         due = version + 1 + self.staleness
         batches = due - self.step + 1 if self.rule.knows_its_size else 1
-        scored, running, each = self._scored(), len(self.unscored), self._expected_worth()
+        scored, running, each = self._scored(), len(self.unscored), self._expected_fill()
         spread = math.sqrt(running * each * max(1 - each, 0))
-        if self.rule.worth(scored) + running * each + spread >= batches * self.size:
+        if self.rule.fill(scored) + running * each + spread >= batches * self.size:
             return None
         assignment = self._assignment(self.rule.prompts.selector.next())
         self.entries[assignment.group] = Entry(assignment, due)
@@ -80,14 +80,12 @@ class Pool:
 
     def may_have_a_batch(self, being_scored: int) -> bool:
         """Whether the scores of so many groups are likely to fill the batch."""
-        return self.rule.worth(self._scored()) + being_scored * self._expected_worth() >= self.size
+        return self.rule.fill(self._scored()) + being_scored * self._expected_fill() >= self.size
 
     def take(self) -> Batch | None:
         """The next step's batch: the oldest scored groups that fill it, with all that are due. None if it must wait."""
         scored = self._scored()
-        enough = bisect.bisect_left(
-            range(len(scored) + 1), True, key=lambda n: self.rule.worth(scored[:n]) >= self.size
-        )
+        enough = bisect.bisect_left(range(len(scored) + 1), True, key=lambda n: self.rule.fill(scored[:n]) >= self.size)
         if enough > len(scored):
             return None
         chosen = scored[: max(enough, sum(self.entries[group.id].due <= self.step for group in scored))]
@@ -96,23 +94,23 @@ class Pool:
         for group in chosen:
             del self.entries[group.id]
         batch = self.rule.pooled_batch(self.step, chosen)
-        self.usual_worth = (self.usual_worth + self.rule.worth(chosen) / len(chosen)) / 2
+        self.usual_fill = (self.usual_fill + self.rule.fill(chosen) / len(chosen)) / 2
         self.step += 1
         return batch
 
     def _others_can_wait(self, latest_due: int) -> bool:
         """Whether the running groups that a batch would pass over fit into the batches before they are due."""
-        dues, each = [entry.due for entry in self.entries.values() if not entry.scored], self._expected_worth()
+        dues, each = [entry.due for entry in self.entries.values() if not entry.scored], self._expected_fill()
         passed_over = {due for due in dues if due < latest_due or due <= self.step}
         return all(bisect.bisect_right(dues, due) * each <= (due - self.step) * self.size for due in passed_over)
 
     def _scored(self) -> list[Group]:
         return [entry.scored for entry in self.entries.values() if entry.scored]
 
-    def _expected_worth(self) -> float:
+    def _expected_fill(self) -> float:
         """Of a group that has no score yet: from those that have one, and from a batch's weight of earlier ones."""
         scored = self._scored()
-        return (self.rule.worth(scored) + self.usual_worth * self.size) / (len(scored) + self.size)
+        return (self.rule.fill(scored) + self.usual_fill * self.size) / (len(scored) + self.size)
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint must hold, in a form that JSON can hold."""
@@ -121,11 +119,11 @@ class Pool:
             | {"episodes": [stored_episode(episode) for episode in entry.episodes]}
             for group, entry in self.entries.items()
         ]
-        return {"usual_worth": self.usual_worth, "groups": groups}
+        return {"usual_fill": self.usual_fill, "groups": groups}
 
     def restore(self, state: dict[str, Any], as_group: Callable[[Assignment], Group]) -> None:
         """`as_group` puts a halted assignment's episodes behind their prompt."""
-        self.usual_worth = state["usual_worth"]
+        self.usual_fill = state["usual_fill"]
         for stored in state["groups"]:
             episodes = tuple(restored_episode(episode, self.step - 1) for episode in stored["episodes"])
             assignment = replace(self._assignment(stored["group"]), halted=episodes)

@@ -39,7 +39,7 @@ class InRounds(ABC):
         """Chooses the groups to train on."""
 
     @abstractmethod
-    def worth(self, groups: Sequence[Group]) -> float:
+    def fill(self, groups: Sequence[Group]) -> float:
         """How far these groups go toward a batch from a standing pool, which is full at `rollout.prompts`."""
 
     @abstractmethod
@@ -84,7 +84,7 @@ class Plain(InRounds):
     def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
         return Batch(_joined(rounds), _joined(rounds))
 
-    def worth(self, groups: Sequence[Group]) -> float:
+    def fill(self, groups: Sequence[Group]) -> float:
         return len(groups)
 
     def pooled_batch(self, step: int, groups: Sequence[Group]) -> Batch:
@@ -122,7 +122,7 @@ class Dynamic(InRounds):
         kept = tuple(group for group in sampled if group.outcome == "mixed")[: self.prompts.per_step]
         return self._explained(step, Batch(sampled, kept, len(rounds)))
 
-    def worth(self, groups: Sequence[Group]) -> float:
+    def fill(self, groups: Sequence[Group]) -> float:
         """The mixed groups. It is full too with as many groups as the most rounds could have."""
         largest_round = MAX_ROUND if self.settings.adaptive else 1
         return max(_count_mixed(groups), len(groups) / (self.settings.max * largest_round))
@@ -160,7 +160,7 @@ class Refill(InRounds):
         kept = tuple(next(replacements, group) if group.tied else group for group in rounds[0])
         return self._explained(step, Batch(_joined(rounds), kept, len(rounds)))
 
-    def worth(self, groups: Sequence[Group]) -> float:
+    def fill(self, groups: Sequence[Group]) -> float:
         """The groups, but no more of them than their useful ones make up for."""
         useful, least = sum(not group.tied for group in groups), self.settings.min_useful
         return max(min(len(groups), useful / least if least else math.inf), len(groups) / self.settings.max)
@@ -223,7 +223,7 @@ class TokenBudget(InRounds):
     def knows_its_size(self) -> bool:
         return self.budget is not None
 
-    def worth(self, groups: Sequence[Group]) -> float:
+    def fill(self, groups: Sequence[Group]) -> float:
         """By their share of the tokens that the updates need."""
         if self.budget is None:
             return len(groups)

@@ -43,5 +43,5 @@ class Prompts:
 
     def assignment(self, step: int, group: int, slot: int = 0) -> Assignment:
         """A whole group. Its id differs between rounds and between epochs, and so does its seed."""
-        seed, world_seed = derive_seed(self.seed, step, group, slot), derive_seed(self.seed, "world", group)
-        return Assignment(group, self.selector.problem(group), self.group_size, seed, world_seed=world_seed)
+        seed, env_seed = derive_seed(self.seed, step, group, slot), derive_seed(self.seed, "world", group)
+        return Assignment(group, self.selector.problem(group), self.group_size, seed, env_seed=env_seed)

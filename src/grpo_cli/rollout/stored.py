@@ -5,7 +5,7 @@ import itertools
 from dataclasses import asdict, replace
 from typing import Any
 
-from grpo_cli.records import Episode, Play, Score, Turn
+from grpo_cli.records import EnvOutcome, Episode, Score, Turn
 
 
 def stored_episode(episode: Episode) -> dict[str, Any]:
@@ -33,5 +33,5 @@ def restored_episode(stored: dict[str, Any], step: int) -> Episode:
     episode = Episode(tuple(turns), messages=stored.get("messages", []), **stored.get("end", {}))
     if play := stored.get("play"):
         own = {"prompt_ids": tuple(play["prompt_ids"]), "state": play["state"] and base64.b64decode(play["state"])}
-        episode = replace(episode, play=Play(**play | own))
+        episode = replace(episode, play=EnvOutcome(**play | own))
     return replace(episode, score=Score(**stored.get("score", {})))

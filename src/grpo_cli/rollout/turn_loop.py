@@ -36,7 +36,7 @@ class Assignment:
     continues: Episode | None = None
     window: int | None = None  # tokens after which an episode is left paused, for a later step
     halted: tuple[Episode, ...] = ()  # all of the group's episodes, as far as they have come
-    world_seed: int = 0  # for an environment's reset, which all episodes of the group share
+    env_seed: int = 0  # for an environment's reset, which all episodes of the group share
 
 
 class TurnLoop:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from grpo_cli.records import Episode, Group, Play, Problem, opens_thinking
+from grpo_cli.records import EnvOutcome, Episode, Group, Problem, opens_thinking
 
 LARGEST_CELL = 8192  # characters
 
@@ -72,7 +72,7 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
     return row | _exchange(episode, episode.play) if episode.play else row
 
 
-def _exchange(episode: Episode, play: Play) -> dict[str, Any]:
+def _exchange(episode: Episode, play: EnvOutcome) -> dict[str, Any]:
     """What an episode with tools or an environment adds: its messages, and which of its tokens the policy sampled."""
     return {
         "messages": episode.exchange,

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from grpo_cli.config.schema import Data
+from grpo_cli.config.schema import DataSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.model.markers import Markers
 from grpo_cli.records import Messages, Problem, TokenIds, text_of
@@ -24,7 +24,7 @@ class Chat:
     def __init__(
         self,
         tokenizer: Any,
-        settings: Data,
+        settings: DataSettings,
         stop_ids: Collection[int] = (),
         as_first_release: bool = False,
         tools: Sequence[dict[str, Any]] = (),

@@ -44,7 +44,7 @@ class Dialogue:
     def _encode(self, text: str) -> TokenIds:
         return self.controls.encode(self.controls.guarded(text), add_special_tokens=False)
 
-    def joint(self, problem: Problem, observation: Messages, last_id: int) -> TokenIds:
+    def separator(self, problem: Problem, observation: Messages, last_id: int) -> TokenIds:
         """The tokens that follow a turn of the policy's which ended with `last_id`."""
         text = self._after_reply(problem, observation)
         if self.chat.has_no_text(last_id):  # the policy has written the turn's end itself

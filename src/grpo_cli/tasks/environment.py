@@ -3,13 +3,13 @@
 import asyncio
 from dataclasses import dataclass
 
-from grpo_cli.environments.world import Visit, World
+from grpo_cli.environments.world import Environment, EnvSession
 from grpo_cli.tasks.dialogue import Dialogue
 
 
 @dataclass(frozen=True)
-class Environment:
-    world: World
+class MultiTurn:
+    world: Environment
     dialogue: Dialogue
     max_turns: int
     prompt_tokens: int  # at most, with the text of a reset
@@ -17,5 +17,5 @@ class Environment:
     places: asyncio.Semaphore  # for the episodes that are open at once
     is_read_by_a_reward: bool = False  # as TRL's `environments`
 
-    def visit(self, seed: int) -> Visit:
-        return Visit(self.world, self.dialogue.chat.toolset.dialect, seed)
+    def visit(self, seed: int) -> EnvSession:
+        return EnvSession(self.world, self.dialogue.chat.toolset.dialect, seed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from grpo_cli.records import Problem, TaskName
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.tasks.chat import Chat
-from grpo_cli.tasks.environment import Environment
+from grpo_cli.tasks.environment import MultiTurn
 
 
 @dataclass(frozen=True)
@@ -16,4 +16,4 @@ class Task:
     scorer: Scorer
     train: list[Problem]
     eval: list[Problem]
-    environment: Environment | None = None  # None where one question gets one response
+    environment: MultiTurn | None = None  # None where one question gets one response

@@ -24,27 +24,27 @@ GAP_LIMIT = 0.5  # between the sampler's log-probs and the trainer's. The noise 
 class Actor:
     """The learning side of the policy: its loss, its gradient and its optimiser."""
 
-    model: MicroBatcher
+    batcher: MicroBatcher
     loss: PolicyLoss
     optimiser: Optimiser
 
     def update(self, updates: Updates, step: int) -> Metrics:
         """Takes one optimiser step for each of the updates that has any example."""
-        tally, rate, policy = Tally(), self.optimiser.rate_at(step), self.model.policy
+        tally, rate, model = Tally(), self.optimiser.rate_at(step), self.batcher.model
         taken, norms = [update for update in updates.policy if update], []
         # With the sampler's log-probs as the old ones, only the first update's pass runs on the policy that sampled.
         compared = taken[:1] if self.loss.mismatch.reuse_logprobs else taken
         if (probe := updates.probe) and not any(each.has_fresh_targets for update in compared for each in update):
-            [logprobs] = self.model.logprobs("policy", [probe.sequence])
+            [logprobs] = self.batcher.logprobs("policy", [probe.sequence])
             _add_gap(tally, [probe], logprobs - probe.sampler_logprobs)
         for number, update in enumerate(taken):
-            for places in self.model.own_batches([each.sequence for each in update]):
+            for places in self.batcher.own_batches([each.sequence for each in update]):
                 self._backward([update[place] for place in places], tally, is_first=number == 0)
             norms.append(self.optimiser.apply(rate))
         if self.loss.kl.refreshes_after(step):
-            policy.load_weights("reference", policy.weights("policy"))
+            model.load_weights("reference", model.weights("policy"))
 
-        metrics = {"loss": None, "entropy": None, GAP: None} | tally.means(self.model.ranks)
+        metrics = {"loss": None, "entropy": None, GAP: None} | tally.means(self.batcher.ranks)
         if metrics["loss"] is not None:
             metrics["loss"] /= len(taken)
         _check_gap(metrics.get(GAP))
@@ -58,19 +58,19 @@ class Actor:
 
     def _backward(self, examples: list[Example], tally: Tally, is_first: bool) -> None:
         """Adds one micro-batch's gradient. Its graph ends with this call, or it would fragment the next one's heap."""
-        policy, joined = self.model.policy, self.model.joined
-        logprobs, entropy = policy.logprobs([each.sequence for each in examples], bool(self.loss.entropy_weight))
+        model, joined = self.batcher.model, self.batcher.joined
+        logprobs, entropy = model.logprobs([each.sequence for each in examples], bool(self.loss.entropy_weight))
         lengths = torch.tensor([len(each.sequence) for each in examples])
-        response = to_device(torch.repeat_interleave(lengths), policy.device)
+        response = to_device(torch.repeat_interleave(lengths), model.device)
         sampled = joined([each.sampler_logprobs for each in examples])
         fixed_old = [each.old_logprobs for each in examples if each.old_logprobs is not None]
         reference = [each.reference_logprobs for each in examples if each.reference_logprobs is not None]
         old = joined(fixed_old) if fixed_old else logprobs.detach()
         advantages = joined([each.advantages for each in examples])
         inputs = LossInputs(
-            Tokens(logprobs, old, advantages, response, to_device(lengths, policy.device)),
-            weights=to_device([each.weight for each in examples], policy.device)[response],
-            nll_weights=to_device([each.nll_weight for each in examples], policy.device)[response],
+            Tokens(logprobs, old, advantages, response, to_device(lengths, model.device)),
+            weights=to_device([each.weight for each in examples], model.device)[response],
+            nll_weights=to_device([each.nll_weight for each in examples], model.device)[response],
             sampler_logprobs=sampled,
             reference_logprobs=joined(reference) if reference else None,
             entropy=entropy,

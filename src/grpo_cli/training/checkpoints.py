@@ -12,10 +12,10 @@ from torch import Tensor
 
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.model.adapter_checks import Shapes, misfit
+from grpo_cli.model.adapter_checks import Shapes, shape_mismatch
 from grpo_cli.model.adapters import save_tensors, write_adapter
 from grpo_cli.model.memory import to_host
-from grpo_cli.model.policy import Policy, Role
+from grpo_cli.model.policy import Model, Role
 from grpo_cli.model.targets import renamed_for
 from grpo_cli.runs.checksums import ADAPTER, CRITIC, OPTIMIZER, PROGRESS, REFERENCE, damage_to, write_checksums
 from grpo_cli.runs.folder import FORMAT
@@ -47,22 +47,22 @@ class Snapshot:
 
 def take_snapshot(progress: Progress, trainer: Trainer) -> Snapshot:
     """Copies the adapters and the optimisers' moments to the host."""
-    policy = trainer.actor.model.policy
-    weights = {role: to_host(policy.weights(role)) for role in _FILES if policy.has(role)}
+    model = trainer.actor.batcher.model
+    weights = {role: to_host(model.weights(role)) for role in _FILES if model.has(role)}
     moments = {
         f"{optimiser.role}/{name}/{key}": value
         for optimiser in trainer.optimisers
-        for name, parameter in policy.weights(optimiser.role).items()
+        for name, parameter in model.weights(optimiser.role).items()
         for key, value in optimiser.adamw.state.get(parameter, {}).items()
     }
     return Snapshot(progress, weights, to_host(moments))
 
 
-def save(snapshot: Snapshot, target: Path, policy: Policy, tokenizer: Any = None) -> None:
+def save(snapshot: Snapshot, target: Path, model: Model, tokenizer: Any = None) -> None:
     """Writes a checkpoint, with the tokenizer if it is not the base's. It gets its name once all of it is on disk."""
     partial = target.with_name(f".{target.name}.partial")
     try:
-        write_adapter(partial, policy, snapshot.weights["policy"])
+        write_adapter(partial, model, snapshot.weights["policy"])
         # On one line, since it may hold a million tokens of a standing pool.
         files.write_rows(partial / PROGRESS, [{"format_version": FORMAT} | vars(snapshot.progress)])
         for role, tensors in snapshot.weights.items():
@@ -87,14 +87,14 @@ def save(snapshot: Snapshot, target: Path, policy: Policy, tokenizer: Any = None
 
 def restore(source: Path, trainer: Trainer) -> Progress:
     """Loads a checkpoint into the adapters and the optimisers."""
-    policy = trainer.actor.model.policy
+    model = trainer.actor.batcher.model
     try:
         progress = json.loads((source / PROGRESS).read_text())
         for role, file in _FILES.items():
-            if policy.has(role):
-                policy.load_weights(role, load_file(source / file))
+            if model.has(role):
+                model.load_weights(role, load_file(source / file))
         states: dict[tuple[str, str], dict[str, Tensor]] = {}
-        for key, tensor in renamed_for(policy.weights("policy"), load_file(source / OPTIMIZER)).items():
+        for key, tensor in renamed_for(model.weights("policy"), load_file(source / OPTIMIZER)).items():
             owner, name, moment = key.split("/")
             states.setdefault((owner, name), {})[moment] = tensor.clone()
     except _UNREADABLE as error:
@@ -103,7 +103,7 @@ def restore(source: Path, trainer: Trainer) -> Progress:
         ) from None
     for optimiser in trainer.optimisers:
         role = optimiser.role
-        own = {place: states[role, name] for place, name in enumerate(policy.weights(role)) if (role, name) in states}
+        own = {place: states[role, name] for place, name in enumerate(model.weights(role)) if (role, name) in states}
         optimiser.adamw.load_state_dict(optimiser.adamw.state_dict() | {"state": own})
     return Progress(progress["step"], progress["num_tokens"], progress["collector"])
 
@@ -119,6 +119,6 @@ def read_critic(checkpoint: str, adapter: Shapes) -> dict[str, Tensor]:
         raise UsageError(f"algo.critic.init: {damage}.")
     # The first release put adapters on a vision tower too, which text never trains.
     tensors = {name: each for name, each in load_file(file).items() if name in adapter or ".vision_tower." not in name}
-    if fault := misfit({name: tuple(each.shape) for name, each in tensors.items() if "lora_" in name}, adapter):
+    if fault := shape_mismatch({name: tuple(each.shape) for name, each in tensors.items() if "lora_" in name}, adapter):
         raise UsageError(f"algo.critic.init={checkpoint} does not fit: {fault}.")
     return tensors

@@ -7,7 +7,7 @@ import torch
 
 from grpo_cli.algorithms.gae import Gae, explained_variance, token_rewards, value_loss
 from grpo_cli.algorithms.kl import Kl
-from grpo_cli.records import Metrics, Sequence
+from grpo_cli.records import Metrics, TokenSequence
 from grpo_cli.training.examples import Example, ValueExample
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.optimiser import Optimiser
@@ -17,15 +17,15 @@ VALUE_STEP = 0.03  # how far one update of the value head should be able to move
 
 
 @torch.no_grad()
-def value_head_rate(model: MicroBatcher) -> float:
+def value_head_rate(batcher: MicroBatcher) -> float:
     """A rate at which the value head, which starts at 0, reaches the mean reward within a few dozen updates.
 
     Adam moves each weight by about its rate, and so a value by the rate times the L1 norm of the hidden state. That
     norm differs a hundredfold between models, so it is measured. It is rounded, so that a resumed run finds the same.
     """
-    with model.policy.acting_as("critic"):
-        states = model.policy.forward.states([Sequence.of(0, [100], range(101, 133))])
-    norm = model.ranks.gather(float(states.float().abs().sum(-1).median()))[0]
+    with batcher.model.acting_as("critic"):
+        states = batcher.model.forward.states([TokenSequence.of(0, [100], range(101, 133))])
+    norm = batcher.ranks.gather(float(states.float().abs().sum(-1).median()))[0]
     return float(f"{VALUE_STEP / norm:.0e}")
 
 
@@ -33,7 +33,7 @@ def value_head_rate(model: MicroBatcher) -> float:
 class Critic:
     """A second adapter with a value head, which predicts an episode's return from the tokens so far."""
 
-    model: MicroBatcher
+    batcher: MicroBatcher
     gae: Gae
     optimiser: Optimiser
     clip: float | None
@@ -51,7 +51,7 @@ class Critic:
         examples = [each for each in examples if each.episode.finished or not pretraining]
         wholes = [_with_all_sampled_tokens(each) for each in examples]
         assessed, own = [], []
-        for example, whole, values in zip(examples, wholes, self.model.values(wholes), strict=True):
+        for example, whole, values in zip(examples, wholes, self.batcher.values(wholes), strict=True):
             values, episode, penalties = values.double(), example.episode, None
             if kl and example.old_logprobs is not None and example.reference_logprobs is not None:
                 penalties = kl.reward_penalties(example.old_logprobs, example.reference_logprobs)
@@ -71,8 +71,8 @@ class Critic:
         tally, norms, clip = Tally(), [], None if self.is_pretraining(step) else self.clip
         for update in taken:
             tokens = sum(len(each.sequence) for each in update)
-            with self.model.policy.acting_as("critic"):
-                for places in self.model.own_batches([each.sequence for each in update]):
+            with self.batcher.model.acting_as("critic"):
+                for places in self.batcher.own_batches([each.sequence for each in update]):
                     self._backward([update[place] for place in places], tally, clip, tokens)
             norms.append(self.optimiser.apply(self.optimiser.rate_at(step)))
         examples = [each for update in taken for each in update]
@@ -81,16 +81,16 @@ class Critic:
             torch.cat([each.returns for each in examples]),
         )
         figures = {"critic/grad_norm": fmean(norms), "critic/explained_variance": explained_variance(values, returns)}
-        return tally.means(self.model.ranks) | figures
+        return tally.means(self.batcher.ranks) | figures
 
     def _backward(self, examples: list[ValueExample], tally: Tally, clip: float | None, update_tokens: int) -> None:
-        old_values = self.model.joined([each.old_values for each in examples])
-        targets = self.model.joined([each.value_targets for each in examples])
-        losses = value_loss(self.model.policy.values([each.sequence for each in examples]), old_values, targets, clip)
+        old_values = self.batcher.joined([each.old_values for each in examples])
+        targets = self.batcher.joined([each.value_targets for each in examples])
+        losses = value_loss(self.batcher.model.values([each.sequence for each in examples]), old_values, targets, clip)
         (losses.sum() / update_tokens).backward()
         tally.add("critic/loss", losses)
 
 
-def _with_all_sampled_tokens(example: Example) -> Sequence:
+def _with_all_sampled_tokens(example: Example) -> TokenSequence:
     """The example's sequence, with the windows of earlier steps as targets too."""
     return replace(example.sequence, targets=example.episode.sampled_places())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_cli.records import Episode, Group, Metrics, Sequence
+from grpo_cli.records import Episode, Group, Metrics, TokenSequence
 
 EpisodeKey = tuple[int, int]  # its group's id, and its place in that group
 
@@ -17,7 +17,7 @@ class Example:
 
     key: EpisodeKey
     episode: Episode
-    sequence: Sequence
+    sequence: TokenSequence
     sampler_logprobs: Tensor
     advantages: Tensor = field(default_factory=torch.Tensor)
     weight: float = 0.0  # of each of its tokens, from the reduction
@@ -30,7 +30,7 @@ class Example:
     def of(cls, group: Group, place: int, version: int) -> "Example":
         episode = group.episodes[place]
         targets = episode.sampled_places(episode.trained_turns)
-        sequence = Sequence.of(group.id, group.prompt_ids_of(episode), episode.ids, targets)
+        sequence = TokenSequence.of(group.id, group.prompt_ids_of(episode), episode.ids, targets)
         logprobs = torch.tensor([logprob for turn in episode.fresh_turns for logprob in turn.logprobs or ()])
         stale = sum(len(turn.ids) for turn in episode.fresh_turns if turn.version != version)
         return cls((group.id, place), episode, sequence, logprobs, stale_targets=stale)
@@ -45,7 +45,7 @@ class Example:
         tensors: dict[str, Any] = {name: value[:count] for name, value in values.items() if isinstance(value, Tensor)}
         whole = self.sequence
         return replace(
-            self, sequence=Sequence.of(whole.group, whole.prompt_ids, whole.ids, whole.targets[:count]), **tensors
+            self, sequence=TokenSequence.of(whole.group, whole.prompt_ids, whole.ids, whole.targets[:count]), **tensors
         )
 
 
@@ -53,7 +53,7 @@ class Example:
 class ValueExample:
     """A finished episode in the critic's loss. Its targets are all of its sampled tokens."""
 
-    sequence: Sequence
+    sequence: TokenSequence
     old_values: Tensor
     value_targets: Tensor
     returns: Tensor

@@ -8,22 +8,22 @@ from torch import Tensor
 
 from grpo_cli.model.forward.packing import micro_batches, padded_batches
 from grpo_cli.model.memory import to_device
-from grpo_cli.model.policy import Policy, Role
-from grpo_cli.records import Sequence
+from grpo_cli.model.policy import Model, Role
+from grpo_cli.records import TokenSequence
 from grpo_cli.system import signals
 from grpo_cli.system.ranks import Ranks
 
 
 @dataclass(frozen=True)
 class MicroBatcher:
-    policy: Policy
+    model: Model
     ranks: Ranks
     micro_batch_tokens: int
     plain_tokens: int = 1  # the limit on the plain path, whose tokens take more memory
 
-    def own_batches(self, sequences: list[Sequence]) -> Iterator[list[int]]:
+    def own_batches(self, sequences: list[TokenSequence]) -> Iterator[list[int]]:
         """This rank's micro-batches, as places in `sequences`. Run each before asking for the next."""
-        if self.policy.layout:
+        if self.model.layout:
             batches = micro_batches(sequences, self.micro_batch_tokens, self.ranks.size)
         else:
             even_share = sum(len(each.prompt_ids) + len(each.ids) for each in sequences) // self.ranks.size
@@ -32,32 +32,32 @@ class MicroBatcher:
             signals.raise_if_signalled()
             if batch:
                 yield batch
-            elif self.policy.sharded:  # the other ranks need this one's shards, in both directions
-                nothing = self.policy.logprobs([Sequence.of(0, [0], [0])])[0].sum() * 0
+            elif self.model.sharded:  # the other ranks need this one's shards, in both directions
+                nothing = self.model.logprobs([TokenSequence.of(0, [0], [0])])[0].sum() * 0
                 if nothing.requires_grad:
                     nothing.backward()
 
     def joined(self, tensors: list[Tensor]) -> Tensor:
         """The tensors of a micro-batch's sequences end to end, on the device."""
-        return to_device(torch.cat(tensors).float(), self.policy.device)
+        return to_device(torch.cat(tensors).float(), self.model.device)
 
-    def logprobs(self, role: Role, sequences: list[Sequence]) -> list[Tensor]:
+    def logprobs(self, role: Role, sequences: list[TokenSequence]) -> list[Tensor]:
         """A role's log-probs at each sequence's targets, without a gradient."""
-        return self._for_each(role, sequences, self.policy.fixed_logprobs)
+        return self._for_each(role, sequences, self.model.fixed_logprobs)
 
-    def values(self, sequences: list[Sequence]) -> list[Tensor]:
+    def values(self, sequences: list[TokenSequence]) -> list[Tensor]:
         """The critic's values at each sequence's targets, without a gradient."""
-        return self._for_each("critic", sequences, self.policy.values)
+        return self._for_each("critic", sequences, self.model.values)
 
     @torch.no_grad()
     def _for_each(
-        self, role: Role, sequences: list[Sequence], function: Callable[[list[Sequence]], Tensor]
+        self, role: Role, sequences: list[TokenSequence], function: Callable[[list[TokenSequence]], Tensor]
     ) -> list[Tensor]:
         """A CPU tensor for each sequence, on every rank."""
         if not sequences:
             return []
-        places, results = [], [torch.empty(0, device=self.policy.device)]
-        with self.policy.acting_as(role):
+        places, results = [], [torch.empty(0, device=self.model.device)]
+        with self.model.acting_as(role):
             for batch in self.own_batches(sequences):
                 places += batch
                 results.append(function([sequences[index] for index in batch]))

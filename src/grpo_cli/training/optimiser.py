@@ -2,9 +2,9 @@
 
 import torch
 
-from grpo_cli.config.schema import Train
+from grpo_cli.config.schema import TrainSettings
 from grpo_cli.errors import RunError
-from grpo_cli.model.policy import Policy, Role
+from grpo_cli.model.policy import Model, Role
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.training.schedule import Schedule
 
@@ -14,10 +14,10 @@ class Optimiser:
 
     def __init__(
         self,
-        policy: Policy,
+        model: Model,
         role: Role,
         ranks: Ranks,
-        settings: Train,
+        settings: TrainSettings,
         rate: float,
         max_norm: float,
         head_rate: float | None = None,
@@ -28,7 +28,7 @@ class Optimiser:
         `idle_steps` are the run's first steps in which this adapter does not train. Its schedule begins after them.
         """
         self.role, self.ranks, self.peak_rate, self.max_norm = role, ranks, rate, max_norm
-        weights = policy.weights(role)
+        weights = model.weights(role)
         self.parameters = list(weights.values())
         self.idle_steps = idle_steps
         self.schedule = Schedule(settings.schedule, settings.warmup_steps, settings.steps - idle_steps)

@@ -3,7 +3,7 @@
 import logging
 from typing import Any, Self
 
-from grpo_cli.config.schema import Train
+from grpo_cli.config.schema import TrainSettings
 from grpo_cli.errors import RunError
 from grpo_cli.records import Batch, Group, Metrics
 from grpo_cli.reporting.console import StepLines, show_evaluation
@@ -26,7 +26,13 @@ class Recorder:
     """A context manager. However its block ends, the last whole step is saved."""
 
     def __init__(
-        self, folder: RunFolder, settings: Train, trainer: Trainer, health: Health, dashboard: Dashboard, tokenizer: Any
+        self,
+        folder: RunFolder,
+        settings: TrainSettings,
+        trainer: Trainer,
+        health: Health,
+        dashboard: Dashboard,
+        tokenizer: Any,
     ) -> None:
         self.folder, self.settings, self.trainer, self.health = folder, settings, trainer, health
         self.dashboard = dashboard
@@ -89,5 +95,5 @@ class Recorder:
     def _save(self) -> None:
         snapshot, self._unsaved = self._unsaved, None
         if snapshot:
-            target, policy = self.folder.checkpoint(snapshot.progress.step), self.trainer.actor.model.policy
-            checkpoints.save(snapshot, target, policy, self.tokenizer)
+            target, model = self.folder.checkpoint(snapshot.progress.step), self.trainer.actor.batcher.model
+            checkpoints.save(snapshot, target, model, self.tokenizer)

@@ -83,7 +83,7 @@ def affecting_loss(update: list[Example], loss: PolicyLoss) -> list[Example]:
 
 
 def with_fixed_logprobs(
-    examples: list[Example], loss: PolicyLoss, model: MicroBatcher, is_first: bool
+    examples: list[Example], loss: PolicyLoss, batcher: MicroBatcher, is_first: bool
 ) -> list[Example]:
     """Adds the log-probs that stay fixed during a step: the old policy's, and the reference's if there is a KL term.
 
@@ -96,9 +96,9 @@ def with_fixed_logprobs(
     if loss.mismatch.reuse_logprobs:
         examples = [replace(each, old_logprobs=each.sampler_logprobs) for each in examples]
     elif not is_first and examples[0].old_logprobs is None:
-        old = model.logprobs("policy", sequences)
+        old = batcher.logprobs("policy", sequences)
         examples = [replace(each, old_logprobs=logprobs) for each, logprobs in zip(examples, old, strict=True)]
     if loss.kl.beta and examples[0].reference_logprobs is None:
-        reference = model.logprobs("reference", sequences)
+        reference = batcher.logprobs("reference", sequences)
         examples = [replace(each, reference_logprobs=own) for each, own in zip(examples, reference, strict=True)]
     return examples

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from grpo_cli.records import Metrics, Sequence
+from grpo_cli.records import Metrics, TokenSequence
 from grpo_cli.training.examples import Example
 
 
 @dataclass(frozen=True)
 class Teacher:
-    logprobs: Callable[[list[Sequence]], list[Tensor]]  # at each sequence's targets, on every rank
+    logprobs: Callable[[list[TokenSequence]], list[Tensor]]  # at each sequence's targets, on every rank
 
     def assess(self, examples: list[Example]) -> tuple[list[Example], Metrics]:
         """Gives each token the teacher's log-prob minus the student's as its advantage.

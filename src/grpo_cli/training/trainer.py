@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from grpo_cli.config.schema import Algo
+from grpo_cli.config.schema import AlgoSettings
 from grpo_cli.model.memory import UpdateMemory, release_host_memory
 from grpo_cli.records import Batch, Metrics
 from grpo_cli.seeds import derive_seed
@@ -17,7 +17,7 @@ from grpo_cli.training.teacher import Teacher
 
 @dataclass(frozen=True)
 class Trainer:
-    algo: Algo
+    algo: AlgoSettings
     actor: Actor
     baseline: GroupBaseline | Critic | Teacher  # where the advantages come from
     updates_per_step: int
@@ -51,7 +51,7 @@ class Trainer:
         updates = [stages.affecting_loss(update, loss) for update in updates]
         # Update by update, so that these passes have the update's own micro-batches, and round as it does.
         first = next(filter(None, updates), None)
-        updates = [stages.with_fixed_logprobs(update, loss, self.actor.model, update is first) for update in updates]
+        updates = [stages.with_fixed_logprobs(update, loss, self.actor.batcher, update is first) for update in updates]
         advantages = {each.key: float(each.advantages.mean()) for each in examples}
         return Updates(updates, critic_updates, probe, advantages, metrics)
 
@@ -66,13 +66,13 @@ class Trainer:
             return self.baseline.assess(examples, batch), [], {}
         if not self.algo.kl.is_in_reward or self.baseline.is_pretraining(step):
             return *self.baseline.assess(examples, None, step), {}
-        examples = stages.with_fixed_logprobs(examples, self.actor.loss, self.actor.model, is_first=False)
+        examples = stages.with_fixed_logprobs(examples, self.actor.loss, self.actor.batcher, is_first=False)
         return *self.baseline.assess(examples, self.algo.kl, step), {}
 
     def update(self, updates: Updates, step: int) -> Metrics:
         """Takes the policy's updates, and then the critic's."""
         release_host_memory()
-        memory = UpdateMemory(self.actor.model.ranks.device)
+        memory = UpdateMemory(self.actor.batcher.ranks.device)
         metrics = self.actor.update(updates, step)
         if isinstance(self.baseline, Critic):
             metrics |= self.baseline.update(updates.critic, step)

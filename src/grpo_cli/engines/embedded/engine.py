@@ -10,7 +10,7 @@ from grpo_cli.engines.embedded.merged import MergedModel, TrainersModel, may_mer
 from grpo_cli.engines.embedded.plain import PlainDecoder, may_pad
 from grpo_cli.engines.embedded.rows import Row, extend_rows
 from grpo_cli.engines.stepped import Job, SteppedEngine
-from grpo_cli.model.policy import Policy
+from grpo_cli.model.policy import Model
 
 SHORTEST_MERGED_RESPONSE = 12  # making the copy costs about what it saves in this many passes
 
@@ -18,10 +18,10 @@ SHORTEST_MERGED_RESPONSE = 12  # making the copy costs about what it saves in th
 class EmbeddedEngine(SteppedEngine):
     is_repeatable = True
 
-    def __init__(self, policy: Policy, stop_ids: list[int], max_rows: int) -> None:
+    def __init__(self, model: Model, stop_ids: list[int], max_rows: int) -> None:
         super().__init__(max_rows)
-        self.policy, self.stop_ids, self.merges = policy, set(stop_ids), may_merge(policy)
-        self.pads = not policy.layout and may_pad(policy)
+        self.model, self.stop_ids, self.merges = model, set(stop_ids), may_merge(model)
+        self.pads = not model.layout and may_pad(model)
         self._waiting: deque[list[Row]] = deque()  # each entry shares a prompt, and fits the batch
         self._decoder: PackedDecoder | PlainDecoder | None = None
         self._merged: MergedModel | None = None
@@ -45,7 +45,7 @@ class EmbeddedEngine(SteppedEngine):
     def _step(self) -> None:
         if self._decoder is None:
             self._decoder = self._new_decoder()
-            self.policy.model.eval()  # while it trains with checkpointing, a model keeps no cache
+            self.model.peft_model.eval()  # while it trains with checkpointing, a model keeps no cache
         logits = self._decoder.next_logits(self._waiting)
         rows = self._decoder.rows
         extend_rows(rows, logits, self.stop_ids)
@@ -54,12 +54,12 @@ class EmbeddedEngine(SteppedEngine):
 
     def _new_decoder(self) -> PackedDecoder | PlainDecoder:
         """Whether it merges follows from the requests and not from a timing, so that a resumed run rounds alike."""
-        if not self.policy.layout:
-            return PlainDecoder(self.policy, self.max_rows, self.pads)
-        model: MergedModel | TrainersModel = TrainersModel(self.policy)
+        if not self.model.layout:
+            return PlainDecoder(self.model, self.max_rows, self.pads)
+        model: MergedModel | TrainersModel = TrainersModel(self.model)
         if self.merges and max(job.request.max_tokens for job in self.jobs) >= SHORTEST_MERGED_RESPONSE:
-            model = self._merged = self._merged or MergedModel(self.policy)
-        return PackedDecoder(model, self.policy.device, self.max_rows)
+            model = self._merged = self._merged or MergedModel(self.model)
+        return PackedDecoder(model, self.model.device, self.max_rows)
 
     @torch.inference_mode()
     def _drop(self, jobs: list[Job]) -> None:
@@ -73,4 +73,4 @@ class EmbeddedEngine(SteppedEngine):
         self._decoder.keep(stays)
         if not self._decoder.rows and not self._waiting:
             self._decoder = None
-            self.policy.model.train()
+            self.model.peft_model.train()

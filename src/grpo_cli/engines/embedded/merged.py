@@ -19,7 +19,7 @@ from grpo_cli.model.kernels.attention import Layout, SdpaLayout
 from grpo_cli.model.kernels.head import Head
 from grpo_cli.model.kernels.linear import FusedLinear, prepacked
 from grpo_cli.model.kernels.scores import Scoring
-from grpo_cli.model.policy import Policy
+from grpo_cli.model.policy import Model
 from grpo_cli.model.quantisation import is_quantised
 
 log = logging.getLogger(__name__)
@@ -33,13 +33,13 @@ _TOLERANCE = 1e-3  # of the mean log-prob, as for the packed pass
 class TrainersModel:
     """Decodes with the trainer's own layers."""
 
-    policy: Policy
+    model: Model
 
     def states(self, ids: list[int], positions: list[int], layout: Layout) -> Tensor:
-        return hidden_states(self.policy.network, ids, positions, layout)
+        return hidden_states(self.model.network, ids, positions, layout)
 
     def logits(self, states: Tensor) -> Tensor:
-        return Head(self.policy.head, softcap=self.policy.network.softcap).logits(states)
+        return Head(self.model.head, softcap=self.model.network.softcap).logits(states)
 
 
 class _Product:
@@ -94,9 +94,9 @@ class _Layer:
 class MergedModel:
     """Decodes with the adapter as it was when this copy was made."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.decoder, self.logits = policy.decoder, _Product(policy.head)
-        self.layers = [_Layer(layer) for layer in policy.decoder.layers]
+    def __init__(self, model: Model) -> None:
+        self.decoder, self.logits = model.decoder, _Product(model.head)
+        self.layers = [_Layer(layer) for layer in model.decoder.layers]
 
     def states(self, ids: list[int], positions: list[int], layout: Layout) -> Tensor:
         x = self.decoder.embed_tokens(torch.tensor(ids))
@@ -108,21 +108,21 @@ class MergedModel:
         return _normed(x, self.decoder.norm)
 
 
-def may_merge(policy: Policy) -> bool:
+def may_merge(model: Model) -> bool:
     """Whether the copy suits this model and device, and gives the trainer's log-probs under a test adapter."""
-    size = 4 * sum(parameter.numel() for name, parameter in policy.base.named_parameters() if "lora_" not in name)
-    suits = policy.device.type == "cpu" and policy.dtype == torch.float32 and size <= _LARGEST_COPY
-    if not (suits and policy.layout and policy.base.config.model_type in _FAMILIES) or is_quantised(policy.base):
+    size = 4 * sum(parameter.numel() for name, parameter in model.base.named_parameters() if "lora_" not in name)
+    suits = model.device.type == "cpu" and model.dtype == torch.float32 and size <= _LARGEST_COPY
+    if not (suits and model.layout and model.base.config.model_type in _FAMILIES) or is_quantised(model.base):
         return False
     ids, positions, layout = (
         list(range(100, 112)),
         list(range(12)),
-        SdpaLayout([Block(12, is_prompt=True)], policy.device),
+        SdpaLayout([Block(12, is_prompt=True)], model.device),
     )
     try:
-        with policy.perturbed(0.1), torch.inference_mode():
-            models: list[MergedModel | TrainersModel] = [MergedModel(policy), TrainersModel(policy)]
-            merged, own = (model.logits(model.states(ids, positions, layout)).log_softmax(-1) for model in models)
+        with model.perturbed(0.1), torch.inference_mode():
+            models: list[MergedModel | TrainersModel] = [MergedModel(model), TrainersModel(model)]
+            merged, own = (each.logits(each.states(ids, positions, layout)).log_softmax(-1) for each in models)
         if (gap := float((merged - own).abs().mean())) <= _TOLERANCE:
             return True
         fault = f"it moves log-probs by {gap:.2g}"

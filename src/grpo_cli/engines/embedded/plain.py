@@ -17,7 +17,7 @@ from grpo_cli.messages import first_line
 from grpo_cli.model.families import position_switch
 from grpo_cli.model.forward.self_check import TOLERANCE
 from grpo_cli.model.memory import to_device
-from grpo_cli.model.policy import Policy
+from grpo_cli.model.policy import Model
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +27,10 @@ _WAVE_TOKENS = 8 * PREFILL_TOKENS  # of prompts, with their padding
 class PlainDecoder:
     """Decodes a wave of groups until its last row ends. Prompts are padded on the left, and each runs once."""
 
-    def __init__(self, policy: Policy, max_rows: int, may_pad: bool) -> None:
-        self.policy, self.max_rows, self.may_pad = policy, max_rows, may_pad
+    def __init__(self, model: Model, max_rows: int, may_pad: bool) -> None:
+        self.model, self.max_rows, self.may_pad = model, max_rows, may_pad
         self.rows: list[Row] = []
-        self._takes = inspect.signature(policy.base.forward).parameters
+        self._takes = inspect.signature(model.base.forward).parameters
         self._cache: Any = None
         self._cache_rows: list[int] = []  # each row's place in the cache
         self._width = 0  # of every row, with its padding
@@ -42,9 +42,9 @@ class PlainDecoder:
             self.rows = [row for group in groups for row in group]
             self._cache_rows = [place for place, group in enumerate(groups) for _ in group]
             self._width = max(len(row.all_ids) for row in self.rows)
-            return self._run([group[0].all_ids for group in groups])[to_device(self._cache_rows, self.policy.device)]
+            return self._run([group[0].all_ids for group in groups])[to_device(self._cache_rows, self.model.device)]
         if self._cache is not None:
-            self._cache.reorder_cache(to_device(self._cache_rows, self.policy.device))
+            self._cache.reorder_cache(to_device(self._cache_rows, self.model.device))
         self._cache_rows, self._width = list(range(len(self.rows))), self._width + 1
         return self._run([row.all_ids for row in self.rows])
 
@@ -65,7 +65,7 @@ class PlainDecoder:
 
     def _run(self, rows: list[list[int]]) -> Tensor:
         """The logits after each row's last token. Without a cache, as in a model that keeps none, all tokens run."""
-        device, new = self.policy.device, self._width if self._cache is None else 1
+        device, new = self.model.device, self._width if self._cache is None else 1
         ids = to_device([([0] * (self._width - len(row)) + row)[-new:] for row in rows], device)
         options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
         padding = to_device([self._width - len(row) for row in rows], device)
@@ -74,37 +74,37 @@ class PlainDecoder:
             options["attention_mask"] = (positions >= 0).long()
         if "position_ids" in self._takes:  # some models, such as Bamba, do not count them on from their cache
             options["position_ids"] = positions.clamp(min=0)[:, -new:]
-        with self.policy.network.autocast():
-            output = self.policy.base(input_ids=ids, past_key_values=self._cache, use_cache=True, **options)
+        with self.model.network.autocast():
+            output = self.model.base(input_ids=ids, past_key_values=self._cache, use_cache=True, **options)
         self._cache = getattr(output, "past_key_values", None)
         return output.logits[:, -1]
 
 
-def may_pad(policy: Policy) -> bool:
+def may_pad(model: Model) -> bool:
     """Whether padding on the left leaves this model's log-probs as they are. In some it enters a state."""
 
     def logprobs(prompts: list[range], padded: bool) -> Tensor:
         requests = [Request(tuple(prompt), n=1, seed=0, max_tokens=2, decoding=Decoding(1.0)) for prompt in prompts]
         rows = [Row(request, Sample(), random.Random(0)) for request in requests]
-        decoder, waiting = PlainDecoder(policy, len(rows), padded), deque([row] for row in rows)
+        decoder, waiting = PlainDecoder(model, len(rows), padded), deque([row] for row in rows)
         first = decoder.next_logits(waiting)[0]
         for row in rows:
             row.sample.ids.append(100)
         return torch.stack([first, decoder.next_logits(waiting)[0]]).float().log_softmax(-1)
 
-    if position_switch(policy.base.config):
+    if position_switch(model.base.config):
         return False
-    policy.model.eval()
+    model.peft_model.eval()
     try:
         with torch.inference_mode():
             short, long = range(100, 104), range(100, 112)
             gap = float((logprobs([short, long], padded=True) - logprobs([short], padded=False)).abs().mean())
-        if gap <= TOLERANCE[policy.dtype].logprobs:
+        if gap <= TOLERANCE[model.dtype].logprobs:
             return True
         fault = f"moves its log-probs by {gap:.2g}"
     except Exception as error:
         fault = f"fails: {first_line(error)}"
     finally:
-        policy.model.train()
+        model.peft_model.train()
     log.info("The sampler runs one prompt at a time, since padding this model's prompts %s.", fault)
     return False

@@ -11,7 +11,7 @@ from grpo_cli.model.kernels.attention import Layout, SdpaLayout
 from grpo_cli.model.kernels.head import Head, chunked_fixed_logprobs, chunked_logprobs
 from grpo_cli.model.memory import to_device
 from grpo_cli.model.network import Network
-from grpo_cli.records import Sequence
+from grpo_cli.records import TokenSequence
 
 
 def hidden_states(network: Network, ids: list[int], positions: list[int], layout: Layout) -> Tensor:
@@ -34,16 +34,16 @@ class PackedForward:
     layout: type[SdpaLayout]
     compiles: bool = False
 
-    def states(self, sequences: list[Sequence]) -> Tensor:
+    def states(self, sequences: list[TokenSequence]) -> Tensor:
         """The hidden state that predicts each target."""
         packed, device = pack(sequences), self.network.device
         states = hidden_states(self.network, packed.ids, packed.positions, self.layout(packed.blocks, device))
         return states.index_select(0, to_device(packed.predictors, device))
 
-    def logprobs(self, sequences: list[Sequence], tokens: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
+    def logprobs(self, sequences: list[TokenSequence], tokens: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
         return chunked_logprobs(self.states(sequences), self._head, tokens, entropy_gradient, self.compiles)
 
-    def fixed_logprobs(self, sequences: list[Sequence], tokens: Tensor) -> Tensor:
+    def fixed_logprobs(self, sequences: list[TokenSequence], tokens: Tensor) -> Tensor:
         return chunked_fixed_logprobs(self.states(sequences), self._head, tokens)
 
     @property

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from grpo_cli.records import Sequence, TokenIds
+from grpo_cli.records import TokenIds, TokenSequence
 
 _SHORTEST_PREFIX = 8  # a shorter one saves less than its own call of the attention costs
 
@@ -34,7 +34,7 @@ class Packed:
     predictors: list[int]  # for each token to predict, in the order of the sequences, the place that predicts it
 
 
-def _by_group(sequences: list[Sequence]) -> list[list[int]]:
+def _by_group(sequences: list[TokenSequence]) -> list[list[int]]:
     members = defaultdict(list)
     for index, sequence in enumerate(sequences):
         members[sequence.group, sequence.prompt_ids].append(index)
@@ -50,7 +50,7 @@ def shared_prefix(prompts: list[TokenIds]) -> TokenIds:
     return prefix if len(prompts) > 1 and len(prefix) >= _SHORTEST_PREFIX else ()
 
 
-def pack(sequences: list[Sequence]) -> Packed:
+def pack(sequences: list[TokenSequence]) -> Packed:
     """Lays the sequences end to end, each group's behind one copy of its prompt, and all behind their shared prefix.
 
     A response's last token predicts nothing, so it is not run. Its first is predicted by the prompt's last.
@@ -77,7 +77,7 @@ def pack(sequences: list[Sequence]) -> Packed:
     return Packed(ids, positions, blocks, [place for places in predictors for place in places])
 
 
-def micro_batches(sequences: list[Sequence], limit: int, ranks: int = 1) -> list[list[int]]:
+def micro_batches(sequences: list[TokenSequence], limit: int, ranks: int = 1) -> list[list[int]]:
     """Indices of sequences, balanced by tokens, in a multiple of `ranks` batches of which some may be empty.
 
     A group is split only where it is over the limit, or where a rank would otherwise have no work. A response is never
@@ -107,7 +107,7 @@ def _balance(items: list[tuple[int, list[int]]], limit: int, multiple: int) -> l
     return bins
 
 
-def padded_batches(sequences: list[Sequence], limit: int) -> list[list[int]]:
+def padded_batches(sequences: list[TokenSequence], limit: int) -> list[list[int]]:
     """Indices of sequences, in batches for a padded pass."""
     return by_length([len(sequence.prompt_ids) + len(sequence.ids) - 1 for sequence in sequences], limit)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from grpo_cli.model.families import position_switch
 from grpo_cli.model.memory import to_device
 from grpo_cli.model.network import Network
-from grpo_cli.records import Sequence
+from grpo_cli.records import TokenSequence
 
 
 @dataclass(frozen=True)
@@ -21,23 +21,23 @@ class PlainForward:
     network: Network
     temperature: float
 
-    def states(self, sequences: list[Sequence]) -> Tensor:
+    def states(self, sequences: list[TokenSequence]) -> Tensor:
         """The hidden state that predicts each target."""
         return self._run(self.network.decoder, sequences)
 
-    def logprobs(self, sequences: list[Sequence], tokens: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
+    def logprobs(self, sequences: list[TokenSequence], tokens: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
         log_p = self._log_distributions(sequences)
         with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
             entropy = -(log_p.exp() * log_p).sum(-1)
         return log_p.gather(1, tokens[:, None])[:, 0], entropy
 
-    def fixed_logprobs(self, sequences: list[Sequence], tokens: Tensor) -> Tensor:
+    def fixed_logprobs(self, sequences: list[TokenSequence], tokens: Tensor) -> Tensor:
         return self._log_distributions(sequences).gather(1, tokens[:, None])[:, 0]
 
-    def _log_distributions(self, sequences: list[Sequence]) -> Tensor:
+    def _log_distributions(self, sequences: list[TokenSequence]) -> Tensor:
         return (self._run(self.network.model, sequences).float() / self.temperature).log_softmax(-1)
 
-    def _run(self, module: Any, sequences: list[Sequence]) -> Tensor:
+    def _run(self, module: Any, sequences: list[TokenSequence]) -> Tensor:
         """The module's output at the places that predict the targets.
 
         Rows are padded on the right, which no earlier token of a causal model can see, so there is no mask. Rows that
@@ -49,7 +49,7 @@ class PlainForward:
         )
         return torch.cat([self._run_padded(module, list(run)) for _, run in runs])
 
-    def _run_padded(self, module: Any, sequences: list[Sequence]) -> Tensor:
+    def _run_padded(self, module: Any, sequences: list[TokenSequence]) -> Tensor:
         device = self.network.device
         rows = [[*sequence.prompt_ids, *sequence.ids[:-1]] for sequence in sequences]
         width = max(map(len, rows))

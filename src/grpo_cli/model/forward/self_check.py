@@ -14,8 +14,8 @@ from grpo_cli.messages import first_line
 from grpo_cli.model.forward.packing import Block
 from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
 from grpo_cli.model.kernels.scores import Scoring
-from grpo_cli.model.policy import Policy
-from grpo_cli.records import Sequence
+from grpo_cli.model.policy import Model
+from grpo_cli.records import TokenSequence
 from grpo_cli.system.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -47,21 +47,21 @@ _PROBE_TEXT = (
 )
 
 
-def probe_sequences(tokenizer: Any) -> list[Sequence]:
+def probe_sequences(tokenizer: Any) -> list[TokenSequence]:
     """Ragged groups, with two responses of one length, one of a single token and one with earlier context."""
     ids = tokenizer.encode(_PROBE_TEXT)
-    first = [Sequence.of(0, ids[:7], response) for response in (ids[7:13], ids[13:19], ids[7:8])]
-    return [*first, Sequence.of(1, ids[:1] + ids[17:20], ids[20:29], targets=[2, 3, 4, 5, 6, 7, 8])]
+    first = [TokenSequence.of(0, ids[:7], response) for response in (ids[7:13], ids[13:19], ids[7:8])]
+    return [*first, TokenSequence.of(1, ids[:1] + ids[17:20], ids[20:29], targets=[2, 3, 4, 5, 6, 7, 8])]
 
 
-def measure(policy: Policy, sequences: list[Sequence], strength: float = _PROBE_STRENGTH) -> tuple[Tensor, Tensor]:
+def measure(model: Model, sequences: list[TokenSequence], strength: float = _PROBE_STRENGTH) -> tuple[Tensor, Tensor]:
     """Log-probs, and the gradient of an uneven sum of them, on the policy's present path."""
-    with policy.perturbed(strength):
-        logprobs, _ = policy.logprobs(sequences)
-        parameters = list(policy.weights("policy").values())
-        (logprobs * torch.linspace(0.5, 1.5, len(logprobs), device=policy.device)).sum().backward()
+    with model.perturbed(strength):
+        logprobs, _ = model.logprobs(sequences)
+        parameters = list(model.weights("policy").values())
+        (logprobs * torch.linspace(0.5, 1.5, len(logprobs), device=model.device)).sum().backward()
     gradient = torch.cat([p.grad.flatten() for p in parameters if p.grad is not None])
-    policy.model.zero_grad()
+    model.peft_model.zero_grad()
     return logprobs.detach(), gradient
 
 
@@ -69,16 +69,16 @@ def difference(fast: tuple[Tensor, Tensor], plain: tuple[Tensor, Tensor]) -> Dif
     return Difference(float((fast[0] - plain[0]).abs().mean()), float((fast[1] - plain[1]).norm() / plain[1].norm()))
 
 
-def tolerance(policy: Policy, sequences: list[Sequence], plain: tuple[Tensor, Tensor]) -> Difference:
+def tolerance(model: Model, sequences: list[TokenSequence], plain: tuple[Tensor, Tensor]) -> Difference:
     """How far a right fast path may be from `plain`, the measurement on the plain path, which the policy must be on.
 
     In bfloat16 that depends on the model: Qwen's large key biases, for one, magnify every rounding. So the plain pass
     is repeated with a probe 1% stronger, which changes the true result by next to nothing and rounds differently.
     """
-    usual = TOLERANCE[policy.dtype]
-    if policy.dtype == torch.float32:
+    usual = TOLERANCE[model.dtype]
+    if model.dtype == torch.float32:
         return usual
-    noise = difference(measure(policy, sequences, 1.01 * _PROBE_STRENGTH), plain)
+    noise = difference(measure(model, sequences, 1.01 * _PROBE_STRENGTH), plain)
     bounds = zip(astuple(usual), astuple(noise), astuple(_WIDEST_TOLERANCE), strict=True)
     return Difference(*(min(max(least, _NOISE_FACTOR * own), most) for least, own, most in bounds))
 
@@ -119,63 +119,65 @@ def kernel_error(layout: type[SdpaLayout], device: torch.device, dtype: torch.dt
     return float(torch.stack(errors).max())
 
 
-def choose_path(policy: Policy, tokenizer: Any, why_not_packed: str | None, ranks: Ranks) -> None:
+def choose_path(model: Model, tokenizer: Any, why_not_packed: str | None, ranks: Ranks) -> None:
     """Leaves the policy on the fastest path that passes on every rank."""
     if why_not_packed:
         log.info("Using the plain path, which is slower: %s.", why_not_packed)
     else:
         sequences = probe_sequences(tokenizer)
-        plain = measure(policy, sequences)
-        allowed = tolerance(policy, sequences, plain)
-        on_flash = policy.device.type == "cuda" and policy.dtype == torch.bfloat16
+        plain = measure(model, sequences)
+        allowed = tolerance(model, sequences, plain)
+        on_flash = model.device.type == "cuda" and model.dtype == torch.bfloat16
         for layout in (VarlenLayout, SdpaLayout) if on_flash else (SdpaLayout,):
             try:
-                policy.use_layout(layout)
-                found = difference(measure(policy, sequences), plain)
+                model.use_layout(layout)
+                found = difference(measure(model, sequences), plain)
                 fault = None if found.within(allowed) else f"it moves {found}, and rounding at most {allowed}"
-                if not (kernel := kernel_error(layout, policy.device, policy.dtype)) <= KERNEL_TOLERANCE:
+                if not (kernel := kernel_error(layout, model.device, model.dtype)) <= KERNEL_TOLERANCE:
                     fault = f"its attention is off by {kernel:.2g}"
             except Exception as error:
                 fault = first_line(error)
-            policy.model.zero_grad()
+            model.peft_model.zero_grad()
             if not (faults := [fault for fault in ranks.gather(fault) if fault]):
                 return
             log.warning("The fast path with %s failed its check (%s). Falling back.", layout.__name__, faults[0])
-        policy.use_layout(None)
+        model.use_layout(None)
         log.warning("Using the plain path, which is several times slower. `grpo doctor --full` checks the kernels.")
-    if policy.sharded:
+    if model.sharded:
         raise UsageError("train.fsdp needs the fast path, which this model does not take. Set train.fsdp=false.")
-    if not _is_causal(policy, tokenizer):
+    if not _is_causal(model, tokenizer):
         raise UsageError("This model's log-probs depend on later tokens. Name a causal language model with model.name.")
 
 
-def _is_causal(policy: Policy, tokenizer: Any) -> bool:
+def _is_causal(model: Model, tokenizer: Any) -> bool:
     """Whether what follows a token leaves its log-prob as it is, which the plain pass's padding relies on."""
     ids = tokenizer.encode(_PROBE_TEXT)
-    one, other = (policy.fixed_logprobs([Sequence.of(0, ids[:1], ids[1:4] + end)]) for end in (ids[4:8], ids[20:24]))
-    return float((one - other)[:3].abs().mean()) <= TOLERANCE[policy.dtype].logprobs
+    one, other = (
+        model.fixed_logprobs([TokenSequence.of(0, ids[:1], ids[1:4] + end)]) for end in (ids[4:8], ids[20:24])
+    )
+    return float((one - other)[:3].abs().mean()) <= TOLERANCE[model.dtype].logprobs
 
 
-def compile_if_right(policy: Policy, tokenizer: Any, ranks: Ranks) -> None:
+def compile_if_right(model: Model, tokenizer: Any, ranks: Ranks) -> None:
     """Compiles the packed pass's elementwise work, if that changes its results only by rounding, on every rank."""
-    if not (layout := policy.layout):
+    if not (layout := model.layout):
         log.warning("model.compile has no effect on the plain path.")
         return
     log.info("Compiling the update's elementwise work.")
-    if faults := [fault for fault in ranks.gather(try_compiling(policy, probe_sequences(tokenizer))) if fault]:
+    if faults := [fault for fault in ranks.gather(try_compiling(model, probe_sequences(tokenizer))) if fault]:
         log.warning("model.compile failed its check (%s). Training goes on without it.", faults[0])
-        policy.use_layout(layout)
+        model.use_layout(layout)
 
 
-def try_compiling(policy: Policy, sequences: list[Sequence]) -> str | None:
+def try_compiling(model: Model, sequences: list[TokenSequence]) -> str | None:
     """Switches to the compiled pass, and says what is wrong with it, if anything is."""
     try:
-        eager = measure(policy, sequences)
-        allowed = tolerance(policy, sequences, eager)
-        policy.use_layout(policy.layout, compiles=True)
-        found = difference(measure(policy, sequences), eager)
+        eager = measure(model, sequences)
+        allowed = tolerance(model, sequences, eager)
+        model.use_layout(model.layout, compiles=True)
+        found = difference(measure(model, sequences), eager)
     except Exception as error:
         return first_line(error)
     finally:
-        policy.model.zero_grad()
+        model.peft_model.zero_grad()
     return None if found.within(allowed) else f"it moves {found}, and rounding at most {allowed}"

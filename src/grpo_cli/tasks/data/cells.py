@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo_cli.columns import Keys, structured, value_at
-from grpo_cli.config.schema import Data
+from grpo_cli.config.schema import DataSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Messages, Problem, TaskName, text_of
 from grpo_cli.tasks.data import options
@@ -26,7 +26,7 @@ class RowReader:
 
     file: str
     columns: Columns
-    settings: Data
+    settings: DataSettings
     task: TaskName = None
     as_first_release: bool = False  # for the runs that began with that reading, whose problems must stay the same
 

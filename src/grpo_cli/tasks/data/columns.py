@@ -9,7 +9,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from grpo_cli.columns import Keys, entries_of, plain_name, structured, value_at
-from grpo_cli.config.schema import Data
+from grpo_cli.config.schema import DataSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
 from grpo_cli.rewards.code.cases import TEST_COLUMNS
@@ -59,7 +59,7 @@ class Columns:
         return cells[0] if len(cells) == 1 else [cell for cell in cells if cell not in (None, "")]
 
 
-def header_names(settings: Data) -> set[str]:
+def header_names(settings: DataSettings) -> set[str]:
     """The plain names that show which row of a CSV file is its header."""
     named = [name for name in (settings.prompt_column, settings.answer_column) if name]
     named += field_names(settings.prompt_template or "")
@@ -101,7 +101,7 @@ class ColumnFinder:
     `lenient` is for the evaluation source, where the names given for the training source may not apply.
     """
 
-    def __init__(self, rows: list[dict[str, Any]], file: str, settings: Data, lenient: bool) -> None:
+    def __init__(self, rows: list[dict[str, Any]], file: str, settings: DataSettings, lenient: bool) -> None:
         self.rows, self.row, self.file, self.settings, self.lenient = rows, first_values(rows), file, settings, lenient
         self.listing = f"Its columns are: {', '.join(self.row)}."
 

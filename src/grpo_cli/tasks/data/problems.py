@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_cli.columns import value_at
-from grpo_cli.config.schema import Data
+from grpo_cli.config.schema import DataSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem, TaskName
 from grpo_cli.tasks.data import options
@@ -108,7 +108,7 @@ class Needs:
 
 
 def load_problems(
-    source: str | list[str], split: str, settings: Data, needs: Needs, task: TaskName = None
+    source: str | list[str], split: str, settings: DataSettings, needs: Needs, task: TaskName = None
 ) -> ProblemSet:
     """Reads a source. Rows without a prompt, and duplicates unless they are to be kept, are left out and counted."""
     loader = _Loader(ProblemSet(source_name(source)), settings, needs, task)
@@ -135,7 +135,7 @@ def _as_written(cells: dict[str, Any]) -> str:
 @dataclass
 class _Loader:
     loaded: ProblemSet
-    settings: Data
+    settings: DataSettings
     needs: Needs
     task: TaskName
     seen: set[int] = field(default_factory=set)
