@@ -7,12 +7,12 @@ from typing import Any
 from markdown_tables import markdown_table
 from transformers import AutoConfig
 
+from grpo_cli.commands.planning import Demand, plan_for
 from grpo_cli.config.compose import compose
 from grpo_cli.config.root import Config
-from grpo_cli.engines.cards import named_card
-from grpo_cli.engines.memory_plan import MemoryPlan
 from grpo_cli.errors import UsageError
-from grpo_cli.jobs.memory import Demand, plan_for
+from grpo_cli.memory.cards import named_card
+from grpo_cli.memory.plan import MemoryPlan
 from grpo_cli.model.facts import ModelFacts
 
 CARDS = {"t4": "16 GB (T4)", "rtx4090": "24 GB (RTX 4090)", "a100-40": "40 GB (A100)", "h100": "80 GB (H100)"}

@@ -11,9 +11,9 @@ from grpo_cli.algorithms.advantages import Standardised
 from grpo_cli.algorithms.gae import generalised_advantages, token_rewards
 from grpo_cli.algorithms.objectives import Clip, Clipped, Tokens
 from grpo_cli.algorithms.reductions import Reduction, token_weights
+from grpo_cli.graders.base import Response
+from grpo_cli.graders.builtin import Regex
 from grpo_cli.records import Problem
-from grpo_cli.rewards.builtin import Regex
-from grpo_cli.rewards.calls import Response
 
 PROBLEM = Problem("What is the capital of France?", "Paris", {}, "the example", 1)
 RESPONSES = [

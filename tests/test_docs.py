@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 import all_algorithms
+import migrating_table
 import pytest
 import settings_reference
 import worked_example
@@ -169,7 +170,13 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_every_page_is_linked_from_the_readme_and_every_page_that_the_source_names_exists():
     assert set(PAGES[1:]) <= {ROOT / link.partition("#")[0] for link in links(ROOT / "README.md")}
     source = "".join(file.read_text() for file in ROOT.glob("src/**/*.py"))
-    assert {ROOT / name for name in re.findall(r"docs/[\w-]+\.md", source)} <= set(PAGES)
+    named = re.findall(r"docs/([\w-]+)\.md", source) + re.findall(r"manual\(.([\w-]+).\)", source)
+    assert len(named) > 8 and {ROOT / f"docs/{name}.md" for name in named} <= set(PAGES)
+
+
+def test_every_file_that_the_architecture_names_exists():
+    named = re.findall(r"`([\w/-]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    assert [name for name in named if not ((ROOT / name).exists() or (ROOT / "src/grpo_cli" / name).exists())] == []
 
 
 @pytest.mark.parametrize("algo", presets("algo"))
@@ -188,7 +195,7 @@ def test_an_algorithm_has_a_section_with_its_presets_paper_and_every_seed_in_the
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_documented_keys_exist(page):
     text = page.read_text()
-    if page.name != "migrating.md":  # which has verl's keys too
+    if page.name not in ("migrating.md", "CHANGELOG.md"):  # which have verl's keys, and those that are gone
         for key in re.findall(
             r"[` '](?:((?:algo|model|data|reward|sampler|sandbox|rollout|train|eval|logger)\.[a-z_.]+))[`=]", text
         ):
@@ -206,5 +213,6 @@ def test_documented_keys_exist(page):
 
 def test_the_settings_page_is_current_and_every_preset_is_documented():
     assert (ROOT / "docs/settings.md").read_text() == settings_reference.page()
+    assert migrating_table.table() in (ROOT / "docs/migrating.md").read_text()
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for group in GROUPS for name in presets(group) if not re.search(f"[`=]{name}`", manual)] == []

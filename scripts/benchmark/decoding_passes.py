@@ -15,9 +15,9 @@ from measuring import HERE
 from replay import Recorded, ReplayEngine, replayed, task_of
 
 from grpo_cli.config.compose import compose
-from grpo_cli.reporting.metrics import sampled_tokens
 from grpo_cli.system.files import read_rows
-from grpo_cli.tasks.selection import Shuffled
+from grpo_cli.tasks.selection import Selector
+from grpo_cli.training.loop import sampled_tokens
 
 LENGTHS = HERE / "gsm8k-lengths.json"
 BOUNDS = 0, 1, 2  # pace=exact, pace=fast and one step more
@@ -37,12 +37,12 @@ class Counts:
 def count(groups: list[Recorded], rows: int, steps: int, *arguments: str) -> Counts:
     config, engine = compose([*arguments, f"train.steps={steps}"]), ReplayEngine(groups, rows)
     batches, waiting = [], 0
-    with replayed(config, engine) as feed:
+    with replayed(config, engine) as sample:
         for step in range(1, steps + 1):
-            batches.append(feed.next_batch(step))
-            position = feed.after_update(step, may_sample=True)
+            batch, position = sample(step)
+            batches.append(batch)
             waiting += position.tokens_ahead
-    order = Shuffled([task_of(groups)], config.seed, {})
+    order = Selector([task_of(groups)], config.seed, {})
     begun = [order.problem(group).row for group in range(position.state["position"])]
     sampled, kept = sum(map(sampled_tokens, batches)) + waiting, [group for batch in batches for group in batch.kept]
     trained = sum(episode.length for group in kept for episode in group.episodes)

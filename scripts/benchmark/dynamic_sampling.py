@@ -6,13 +6,13 @@ The batch rule is the real one. Its groups are simulated, so that the share of u
 import random
 from statistics import fmean
 
+from grpo_cli.commands.build import build_rule
 from grpo_cli.config.compose import compose
-from grpo_cli.jobs.assembly import build_rule
 from grpo_cli.records import Batch, Episode, Group, Problem, Score, Turn
-from grpo_cli.reporting.metrics import sampled_tokens
 from grpo_cli.rollout.rules import BatchRule
-from grpo_cli.tasks.selection import Shuffled
+from grpo_cli.tasks.selection import Selector
 from grpo_cli.tasks.task import Task
+from grpo_cli.training.loop import sampled_tokens
 
 STEPS, RESPONSE_TOKENS = 200, 100
 
@@ -30,7 +30,7 @@ def simulated_batch(rule: BatchRule, step: int, useful_share: float) -> Batch:
 
 def count(useful_share: float, adaptive: bool) -> str:
     config = compose(["algo=dapo", "algo.rounds.max=100", f"algo.rounds.adaptive={adaptive}"])
-    rule = build_rule(config, Shuffled([Task(None, 1, None, None, [Problem("", "", {}, "", 1)], [])], 0, {}), {})
+    rule = build_rule(config, Selector([Task(None, 1, None, None, [Problem("", "", {}, "", 1)], [])], 0, {}), {})
     rollouts = [simulated_batch(rule, step, useful_share) for step in range(1, STEPS + 1)]
     tokens = sum(map(sampled_tokens, rollouts)) / sum(len(rollout.kept) for rollout in rollouts)
     return f"{fmean(rollout.rounds for rollout in rollouts):.2f} | {tokens:,.0f}"

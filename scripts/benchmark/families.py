@@ -16,7 +16,7 @@ from against_trl import compare, trl_python
 from measuring import HERE, Work, measure, run_ours, write_questions
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from grpo_cli.model.classes import without_weights
+from grpo_cli.model.families import without_weights
 from grpo_cli.model.targets import chosen_layers
 
 LAYERS = {"hidden_size": 640, "num_hidden_layers": 6, "num_attention_heads": 4, "num_key_value_heads": 1}

@@ -23,13 +23,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from grpo_cli.commands.build import build_model as assemble_model
+from grpo_cli.commands.planning import Demand, plan_for
 from grpo_cli.config.compose import compose
 from grpo_cli.doctor.random_model import TINY, write_model
 from grpo_cli.engines.protocol import Decoding, Repetition, Request, generate_all, stop_strings
 from grpo_cli.engines.vllm_local import VllmEngine
-from grpo_cli.engines.vllm_terms import sampling_fields
-from grpo_cli.jobs.assembly import build_model as assemble_model
-from grpo_cli.jobs.memory import Demand, plan_for
+from grpo_cli.engines.vllm_params import sampling_fields
 from grpo_cli.model.facts import ModelFacts, read_model_facts
 from grpo_cli.system.ranks import Ranks
 
@@ -77,7 +77,7 @@ def start_engine(folder: Path, rows: int) -> tuple[VllmEngine, ModelFacts]:
     facts = read_model_facts(config.model)
     plan = plan_for("train", config, facts, Demand(PROMPT_TOKENS, PROMPT_TOKENS), card=None)
     engine = VllmEngine(config.sampler.vllm, facts, plan, assemble_model(config, facts, ranks), ranks)
-    engine.load(0)
+    engine.update_weights(0)
     return engine, facts
 
 

@@ -7,10 +7,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from grpo_cli.commands.scorers import start_scorers
 from grpo_cli.config.compose import compose
-from grpo_cli.jobs.rewards import grader_for
-from grpo_cli.rewards.calls import Response
-from grpo_cli.tasks.data.problems import Needs, load_problems
+from grpo_cli.data.problems import Needs, load_problems
+from grpo_cli.graders.base import Response
+from grpo_cli.system.concurrency import Background
 
 ROWS, GROUP = 1_000_000, 8
 
@@ -20,10 +21,11 @@ def grade_references(sources: list[str]) -> None:
     config = compose(["reward.workers=1"])
     problems = [p for source in sources for p in load_problems(source, "train", config.data, Needs()).problems]
     responses = [Response(problem, problem.columns["answer"]) for problem in problems]
-    with grader_for(config) as grader:
+    with Background() as background:
+        scorer = start_scorers(config, background)[None]
         start = time.perf_counter()
         calls = [responses[first : first + GROUP] for first in range(0, len(responses), GROUP)]
-        scoring = [grader.submit(grader.scorers[None].score_responses(call)) for call in calls]
+        scoring = [background.submit(scorer.score_responses(call)) for call in calls]
         correct = sum(bool(score.correct) for scores in scoring for score in scores.result())
         rate = len(responses) / (time.perf_counter() - start)
     print(f"{correct:,} of {len(responses):,} correct, {rate:,.0f} a second")

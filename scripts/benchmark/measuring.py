@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from grpo_cli.tasks.data.sources import read_rows
+from grpo_cli.data.sources import read_rows
 
 HERE = Path(__file__).parent
 

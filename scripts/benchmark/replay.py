@@ -1,25 +1,25 @@
 """Runs the real scheduler, batch rules and standing pool on recorded lengths and verdicts, with no model."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from grpo_cli.commands.build import build_feed
+from grpo_cli.commands.scorers import failure_watch
 from grpo_cli.config.root import Config
-from grpo_cli.engines.memory_plan import VLLM_PASS_TOKENS
 from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
-from grpo_cli.jobs.assembly import build_feed
-from grpo_cli.jobs.rewards import failure_watch
-from grpo_cli.records import Group, Problem, Score
-from grpo_cli.rewards.grader import Grader
-from grpo_cli.rollout.feed import Feed
+from grpo_cli.memory.plan import VLLM_PASS_TOKENS
+from grpo_cli.records import Batch, Group, Problem, Score
+from grpo_cli.rollout.feeds import Position
 from grpo_cli.rollout.scheduler import Scheduler
+from grpo_cli.system.concurrency import Background
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.task import Task
-from grpo_cli.training.checkpoints import Progress
+from grpo_cli.training.loop import Progress
 
 _PROMPT_TOKENS = 105  # the mean of GSM8K
 
@@ -46,7 +46,7 @@ class ReplayEngine(SteppedEngine):
         self._waiting: deque[tuple[int, list[tuple[Sample, int, int]]]] = deque()  # each with its tokens to read
         self._running: list[tuple[Sample, int, int]] = []  # each with its token, and how many it has to sample
 
-    def load(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         self.version = version
 
     def rest(self) -> None:
@@ -107,9 +107,17 @@ def task_of(groups: Sequence[Recorded]) -> Task:
 
 
 @contextmanager
-def replayed(config: Config, engine: ReplayEngine, progress: Progress | None = None) -> Iterator[Feed]:
-    """The feed of a run with this config, from its start or from a checkpoint's progress."""
+def replayed(
+    config: Config, engine: ReplayEngine, progress: Progress | None = None
+) -> Iterator[Callable[[int], tuple[Batch, Position]]]:
+    """The function that samples a step of a run with this config, from its start or from a checkpoint's progress."""
     tasks = {None: task_of(engine.groups)}
-    with Grader({}) as grader:
-        scheduler = Scheduler(engine, grader, tasks, failure_watch(config), Ranks(torch.device("cpu")))
-        yield build_feed(config, scheduler, progress or Progress())
+    with Background() as background:
+        scheduler = Scheduler(engine, background, tasks, failure_watch(config), Ranks(torch.device("cpu")))
+        feed = build_feed(config, scheduler, progress or Progress())
+
+        def sample(step: int) -> tuple[Batch, Position]:
+            scheduler.sync_weights(step - 1)
+            return feed.next_batch(step), feed.halt()
+
+        yield sample

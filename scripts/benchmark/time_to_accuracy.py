@@ -20,10 +20,9 @@ from against_trl import trl_python
 from curves import Curve, interval
 from measuring import HERE, measure
 
+from grpo_cli.commands.session import open_session
 from grpo_cli.config.compose import compose
-from grpo_cli.jobs.preflight import prepare
-from grpo_cli.jobs.rewards import grader_for
-from grpo_cli.tasks.selection import Shuffled
+from grpo_cli.tasks.selection import Selector
 
 RECIPE, TARGET = "recipe=reverse", 0.6
 COSTS = {"seconds": "Seconds", "tokens": "Sampled tokens", "passes": "Decoding passes"}
@@ -54,9 +53,9 @@ def run_trl(arguments: list[str], plan: Plan, folder: Path, environment: Path) -
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         config = compose([RECIPE, *arguments])
-        with grader_for(config) as grader:
-            task = prepare(config, grader, "train").tasks[None]
-        order = Shuffled([task], config.seed, {})
+        with open_session("train", config) as session:
+            task = session.prepare(run=None).tasks[None]
+        order = Selector([task], config.seed, {})
         problems = {"train": [order.problem(group) for group in range(plan.most_steps * config.rollout.prompts)]}
         problems["eval"] = task.eval
         work = {

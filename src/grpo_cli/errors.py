@@ -1,6 +1,10 @@
 """The ways a command ends early, each with its exit code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from grpo_cli.records import TaskName
 
 
 class RunError(Exception):
@@ -27,3 +31,14 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str) -> None:
         super().__init__(message)
         self.progress: dict[str, Any] = {}  # what a training has kept, for its JSON
+
+
+@contextmanager
+def naming_task(task: TaskName) -> Iterator[None]:
+    """The messages name keys as the top level has them, so this adds where the task's own are."""
+    try:
+        yield
+    except UsageError as error:
+        if task is None:
+            raise
+        raise UsageError(f"In the task {task} (set its keys as tasks.{task}.KEY):\n{error}") from None

@@ -4,17 +4,29 @@ import difflib
 import logging
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 NO_VALUE = ("none", "None", "NONE", "no", "off", "false", "False")  # what people type for null
 already_said: set[str] = set()
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the choice most like `word`, whatever their letter case."""
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that suggests the choice most like `word`, whatever their letter case, if any is like it."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    match = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.0)
+    match = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f"Did you mean {by_lower_case[match[0]]}?" if match else ""
+
+
+def shipped(name: str) -> Path:
+    """A folder such as conf or docs. A wheel carries it inside the package; an editable install has the checkout's."""
+    package = Path(__file__).resolve().parent
+    return package / name if (package / name).is_dir() else package.parents[1] / name
+
+
+def manual(page: str) -> Path:
+    """Where a page of the manual is in this installation."""
+    return shipped("docs") / f"{page}.md"
 
 
 def counted(number: int, thing: str) -> str:

@@ -19,6 +19,7 @@ Finish = Literal["stop", "length", "paused"]
 Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_out", "failed"]
 LOOP_RUNS = range(8, 65)  # the lengths of a run of tokens whose repetition makes a loop
 SOURCE_NAMES = ("data_source", "datasource", "source")
+GAP = "sampling/sampling_logp_difference/mean"  # between the sampler's log-probs and the trainer's
 
 
 def text_of(turn: dict[str, Any]) -> str:
@@ -165,7 +166,7 @@ class Episode:
     score: Score = field(default_factory=Score)
     penalty: float = 0.0  # for its length
     looped: bool = False  # whether it was cut off before the limit, since it repeated itself
-    play: EnvOutcome | None = None  # None in a task with one turn
+    env_outcome: EnvOutcome | None = None  # None in a task with one turn
 
     @property
     def exchange(self) -> Messages:
@@ -179,7 +180,7 @@ class Episode:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.play and self.play.failure)
+        return bool(self.env_outcome and self.env_outcome.failure)
 
     @property
     def finished(self) -> bool:
@@ -228,10 +229,12 @@ class Group:
 
     def prompt_ids_of(self, episode: Episode) -> TokenIds:
         """An environment may open each episode with a text of its own."""
-        return episode.play.prompt_ids if episode.play and episode.play.opening else self.prompt_ids
+        return (
+            episode.env_outcome.prompt_ids if episode.env_outcome and episode.env_outcome.opening else self.prompt_ids
+        )
 
     def problem_of(self, episode: Episode) -> Problem:
-        return self.problem.opened_with(episode.play.opening) if episode.play else self.problem
+        return self.problem.opened_with(episode.env_outcome.opening) if episode.env_outcome else self.problem
 
     @property
     def scored(self) -> list[Episode]:

@@ -1,17 +1,44 @@
 """How a setting is declared: once, as a field with its type, its default, its help and its tags.
 
-    class Train(Section):
+    class TrainSettings(Section):
         steps: Annotated[int, Gt(0), MAY_CHANGE] = 200
         "Training steps."
 
 The defaults, the reference page, the reading of the command line and the check on resuming all derive from that.
+Each folder declares those that it reads in its `settings.py`, and `config/root.py` joins them.
 A tag on a whole section holds for each of its keys. This module is light, since rewards' workers import it.
 """
 
 import enum
 import re
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, ClassVar, TypeVar, cast, dataclass_transform, get_type_hints
+
+from annotated_types import Ge, Gt, Interval, MinLen
+
+
+class _AsList:
+    """Takes a single value for a list of one."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Callable[[Any], Any]) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_before_validator_function(as_list, handler(source))
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+AS_LIST = _AsList()
+PositiveInt = Annotated[int, Gt(0)]
+NonNegativeInt = Annotated[int, Ge(0)]
+PositiveFloat = Annotated[float, Gt(0)]
+NonNegativeFloat = Annotated[float, Ge(0)]
+Share = Annotated[float, Interval(ge=0, le=1)]
+Names = Annotated[list[str], AS_LIST, MinLen(1)]
+S = TypeVar("S", bound=type)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -22,6 +49,7 @@ class Section:
         "extra": "forbid",
         "allow_inf_nan": False,
         "coerce_numbers_to_str": True,
+        "use_attribute_docstrings": True,
     }
 
     def __init_subclass__(cls) -> None:
@@ -47,7 +75,15 @@ class ReadBy:
     """The setting acts only when `key` chooses one of these parts."""
 
     key: str
-    parts: tuple[str, ...]
+    parts: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class ReadWhen:
+    """The setting acts only where a test of the other settings holds. `needs` says in words what it asks for."""
+
+    needs: str
+    holds: Callable[[Callable[[str], Any]], Any]  # given the function from a key to its value
 
 
 @dataclass(frozen=True)
@@ -63,16 +99,6 @@ class ReplacedBy:
 
     key: str
     unless: Any
-
-
-@dataclass(frozen=True)
-class Earlier:
-    """The value that gives the behaviour from before the setting existed, where that is not its default.
-
-    A stored run that lacks the key resumes with this value.
-    """
-
-    value: Any
 
 
 Part = TypeVar("Part", bound=Section)
@@ -100,3 +126,22 @@ _LATEX_AFTER_N = "e|eq|eg|u|i|ot|otin|abla|mid|leq|geq|ewline|oindent|onumber|ex
 def with_line_breaks(text: str) -> str:
     """Free text with a line break for each \\n, which is how one is typed in a shell. LaTeX's \\neq stays."""
     return re.sub(rf"(?<!\\)\\n(?!(?:{_LATEX_AFTER_N})(?![A-Za-z:]))", "\n", text)
+
+
+def with_settings_of(parts: dict[str, Any], chosen_by: str) -> Callable[[S], S]:
+    """Adds the parts' fields to a section. Each acts only while `chosen_by` names a part that has it."""
+
+    def extend(section: S) -> S:
+        annotations, defaults, owners = {}, {}, dict[str, type]()
+        for part in parts.values():
+            for own in fields(part):
+                readers = tuple(name for name, other in parts.items() if own.name in other.__dataclass_fields__)
+                hint = get_type_hints(part, include_extras=True)[own.name]
+                annotations[own.name] = Annotated[hint, ReadBy(chosen_by, readers)]
+                defaults[own.name] = field(
+                    default=own.default, metadata={"declared_by": owners.setdefault(own.name, part)}
+                )
+        namespace = {"__annotations__": annotations, "__module__": section.__module__, **defaults}
+        return type(section)(section.__name__, (section,), namespace)
+
+    return extend

@@ -8,8 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
-from grpo_cli.records import Turn
-from grpo_cli.reporting.metrics import GAP
+from grpo_cli.records import GAP, Turn
 from support.tiny import TURN_END, read_jsonl, variant, words
 
 GAMES = Path(__file__).with_name("game.py")

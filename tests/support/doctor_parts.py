@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from grpo_cli.doctor.findings import Finding
+from grpo_cli.doctor.checks import Finding
 
 
 def passes():

@@ -5,7 +5,7 @@ import json
 import sys
 
 from grpo_cli.cli.app import run
-from grpo_cli.jobs import session
+from grpo_cli.commands import session
 
 with session.join_ranks() as ranks:
     session.join_ranks = lambda on_cpu: contextlib.nullcontext(ranks)

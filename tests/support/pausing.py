@@ -9,14 +9,17 @@ import torch
 from grpo_cli.config.compose import compose
 from grpo_cli.engines.protocol import Decoding
 from grpo_cli.records import Problem
-from grpo_cli.rollout.errands import Errands
-from grpo_cli.rollout.turn_loop import Assignment, Sampling, TurnLoop
+from grpo_cli.rollout.episode import Assignment, Sampling, play_group
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.task import Task
 from support.plain import PlainModel
 from support.tiny import tokenizer
 
 TASK = Task(None, 1.0, Chat(tokenizer(), compose().data), None, [], [])
+
+
+def played(engine, assignment, sampling):
+    return play_group(TASK, assignment, sampling, engine.generate, ask=None, is_halted=lambda: False)
 
 
 def assert_pauses_and_continues(engine, policy, model, length=24):
@@ -27,15 +30,15 @@ def assert_pauses_and_continues(engine, policy, model, length=24):
         for weight in policy.weights("policy").values():
             weight.data.normal_(0, 0.15, generator=torch.Generator().manual_seed(version))
         stock[version] = PlainModel(Path(model), policy.weights("policy"), 0.9)
-        engine.load(version)
+        engine.update_weights(version)
 
     async def with_swaps():
         sampling = Sampling(Decoding(0.9), length, pausable=True)
         assignments = [Assignment(n, Problem(f"Q{n}", "1", {}, "f", n), 3, 10 * n) for n in range(2)]
-        groups = asyncio.gather(*(TurnLoop(Errands(engine, None), TASK, each, sampling).run() for each in assignments))
+        groups = asyncio.gather(*(played(engine, each, sampling) for each in assignments))
         for version in (1, 2):
             while not groups.done() and tokens_in_flight(engine) < 2:
-                await asyncio.sleep(0)
+                await engine.loop.idle()
             engine.pause()
             load(version)
         return await groups
@@ -63,6 +66,6 @@ def tokens_in_flight(engine):
     jobs = (
         engine.jobs
         if hasattr(engine, "jobs")
-        else [job for task, job in engine.pausable.items() if not task.cancelling()]
+        else [job for task, (_, job) in engine.in_flight.items() if not task.cancelling()]
     )
     return max((len(sample.ids) for job in jobs for sample in job.samples if not sample.finished), default=0)

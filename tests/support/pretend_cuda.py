@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-from grpo_cli.engines.cards import CARD_GIB, CUDA_CONTEXT
+from grpo_cli.memory.cards import CARD_GIB, CUDA_CONTEXT
 
 CAPABILITIES = {"h100": (9, 0), "rtx4090": (8, 9), "t4": (7, 5)}
 aten, CPU, CUDA = torch.ops.aten, torch.device("cpu"), torch.device("cuda", 0)

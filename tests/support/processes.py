@@ -18,7 +18,7 @@ TESTS = Path(__file__).parents[1]
 
 # Forked from a server that has done the slow imports, so that a test can afford many short lives.
 FORKS = multiprocessing.get_context("forkserver")
-_SLOW_IMPORTS = "grpo_cli.cli.app", "grpo_cli.cli.dispatch", "grpo_cli.jobs.train", "peft.tuners.lora.bnb"
+_SLOW_IMPORTS = "grpo_cli.cli.app", "grpo_cli.cli.dispatch", "grpo_cli.commands.train", "peft.tuners.lora.bnb"
 FORKS.set_forkserver_preload([*_SLOW_IMPORTS, "transformers.models.qwen2.modeling_qwen2", __name__])
 
 
@@ -26,10 +26,10 @@ def _child(arguments, folder, hook, nth, delay, number):
     import pkgutil
 
     from grpo_cli.cli.app import run
-    from grpo_cli.rollout import errands
+    from grpo_cli.rollout import lockstep
 
     os.chdir(folder)
-    errands.PATIENCE_SECONDS = 300  # or on a busy machine an episode could be left behind, and round differently
+    lockstep.PATIENCE_SECONDS = 300  # or on a busy machine an episode could be left behind, and round differently
     if hook:
         owner_name, name = hook.rsplit(".", 1)
         owner, calls = pkgutil.resolve_name(owner_name), iter(range(1, 10**9))

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from grpo_cli.reporting.metrics import GAP
+from grpo_cli.records import GAP
 from support.plain import assert_equal_gradients
 from support.tiny import NO_TEXT, STOPS, read_jsonl, tokenizer
 

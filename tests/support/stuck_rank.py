@@ -6,10 +6,9 @@ from pathlib import Path
 
 from grpo_cli.cli.outcome import respond
 from grpo_cli.errors import RunError
-from grpo_cli.jobs.failures import ending_together
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import exiting
-from grpo_cli.system.ranks import join_ranks
+from grpo_cli.system.ranks import ending_together, join_ranks
 
 exiting.EXIT_SECONDS = 1
 

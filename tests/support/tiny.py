@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
+from grpo_cli.commands.build import build_model as assemble_model
 from grpo_cli.config.compose import compose
-from grpo_cli.jobs.assembly import build_model as assemble_model
 from grpo_cli.model.facts import read_model_facts
 from grpo_cli.system.ranks import Ranks
 

@@ -8,8 +8,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from grpo_cli.cli.app import run
 from grpo_cli.engines.vllm_local import VllmEngine
-from grpo_cli.model.forward.self_check import measure, probe_sequences
-from grpo_cli.reporting.metrics import GAP
+from grpo_cli.model.self_check import measure, probe_sequences
+from grpo_cli.records import GAP
 from support import plain
 from support.families import by_parity, family_model
 from support.tiny import Models, read_jsonl, tokenizer

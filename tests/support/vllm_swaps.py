@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from grpo_cli.commands.planning import Demand, plan_for
 from grpo_cli.engines.protocol import Decoding, Repetition, Request, StopStrings, generate_all
 from grpo_cli.engines.vllm_local import VllmEngine
 from grpo_cli.errors import RunError
-from grpo_cli.jobs.memory import Demand, plan_for
 from grpo_cli.model.facts import read_model_facts
 from support import vllm_v2
 from support.pausing import assert_pauses_and_continues
@@ -34,7 +34,7 @@ earlier = PlainModel(config.model.name, temperature=0.6)
 for version in range(3):
     for weight in policy.weights("policy").values():
         weight.data.normal_(0, 0.15, generator=torch.Generator().manual_seed(version))
-    sampler.load(version)
+    sampler.update_weights(version)
     shutil.rmtree(sampler.scratch.path)  # as when a node's temporary files are cleared
     sampler.rest()
     [group] = generate_all(sampler, [Request(tuple(prompt), 32, version, 8, Decoding(0.6))])
@@ -65,7 +65,7 @@ assert not sampler.core.engine_core.scheduler.has_unfinished_requests()
 text, free = tokenizer().decode, Request(tuple(prompt), 4, 0, 24, Decoding(0.03))
 for weight in policy.weights("policy").values():
     weight.data.mul_(0.3)
-sampler.load(3)
+sampler.update_weights(3)
 [whole] = generate_all(sampler, [free])
 string = text(whole[0].ids[3:5])
 for ending, is_over, finish in (
@@ -80,7 +80,7 @@ for ending, is_over, finish in (
 
 folders = []
 for version in range(100):
-    sampler.load(version)
+    sampler.update_weights(version)
     folders.append(sampler.scratch.path)
 assert len(sampler.engine.list_loras()) == sum(folder.exists() for folder in folders) == 1
 assert min(sampler.engine.list_loras()) > sampler.engine.vllm_config.lora_config.max_loras + 103

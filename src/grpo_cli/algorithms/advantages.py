@@ -103,3 +103,16 @@ class Relative(GroupAdvantage):
                 "mean reward, so none may be negative. Shift the reward to start at 0, or use algo=grpo."
             )
         return centre(rewards) / rewards.mean() if rewards.any() else rewards
+
+
+def per_reward(advantage: GroupAdvantage, rewards: Tensor, weights: list[float]) -> Tensor:
+    """The weighted sum of each reward's own advantages (GDPO; Liu et al., 2026, arXiv:2601.05242).
+
+    Summing the rewards first lets the one with the widest spread drown the others. `rewards` is [rewards, episodes],
+    with NaN where one does not apply. Each is compared among the episodes that it applies to.
+    """
+    total = rewards.new_zeros(rewards.shape[1])
+    for weight, own in zip(weights, rewards, strict=True):
+        if (applies := ~own.isnan()).any():
+            total[applies] += weight * advantage(own[applies])
+    return total

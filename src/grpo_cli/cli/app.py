@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from grpo_cli.config.presets import GROUPS, presets
+from grpo_cli.messages import manual
 from grpo_cli.system.exiting import leave
 from grpo_cli.system.streams import forgive_stderr
 
@@ -16,7 +17,8 @@ _PRESETS = "\n\n".join(
         "Presets, chosen as GROUP=NAME:",
         *(f"{group}= {', '.join(presets(group))}" for group in GROUPS),
         "model= also takes a hub id or a folder, data= a file, and reward= your own file.py:function. "
-        "Any other setting is written as section.key=value, such as train.steps=50: docs/settings.md lists them.",
+        "Any other setting is written as section.key=value, such as train.steps=50. This page lists them:",
+        f"\b\n{manual('settings')}",
     ]
 )
 app = typer.Typer(
@@ -47,8 +49,17 @@ Files = Annotated[
 Folders = Annotated[
     list[Path] | None,
     typer.Option(
-        "--config-dir", metavar="DIR", help="A folder with presets of your own, as GROUP/NAME.yaml. Repeatable."
+        "--config-dir",
+        "-cd",
+        metavar="DIR",
+        help="A folder with presets and groups of your own, as GROUP/NAME.yaml. Repeatable.",
     ),
+]
+ConfigName = Annotated[
+    str | None, typer.Option("--config-name", "-cn", metavar="NAME", help="Start from NAME.yaml in a --config-dir.")
+]
+Cfg = Annotated[
+    Literal["job"] | None, typer.Option("--cfg", help="Print the resolved settings as YAML, and load nothing.")
 ]
 DryRun = Annotated[
     bool,
@@ -76,6 +87,8 @@ def train(
     overrides: Overrides = None,
     config: Files = None,
     config_dir: Folders = None,
+    config_name: ConfigName = None,
+    cfg: Cfg = None,
     dry_run: DryRun = False,
     card: Card = None,
     as_json: Json = False,
@@ -95,6 +108,8 @@ def train(
         overrides or [],
         files=config or [],
         config_dirs=config_dir or [],
+        config_name=config_name,
+        cfg=cfg,
         dry_run=dry_run,
         card=card,
         sweep=sweep,
@@ -110,6 +125,8 @@ def rollout(
     checkpoint: Checkpoint = None,
     config: Files = None,
     config_dir: Folders = None,
+    config_name: ConfigName = None,
+    cfg: Cfg = None,
     dry_run: DryRun = False,
     card: Card = None,
     as_json: Json = False,
@@ -129,6 +146,8 @@ def rollout(
         arguments or [],
         files=config or [],
         config_dirs=config_dir or [],
+        config_name=config_name,
+        cfg=cfg,
         dry_run=dry_run,
         card=card,
         sweep=sweep,
@@ -152,6 +171,8 @@ def evaluate(
     ] = None,
     config: Files = None,
     config_dir: Folders = None,
+    config_name: ConfigName = None,
+    cfg: Cfg = None,
     dry_run: DryRun = False,
     card: Card = None,
     as_json: Json = False,
@@ -171,6 +192,8 @@ def evaluate(
         arguments or [],
         files=config or [],
         config_dirs=config_dir or [],
+        config_name=config_name,
+        cfg=cfg,
         dry_run=dry_run,
         card=card,
         sweep=sweep,
@@ -230,11 +253,19 @@ def report(
 
 
 @app.command(epilog=_PRESETS)
-def fetch(overrides: Overrides = None, config: Files = None, config_dir: Folders = None, as_json: Json = False) -> int:
+def fetch(
+    overrides: Overrides = None,
+    config: Files = None,
+    config_dir: Folders = None,
+    config_name: ConfigName = None,
+    as_json: Json = False,
+) -> int:
     """Download the model and the data, for nodes without internet."""
     from grpo_cli.cli.dispatch import Invocation
 
-    return Invocation("fetch", overrides or [], config or [], config_dir or []).respond(as_json)
+    return Invocation("fetch", overrides or [], config or [], config_dir or [], config_name=config_name).respond(
+        as_json
+    )
 
 
 @app.command()
@@ -275,7 +306,7 @@ def run(arguments: Sequence[str]) -> int:
         return app(list(arguments) or ["--help"], prog_name="grpo", standalone_mode=False) or 0
     except typer.TyperException as error:
         from grpo_cli.cli import outcome
-        from grpo_cli.config.layers import setting_for_flag
+        from grpo_cli.config.advice import setting_for_flag
         from grpo_cli.errors import UsageError
 
         flag = getattr(error, "option_name", "")

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,18 +11,17 @@ from pathlib import Path
 
 from grpo_cli.cli import launch, outcome
 from grpo_cli.cli.outcome import Result
-from grpo_cli.cli.stored_runs import checkpoint_layer
+from grpo_cli.cli.stored_runs import checkpoint_level
 from grpo_cli.config import sweep
 from grpo_cli.config.checks import check_evaluation, check_training
 from grpo_cli.config.compose import compose, resolved_settings
-from grpo_cli.config.corrections import may_keep_values
-from grpo_cli.config.layers import Layer
+from grpo_cli.config.keys import nest
+from grpo_cli.config.levels import Level, split_argument
 from grpo_cli.config.root import Config
-from grpo_cli.config.trees import Settings
 from grpo_cli.errors import UsageError
-from grpo_cli.runs.copies import copy_of
-from grpo_cli.runs.folder import RunFolder, choose_run_dir
-from grpo_cli.runs.moving import stored_layer
+from grpo_cli.runs import migrate
+from grpo_cli.runs.folder import RunFolder, choose_run_dir, copy_of
+from grpo_cli.runs.resuming import stored_level
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Invocation:
     completions: Path | None = None
     min_accuracy: float | None = None
     card: str | None = None
+    config_name: str | None = None
+    cfg: str | None = None
 
     def respond(self, as_json: bool) -> int:
         return outcome.respond(self.command, self.run, as_json)
@@ -45,11 +47,16 @@ class Invocation:
     def run(self) -> Result:
         if self.card is not None and (not self.dry_run or self.completions):
             raise UsageError("--card names the GPU that a dry run plans a model's memory for. Add --dry-run.")
+        if self.sweep and self.cfg and self.index is None:
+            raise UsageError("--cfg prints the settings of one job. Add --index N, or leave -m out.")
         if self.sweep:
             return self._sweep()
         if self.index is not None:
             raise UsageError("--index picks a job of a sweep. Add -m.")
         config = self._compose()
+        if self.cfg:
+            run_dir = {"run.dir": config.run.dir} if config.run.dir else {}
+            return {"status": "config", "config": nest(run_dir | resolved_settings(config))}
         if self.nproc > 1 and not self.dry_run and not self.completions:
             return launch.on_ranks(replace(self, nproc=1)._command_line(), self.nproc)
         return self._gate(self._job(config))
@@ -58,7 +65,7 @@ class Invocation:
     def _run_argument(self) -> list[str]:
         """RUN, if one was given. A sweep's folders have = in their names."""
         first = self.arguments[0] if self.arguments and self.command in ("rollout", "eval") else None
-        return [first] if first and ("=" not in first or os.path.isdir(first)) else []
+        return [first] if first and (os.path.isdir(first) or not ("=" in first or re.match(r"~[^/]", first))) else []
 
     @property
     def _overrides(self) -> list[str]:
@@ -74,11 +81,11 @@ class Invocation:
             raise UsageError("--checkpoint picks one of a run's checkpoints. Name the run folder first.")
         base = None
         if run:
-            base = stored_layer(run) if self.completions else checkpoint_layer(run, self.checkpoint)
-        files = list(map(_file_or_runs_layer, self.files))
-        config = compose(self._overrides, files, self.config_dirs, base)
-        if self.command == "train" and (resumed := _resumed_settings(config)):
-            config = compose(self._overrides, files, self.config_dirs, resumed=resumed)
+            base = stored_level(run) if self.completions else checkpoint_level(run, self.checkpoint)
+        files = list(map(_file_or_runs_level, self.files))
+        config = compose(self._overrides, files, self.config_dirs, base, self.config_name, upgrade=migrate.level)
+        if self.cfg:
+            return config
         check_evaluation(config)
         if self.command == "train":
             check_training(config)
@@ -92,21 +99,22 @@ class Invocation:
 
     def _job(self, config: Config) -> Result:
         if self.completions:
-            from grpo_cli.jobs.completions import grade_file
+            from grpo_cli.commands.grade import grade_file
 
             return grade_file(config, self.completions.expanduser(), self.dry_run)
         if self.command == "fetch":
-            from grpo_cli.jobs.fetch import fetch
+            from grpo_cli.commands.fetch import fetch
 
             return fetch(config)
         with _importing_torch():
-            from grpo_cli.jobs import scoring, train
-            from grpo_cli.jobs.session import DryRun
+            from grpo_cli.commands import train
+            from grpo_cli.commands.planning import DryRun
+            from grpo_cli.commands.sample import eval_model, rollout
 
         dry_run = DryRun(self.card, self.nproc) if self.dry_run else None
         if self.command == "train":
             return train.train(config, dry_run)
-        job = scoring.rollout if self.command == "rollout" else scoring.eval_model
+        job = rollout if self.command == "rollout" else eval_model
         return job(config, dry_run, self._run_folder)
 
     def _gate(self, result: Result) -> Result:
@@ -119,7 +127,7 @@ class Invocation:
         for name in "WANDB_RUN_ID", "WANDB_NAME":  # which name one run, and would make all jobs one
             os.environ.pop(name, None)
         jobs = sweep.expand(self._overrides)
-        named_dir = [argument for argument in self._overrides if argument.startswith("run.dir=")]
+        named_dir = [argument for argument in self._overrides if split_argument(argument)[0] == "run.dir"]
         single = replace(self, sweep=False, index=None)
 
         def invocation(job: sweep.Job, run_dir: list[str]) -> Invocation:
@@ -145,6 +153,7 @@ class Invocation:
             "--completions": self.completions,
             "--min-accuracy": self.min_accuracy,
             "--card": self.card,
+            "--config-name": self.config_name,
         }
         given = [f"{name}={value}" for name, value in [*options, *single.items()] if value is not None]
         if self.nproc > 1:
@@ -167,15 +176,8 @@ def _importing_torch() -> Iterator[None]:
         gc.enable()
 
 
-def _file_or_runs_layer(file: Path) -> Path | Layer:
+def _file_or_runs_level(file: Path) -> Path | Level:
     """A run's config.yaml may have a copy that stands in for it, and paths that have moved with the run."""
     path = Path(os.path.abspath(file.expanduser()))
-    return stored_layer(RunFolder(path.parent)) if path.name == "config.yaml" and copy_of(path).exists() else file
-
-
-def _resumed_settings(config: Config) -> Settings | None:
-    """The settings of the run that this one continues, if they hold a value that its command may no longer give."""
-    folder = RunFolder(choose_run_dir(config.run.dir, "train"))
-    if not folder.last_step():
-        return None
-    return folder.settings() if may_keep_values(folder.settings(), resolved_settings(config)) else None
+    is_a_runs = path.name == "config.yaml" and (copy_of(path).exists() or RunFolder(path.parent).last_step())
+    return stored_level(RunFolder(path.parent)) if is_a_runs else file

@@ -53,11 +53,12 @@ def on_ranks(arguments: list[str], count: int) -> Result:
 
 def _cause(reports: list[dict[str, Any]], count: int) -> Result | None:
     """The result of the rank that ended the job. The others saw its note, a broken connection or torchrun's SIGTERM."""
+    from grpo_cli.system.ranks import is_broken_connection
+
     errors = [report for report in reports if "error" in report["result"]]
     for report in sorted(errors, key=lambda report: (report["is_effect"], "traceback" in report["result"])):
         result = report["result"]
-        is_broken_connection = "traceback" in result and "gloo" in result["error"].lower()
-        if result["status"] != "interrupted" and not is_broken_connection:
+        if result["status"] != "interrupted" and not ("traceback" in result and is_broken_connection(result["error"])):
             return result
     if len(reports) < count:
         return None  # a rank died without a word

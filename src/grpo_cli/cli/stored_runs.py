@@ -4,28 +4,24 @@ import logging
 from pathlib import Path
 
 from grpo_cli.cli.outcome import Result
-from grpo_cli.config.activity import is_ignored
 from grpo_cli.config.compose import compose
-from grpo_cli.config.corrections import earlier_defaults
-from grpo_cli.config.layers import Layer
+from grpo_cli.config.levels import Level
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.history import find_checkpoint
-from grpo_cli.runs.moving import stored_layer
+from grpo_cli.runs.resuming import stored_level
 
 log = logging.getLogger(__name__)
 
 
-def checkpoint_layer(run: RunFolder, checkpoint: str | None) -> Layer:
+def checkpoint_level(run: RunFolder, checkpoint: str | None) -> Level:
     """A stored run's settings, with one of its checkpoints as the adapter."""
-    layer = stored_layer(run)
-    earlier = {key: value for key, value in earlier_defaults().items() if not is_ignored(key, layer.values)}
-    layer.values = earlier | layer.values
-    layer.values["model.adapter"] = str(find_checkpoint(run, checkpoint or "last"))
+    level = stored_level(run)
+    level.values["model.adapter"] = str(find_checkpoint(run, checkpoint or "last"))
     # How the run sampled and logged belongs to the machine that it ran on.
-    layer.values = {key: value for key, value in layer.values.items() if not key.startswith(("sampler.", "logger."))}
-    return layer
+    level.values = {key: value for key, value in level.values.items() if not key.startswith(("sampler.", "logger."))}
+    return level
 
 
 def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype: str, base: str | None) -> Result:
@@ -34,21 +30,21 @@ def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype:
         stored = run.settings()
     except UsageError as error:
         log.warning("%s\nThe export has the weights alone, without the run's way of prompting.", first_line(error))
-        layer = Layer(str(run.path), values={"data.train": None})
-        layer.values["model.adapter"] = str(find_checkpoint(run, checkpoint or "last"))
+        level = Level(str(run.path), values={"data.train": None})
+        level.values["model.adapter"] = str(find_checkpoint(run, checkpoint or "last"))
     else:
-        layer = checkpoint_layer(run, checkpoint)
+        level = checkpoint_level(run, checkpoint)
     if base:
-        layer.values |= {"model.name": base, "model.revision": None}
-    config = compose(base=layer)
-    from grpo_cli.jobs.export import export
+        level.values |= {"model.name": base, "model.revision": None}
+    config = compose(base=level)
+    from grpo_cli.commands.export import export
 
     return export(run, stored, config, target, merge, dtype)
 
 
 def check_push(repository: str | None, public: bool) -> None:
     if repository is not None:
-        from grpo_cli.jobs.push import check_can_push
+        from grpo_cli.commands.publish import check_can_push
 
         check_can_push(repository)
     elif public:
@@ -56,7 +52,7 @@ def check_push(repository: str | None, public: bool) -> None:
 
 
 def pushed(exported: Result, repository: str, public: bool) -> Result:
-    from grpo_cli.jobs.push import push
+    from grpo_cli.commands.publish import push
 
     return exported | {"pushed_to": push(Path(exported["path"]), repository, public)}
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from grpo_cli.config.levels import as_yaml
 from grpo_cli.messages import counted, shorten
 from grpo_cli.records import message_text, prompt_text
 from grpo_cli.reporting.comparison import as_table
-from grpo_cli.rollout.outcomes import is_limit_too_low
+from grpo_cli.rewards.diagnosis import is_limit_too_low
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import files
@@ -31,6 +32,8 @@ _FIGURES = {
 def render(command: str, result: dict[str, Any]) -> str:
     if "jobs" in result:
         return "\n".join(_sweep(command, result))
+    if result.get("status") == "config":
+        return as_yaml(result["config"]).rstrip("\n")
     if result.get("status") == "dry_run":
         return "\n".join(_plan(result))
     if result.get("status") not in ("finished", "below_min_accuracy"):

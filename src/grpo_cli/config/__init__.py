@@ -1,1 +1,1 @@
-"""The typed schema, composition from presets, files and arguments, and validation."""
+"""Composes the settings that the other folders declare, with Hydra, and validates them, with pydantic."""

@@ -1,22 +1,24 @@
-"""Checks settings: each against its declaration, and then for the combinations that make no sense."""
+"""Checks settings: each against its declaration, whether anything reads it, and for mixes that make no sense."""
 
 import itertools
+import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from grpo_cli.algorithms.objectives import Clipped, Objective
-from grpo_cli.config.keys import PLUGIN_KEYS, setting_of
+from grpo_cli.config import tasks
+from grpo_cli.config.keys import DEFAULTS, PLUGIN_KEYS, SETTINGS, TASK_KEY, Settings, nest, setting_of
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings, Plugin
-from grpo_cli.config.trees import Settings, nest
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import NO_VALUE, nearest
-from grpo_cli.records import LOOP_RUNS
+from grpo_cli.records import LOOP_RUNS, TaskName
+from grpo_cli.settings import ReadBy, ReadWhen, ReplacedBy, ScaledBy, as_list
+from grpo_cli.training.settings import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings, Plugin
 
 log = logging.getLogger(__name__)
-
 SCHEMA = TypeAdapter(Config)
 
 
@@ -37,7 +39,7 @@ def validate(settings: Settings) -> Config:
         elif problem["type"] == "literal_error":
             choices = problem["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
             word = str(problem["input"])
-            message += f" {nearest(word, [choice for choice in choices if word.startswith(f'{choice}_')] or choices)}"
+            message += f" {nearest(next((each for each in choices if word.startswith(f'{each}_')), word), choices)}"
         if key in PLUGIN_KEYS:
             message += f"\nFor your own, set {key}._target_=file.py:name."
         raise UsageError(message) from None
@@ -60,7 +62,7 @@ def check_training(config: Config) -> None:
     off_policy = config.updates > 1 or algo.mismatch.reuse_logprobs
     if issubclass(_objective(algo), Clipped) and not off_policy:
         log.warning("algo.clip cannot act: with train.updates=1 every ratio is 1. Set train.updates to 2 or more.")
-    if config.staleness and not config.has_pool and config.sampler.engine != "vllm_server":
+    if config.rollout.staleness and not config.has_pool and config.sampler.engine != "vllm_server":
         log.warning("rollout.staleness has no effect: algo.collector=windowed keeps the engine full by itself.")
     if (repeats := config.rollout.max_repeats) and LOOP_RUNS[0] * repeats >= config.rollout.max_new_tokens:
         log.warning("rollout.max_repeats cannot act: a loop has at least %d tokens.", LOOP_RUNS[0] * repeats)
@@ -122,9 +124,8 @@ def _refusals(config: Config) -> Iterator[str]:
         yield "eval.patience counts evaluations, and eval.every=0 makes none. Set eval.every above 0."
     if config.train.fsdp and config.sampler.engine != "vllm_server":
         yield "train.fsdp leaves no rank with a whole model to sample from. Add sampler=vllm_server."
-    if config.staleness and not (algo.mismatch.cap or algo.mismatch.reuse_logprobs):
-        cause = "rollout.staleness" if rollout.staleness else "sampler.server.overlap"
-        yield f"{cause} gives stale samples, which need a correction. Set algo.mismatch.cap=2."
+    if config.rollout.staleness and not (algo.mismatch.cap or algo.mismatch.reuse_logprobs):
+        yield "rollout.staleness gives stale samples, which need a correction. Set algo.mismatch.cap=2."
 
 
 def _refusals_of_rewards(config: Config) -> Iterator[str]:
@@ -147,3 +148,69 @@ def _refusals_of_rewards(config: Config) -> Iterator[str]:
             yield f"{reason}, and so no penalty. Set algo.overlong.factor=0."
         if any("length" in reward.fn for reward in rewards):
             yield f"{reason}, which the reward length gives. Take it out of reward.fn, or use algo=gdpo."
+
+
+def only_read(settings: Settings) -> Settings:
+    """The settings without those that nothing reads."""
+    views = _views(settings)
+    return {key: value for key, value in settings.items() if _cause(key, views) is None}
+
+
+def with_defaults(stored: Settings) -> Settings:
+    """A run's settings with the default of each key that is read, and that it lacks."""
+    own_parts = [part for part in PLUGIN_KEYS if f"{part}._target_" in stored]
+    return only_read({key: value for key, value in DEFAULTS.items() if key not in ("run.dir", *own_parts)} | stored)
+
+
+def why_unread(key: str, settings: Settings) -> str | None:
+    """What it would take for the key to be read, and the key that may have been meant; None if it is read."""
+    views = _views(settings)
+    cause = _cause(key, views)
+    if key == "algo.teacher" and cause:
+        return f"{cause} Use algo=distill."
+    if cause and key in SETTINGS and (choosers := _choosers(key)):
+        read = [other for other in SETTINGS if _cause(other, views) is None]
+        namesakes = [other for other in read if other.endswith(key[key.rindex(".") :])]
+        alike = namesakes or [other for other in read if _choosers(other) & choosers]
+        return f"{cause} {nearest(key, alike, cutoff=0) if key.startswith('algo.') else ''}".rstrip()
+    return cause
+
+
+def _choosers(key: str) -> set[str]:
+    """The settings that choose the parts which read a key."""
+    return {tag.key for tag in SETTINGS[key].tagged(ReadBy)}
+
+
+def _views(settings: Settings) -> dict[TaskName, Settings]:
+    """The settings as the top level has them, and as each task sees them."""
+    top_level = DEFAULTS | settings
+    return {None: top_level} | {
+        name: top_level | own for name, own in tasks.own_settings(tasks.expanded(settings)).items()
+    }
+
+
+def _cause(key: str, views: dict[TaskName, Settings]) -> str | None:
+    """A task's key must be read in that task, and a top-level one anywhere."""
+    if of_task := TASK_KEY.fullmatch(key):
+        key, views = of_task["key"], {None: views[of_task["task"]]}
+    setting = SETTINGS.get(key) or SETTINGS.get(key.rpartition(".")[0])
+    causes = [next(_unmet(setting.tags if setting else (), view), None) for view in views.values()]
+    return causes[0] if all(causes) else None
+
+
+def _unmet(tags: Iterable[Any], settings: Settings) -> Iterator[str]:
+    def value_of(key: str) -> Any:
+        return SETTINGS[key].convert(settings[key])
+
+    for tag in tags:
+        match tag:
+            case ReadBy(key, parts):
+                is_own = f"{key}._target_" in settings
+                if is_own or not any(chosen in parts for chosen in as_list(settings[key])):
+                    yield f"It acts with {key}={' or '.join(parts)}."
+            case ReadWhen(needs, holds) if not holds(value_of):
+                yield f"It acts with {needs}."
+            case ScaledBy(key) if value_of(key) == 0:
+                yield f"It acts when {key} is above 0."
+            case ReplacedBy(key, unless) if value_of(key) != unless:
+                yield f"{key}={settings[key]} takes its place. Set {key}={json.dumps(unless)} for it to act."

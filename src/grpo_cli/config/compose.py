@@ -1,132 +1,217 @@
-"""Stacks defaults, presets, the recipe, files and the command line into one checked Config."""
+"""Composes the presets, the recipe, the user's files and groups, and the command line into one checked Config.
+
+Hydra says which levels there are, and merges them. In between, each level discards what it makes void in those below
+it, which Hydra has no way to say. Pydantic then validates the result.
+"""
 
 import copy
 import glob
+import itertools
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from grpo_cli.config import tasks
-from grpo_cli.config.activity import is_ignored, why_ignored
-from grpo_cli.config.checks import SCHEMA, validate
-from grpo_cli.config.corrections import values_to_keep
-from grpo_cli.config.keys import PLUGIN_KEYS, TASK_KEY, TASK_SETTINGS, defaults, has_tag, names_functions
-from grpo_cli.config.layers import Layer, from_arguments, from_file
-from grpo_cli.config.preset_choice import choose_presets, preset_values, recipe_layers, write_out_task_presets
+from grpo_cli.config.advice import check_key
+from grpo_cli.config.checks import SCHEMA, only_read, validate, why_unread
+from grpo_cli.config.hydra_source import Configs
+from grpo_cli.config.keys import (
+    ARGUMENT,
+    DEFAULTS,
+    PLUGIN_KEYS,
+    SETTINGS,
+    TASK_KEY,
+    TASK_SETTINGS,
+    TEMPLATE_ARGUMENT,
+    Settings,
+    flatten,
+    has_tag,
+    is_under,
+    names_functions,
+    nest,
+    setting_of,
+)
+from grpo_cli.config.levels import COMMAND_LINE, Level, as_yaml, from_arguments, from_file
+from grpo_cli.config.presets import DEFAULT_PRESETS, GROUPS
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import ALL_LINEAR
-from grpo_cli.config.trees import TEMPLATE_ARGUMENT, Settings, flatten, nest
 from grpo_cli.errors import UsageError
-from grpo_cli.messages import first_line, warn_once
-from grpo_cli.rewards.labels import labels_of
+from grpo_cli.messages import first_line
+from grpo_cli.model.settings import ALL_LINEAR
+from grpo_cli.rewards.settings import left_behind
 from grpo_cli.settings import FREE_TEXT, OWN_TO_A_TASK, PATH, PATH_OR_HUB_ID
 
 log = logging.getLogger(__name__)
 
+_MISSING = "???"  # Hydra's mark for a value that a later level must give
+_KEYS_OF = {"pace": "rollout.staleness"}  # of a group that has no section of its name
+
 
 def compose(
     arguments: Sequence[str] = (),
-    files: Sequence[Path | Layer] = (),
+    files: Sequence[Path | Level] = (),
     config_dirs: Sequence[Path] = (),
-    base: Layer | None = None,
-    resumed: Settings | None = None,
+    base: Level | None = None,
+    config_name: str | None = None,
+    upgrade: Callable[[Level], None] = lambda level: None,
 ) -> Config:
     """The config that a command line means.
 
-    `base` is a run's own settings, below everything that the user gives. `resumed` is those of a run to continue.
+    `base` is a run's own settings, below everything that the user gives. `upgrade` may rewrite a level as it is read.
     """
     config_dirs = [folder.expanduser().resolve() for folder in config_dirs]
     for folder in config_dirs:
         if not folder.is_dir():
             raise UsageError(f"--config-dir {folder} is not a folder. It should hold GROUP/NAME.yaml presets.")
-    given = [copy.deepcopy(file) if isinstance(file, Layer) else from_file(file.expanduser()) for file in files]
-    given.append(from_arguments(arguments))
-    layers = [*([base] if base else []), *recipe_layers(given, config_dirs), *given]
-    chosen = choose_presets(layers, config_dirs)
-    write_out_task_presets(layers, config_dirs)
-    if _starts_without_data_preset(layers, given, base):
-        del chosen["data"]
-
-    settings = defaults()
-    _apply(settings, preset_values(chosen, config_dirs) | {"algo.name": chosen["algo"]})
-    for key, bound in (pair for layer in layers for pair in layer.at_most.items()):
-        if isinstance(settings.get(key), int | float):
-            settings[key] = min(settings[key], bound)
-    without_effect: Settings = {}
-    for layer in layers:
-        _apply(settings, layer.values)
-        without_effect |= {key: layer.origin for key in layer.values if is_ignored(key, settings)}
-    if resumed:
-        used = [*(f"{group}={name}" for group, name in chosen.items()), *(layer.origin for layer in layers)]
-        settings |= values_to_keep(used, settings, {key for layer in given for key in layer.values}, resumed)
-    settings = _with_absolute_paths(_interpolated(settings))
-    if resumed is None or resumed.get("model.adapter"):
-        _take_adapter_beside_weights(settings)
-    _follow_adapter(settings, layers)
-    _drop_top_level_sources(settings, of_a_run=base is not None)
-    unset = [
-        key for key, value in tasks.expanded(settings).items() if value is None and TEMPLATE_ARGUMENT.fullmatch(key)
+    configs = Configs(config_dirs, upgrade)
+    if config_name and not configs.has(config_name):
+        raise UsageError(f"--config-name {config_name} is in no --config-dir. Name its folder, or use --config FILE.")
+    command_line, overrides = from_arguments(arguments, config_dirs)
+    base = copy.deepcopy(base)
+    defaults = [
+        configs.add(Level("the defaults", dict(DEFAULTS), is_preset=True)),
+        *({group: name} for group, name in DEFAULT_PRESETS.items()),
+        *([configs.add(base)] if base else []),
+        {"recipe": None},
+        *([config_name] if config_name else []),
+        *(_added(file, configs) for file in files),
+        configs.add(command_line),
     ]
-    config = validate({key: value for key, value in tasks.expanded(settings).items() if key not in unset})
-    for key, origin in without_effect.items():
-        if reason := why_ignored(key, settings):
+    levels = configs.levels(defaults, overrides)
+    _apply_choices(levels, configs)
+    _drop_unwanted_data_preset(levels, base)
+    unread = _apply_values(levels)
+    settings = _with_absolute_paths(_composed(configs, levels, defaults, overrides))
+
+    _follow_adapter(settings, levels)
+    _check_top_level_of_a_mix(settings, command_line)
+    full = tasks.expanded(settings)
+    config = validate(
+        {key: value for key, value in full.items() if value is not None or not TEMPLATE_ARGUMENT.fullmatch(key)}
+    )
+    for key, origin in unread.items():
+        if reason := why_unread(key, settings):
             by = f"algo={config.algo.name}" if key.startswith("algo.") else "this run"
             raise UsageError(f"{origin} sets {key}, which {by} ignores. {reason}")
-    _warn_of_defaults_that_no_task_takes(given[-1], settings)
     return config
 
 
 def resolved_settings(config: Config) -> Settings:
-    """The settings that act, without run.dir: what a run stores as its config.yaml."""
+    """The settings that are read, without run.dir: what a run stores as its config.yaml."""
     settings = tasks.compacted(flatten(SCHEMA.dump_python(config))) | {"train.updates": config.updates}
-    return {key: value for key, value in settings.items() if key != "run.dir" and not is_ignored(key, settings)}
+    del settings["run.dir"]
+    return only_read(settings)
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(nest(resolved_settings(config)), sort_keys=False, allow_unicode=True)
+    return as_yaml(nest(resolved_settings(config)))
 
 
-def _starts_without_data_preset(layers: list[Layer], given: list[Layer], base: Layer | None) -> bool:
-    """Whether the user has named data of their own, which must not get another set's instruction or test."""
-    if base and "data.train" in base.values:
-        return True
-    if any("data" in layer.presets for layer in given):
-        return False
-    has_tasks = any(TASK_KEY.fullmatch(key) for layer in layers for key in layer.values)
-    return has_tasks or any("data.train" in layer.values for layer in given)
+def _added(file: Path | Level, configs: Configs) -> str:
+    if isinstance(file, Level):
+        return configs.add(copy.deepcopy(file))
+    return configs.add(from_file(file.expanduser()), file.expanduser().parent)
 
 
-def _apply(settings: Settings, values: Settings) -> None:
-    """Puts one level's values over the settings. A new part or list of rewards takes none of the old one's keys."""
+def _merged(levels: Sequence[Level]) -> Settings:
+    return {key: value for level in levels for key, value in level.values.items()}
+
+
+def _discard(section: str, level: Level) -> list[str]:
+    """Takes a key, or all keys of a section, out of a level, and returns them."""
+    keys = [key for key in level.values if is_under(key, section)]
+    for key in keys:
+        del level.values[key]
+    return keys
+
+
+def _apply_choices(levels: list[Level], configs: Configs) -> None:
+    """Naming a preset discards what lower levels set in its group, and `~key` all that they set under the key."""
+    defaults, chosen = levels[0], dict[str, str | None](DEFAULT_PRESETS)
+    for place, level in enumerate(levels):
+        for key in level.deletions:
+            discarded = [each for lower in levels[1:place] for each in _discard(key, lower)]
+            if not discarded and not any(is_under(other, key) for other in SETTINGS):
+                check_key(key, level.origin)
+        for key, name in level.choices.items():
+            for lower in levels[:place]:
+                if not lower.is_preset and (keys := _discard(_KEYS_OF.get(key, key), lower)):
+                    log.info("%s=%s discards %s from %s.", key, name, ", ".join(keys), lower.origin)
+            if name and key not in GROUPS:
+                level.values = _preset_of_a_task(key, name, configs) | level.values
+        chosen |= level.choices
+        for key, bound in level.at_most.items():
+            for preset in levels:
+                if preset.is_preset and isinstance(preset.values.get(key), int | float):
+                    preset.values[key] = min(preset.values[key], bound)
+    defaults.values["algo.name"] = chosen["algo"] or DEFAULT_PRESETS["algo"]
+
+
+def _preset_of_a_task(key: str, name: str, configs: Configs) -> Settings:
+    """The keys that `tasks.NAME.data=PRESET` or `tasks.NAME.reward=PRESET` stands for."""
+    task, _, group = key.rpartition(".")
+    values = {}
+    for own, value in _merged(Configs(configs.config_dirs, configs.upgrade).levels([{group: name}], [])).items():
+        if own in TASK_SETTINGS or ARGUMENT.fullmatch(own):
+            values[f"{task}.{own}"] = value
+        else:
+            log.warning("%s=%s does not set %s, which all tasks share. Its preset has %s.", key, name, own, value)
+    return values
+
+
+def _drop_unwanted_data_preset(levels: list[Level], base: Level | None) -> None:
+    """Data of the user's own must not get another set's instruction or test."""
+    given = [level for level in levels if not level.is_preset and level.group != "recipe"]
+    has_own = any("data.train" in level.values for level in given) or any(map(TASK_KEY.fullmatch, _merged(levels)))
+    if (base and "data.train" in base.values) or (has_own and not any("data" in level.choices for level in given)):
+        for level in levels:
+            if level.group == "data" and not any(map(TASK_KEY.fullmatch, level.values)):
+                level.values.clear()
+
+
+def _apply_values(levels: list[Level]) -> dict[str, str]:
+    """A new part or list of rewards takes none of the old one's keys.
+
+    Returns the keys that nothing read even at the level that set them, each with that level. A file may spell out a
+    default, since it may be a copy of all settings.
+    """
+    unread = {}
+    for place, level in enumerate(levels[1:], 1):
+        below, values = _merged(levels[:place]), level.values
+        void = [part for part in PLUGIN_KEYS if part in values or f"{part}._target_" in values]
+        # Hydra would merge two mappings, and let a lower value show through a missing one.
+        void += [key for key, value in values.items() if ARGUMENT.fullmatch(key) or value == _MISSING]
+        for key, functions in values.items():
+            if key.endswith("reward.fn") and functions != below.get(key, functions):
+                void += [key.removesuffix("fn") + name for name in left_behind(below[key], functions)]
+        for section, lower in itertools.product(void, levels[1:place]):
+            _discard(section, lower)
+        if not level.is_preset:
+            read = only_read(_merged(levels[: place + 1]))
+            for key in values.keys() - read.keys():
+                setting = setting_of(key)
+                if level.origin == COMMAND_LINE or not setting or setting.convert(values[key]) != setting.default:
+                    unread[key] = level.origin
+    return dict(sorted(unread.items()))
+
+
+def _composed(configs: Configs, levels: list[Level], defaults: list[Any], overrides: list[str]) -> Settings:
+    """Hydra takes long over each key, so of the defaults it gets only those that an interpolation may name."""
+    below, given = levels[0].values, _merged(levels[1:])
+    is_needed = "${" in str(given)
+    levels[0].values = {key: value for key, value in below.items() if is_needed and key not in given}
+    settings = below | configs.composed(defaults, overrides)
+    for key, value in given.items():
+        if value == _MISSING and not has_tag(key, FREE_TEXT):
+            raise UsageError(f"{key} is {_MISSING}, so it must be given. Add {key}=VALUE.")
     for part in PLUGIN_KEYS:
-        if part in values or f"{part}._target_" in values:
-            _remove(settings, part)
-    for key, functions in values.items():
-        if key.endswith("reward.fn") and functions != settings.get(key, functions):
-            gone = set(labels_of(tasks.as_list(settings[key]))) - set(labels_of(tasks.as_list(functions)))
-            own_keys = [f"args.{label}" for label in gone] + (["pattern"] if "regex" in gone else [])
-            for name in ("weights", "correct", *own_keys):
-                _remove(settings, key.removesuffix("fn") + name)
-    settings |= {key: default for key, default in defaults().items() if key not in (*settings, *PLUGIN_KEYS)} | values
-    for part in PLUGIN_KEYS:
-        if part in settings and (stray := [key for key in settings if key.startswith(f"{part}.")]):
-            raise UsageError(f"{stray[0]} is a setting for your own function. Name one with {part}._target_ alone.")
-
-
-def _remove(settings: Settings, section: str) -> None:
-    for key in [key for key in settings if key == section or key.startswith(f"{section}.")]:
-        del settings[key]
-
-
-def _interpolated(settings: Settings) -> Settings:
-    """Resolves ${other.key} and ${oc.env:NAME}, except in free text."""
-    keys = tuple(key for key, value in settings.items() if "${" in str(value) and not has_tag(key, FREE_TEXT))
-    return flatten(nest(settings, interpolated=keys)) if keys else settings
+        if stray := [key for key in settings if key.startswith(f"{part}.")]:
+            if f"{part}._target_" not in settings:
+                raise UsageError(f"{stray[0]} is a setting for your own function. Name one with {part}._target_ alone.")
+            del settings[part]
+    return settings
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
@@ -158,38 +243,36 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     return {key: localised(key, value) for key, value in settings.items()}
 
 
-def _drop_top_level_sources(settings: Settings, of_a_run: bool) -> None:
-    """In a mix, nothing reads the top-level data.train and data.eval, which a recipe or a shared file may have set."""
-    names = list(tasks.own_settings(settings))
+def _check_top_level_of_a_mix(settings: Settings, command_line: Level) -> None:
+    """In a mix a top-level key is only a default. A recipe or a shared file may hold an idle one, but a command not."""
+    if not (names := list(tasks.own_settings(settings))):
+        return
+    full = tasks.expanded(settings)
+    for key in [*command_line.values, *(["reward.fn"] if "reward" in command_line.choices else [])]:
+        is_idle = all(full.get(f"tasks.{name}.{key}") != settings.get(key) for name in names)
+        if key in TASK_SETTINGS and is_idle and settings.get(key) is not None:
+            raise UsageError(
+                f"{key} would not be read beside tasks: no task takes it from the top level. "
+                f"Set tasks.{names[0]}.{key}=..."
+            )
     for key, value in settings.items():
-        if names and value is not None and has_tag(key, OWN_TO_A_TASK) and not TASK_KEY.fullmatch(key):
-            reason = f"Each task names its own, as in tasks.{names[0]}.{key}=..."
-            if of_a_run:
-                raise UsageError(f"{key}={value} would not be read beside tasks. {reason}")
-            log.warning("%s=%s is not read beside tasks. %s", key, value, reason)
+        if value is not None and key in SETTINGS and has_tag(key, OWN_TO_A_TASK):
+            way_out = f"Each task names its own, as in tasks.{names[0]}.{key}=..."
+            log.warning("%s=%s is not read beside tasks. %s", key, value, way_out)
             settings[key] = None
 
 
-def _warn_of_defaults_that_no_task_takes(command_line: Layer, settings: Settings) -> None:
-    """In a mix a top-level key is only a default. A shared file may well hold an idle one, but a command should not."""
-    names, full = list(tasks.own_settings(settings)), tasks.expanded(settings)
-    keys = [*command_line.values, *(["reward.fn"] if "reward" in command_line.presets else [])]
-    for key in keys if names else ():
-        if key in TASK_SETTINGS and all(full.get(f"tasks.{name}.{key}") != settings.get(key) for name in names):
-            warn_once(log, f"{key} has no effect: no task takes it from the top level. Set tasks.{names[0]}.{key}=...")
+def _follow_adapter(settings: Settings, levels: list[Level]) -> None:
+    """Takes the rank and alpha from the adapter that is named, and its base too unless one is named.
 
-
-def _take_adapter_beside_weights(settings: Settings) -> None:
-    """A folder that holds a model and an adapter means the two together, as it does to transformers."""
-    folder = Path(str(settings["model.name"]))
-    if not settings["model.adapter"] and all(
-        (folder / name).is_file() for name in ("config.json", "adapter_config.json")
-    ):
+    A folder that holds a model and an adapter means the two together, as it does to transformers, unless the level
+    that names it, or a later one, says `model.adapter=null`.
+    """
+    given, folder = [level for level in levels if not level.is_preset], Path(str(settings["model.name"]))
+    latest = next((level for level in reversed(given) if {"model.name", "model.adapter"} & level.values.keys()), None)
+    holds_both = all((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    if holds_both and not settings["model.adapter"] and not (latest and "model.adapter" in latest.values):
         settings["model.adapter"] = settings["model.name"]
-
-
-def _follow_adapter(settings: Settings, layers: list[Layer]) -> None:
-    """Takes the rank and alpha from the adapter that is named, and its base too unless one is named."""
     adapter = settings["model.adapter"]
     if not adapter:
         return
@@ -210,11 +293,11 @@ def _follow_adapter(settings: Settings, layers: list[Layer]) -> None:
             "Name a folder with an adapter_config.json, such as RUN/checkpoints/step-N."
         ) from None
     for key, value in own.items():
-        if str(layers[-1].values.get(key, value)) != str(value):
+        if str(levels[-1].values.get(key, value)) != str(value):
             raise UsageError(f"The adapter {adapter} has {key}={value}, which cannot change. Leave {key} out.")
-    if layers[-1].values.get("model.lora.targets", ALL_LINEAR) != ALL_LINEAR:
+    if levels[-1].values.get("model.lora.targets", ALL_LINEAR) != ALL_LINEAR:
         raise UsageError(f"The adapter {adapter} brings its own layers. Leave model.lora.targets out.")
-    named = any("model" in layer.presets or "model.name" in layer.values for layer in layers)
+    named = any("model" in level.choices or "model.name" in level.values for level in given)
     if not named and stored.get("base_model_name_or_path"):
         own["model.name"] = stored["base_model_name_or_path"]
         if not settings["model.revision"] and not os.path.isdir(own["model.name"]):

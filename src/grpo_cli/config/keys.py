@@ -1,8 +1,6 @@
-"""Looks settings up by their dotted keys, with what their declarations say."""
+"""Settings by their dotted keys: what their declarations say, and the way to and from their nested form."""
 
-import ast
 import inspect
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields
@@ -12,10 +10,15 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from grpo_cli.config.root import Config
-from grpo_cli.config.schema import Plugin, TaskSettings
-from grpo_cli.settings import FUNCTION, HOUSEKEEPING, MAY_CHANGE, Earlier, Section
+from grpo_cli.settings import FUNCTION, HOUSEKEEPING, MAY_CHANGE, Section
+from grpo_cli.tasks.settings import TaskSettings
+from grpo_cli.training.settings import Plugin
 
 T = TypeVar("T")
+Settings = dict[str, Any]  # by dotted key
+REWARD_ARGUMENT = re.compile(r"(?:tasks\.[^.]+\.)?reward\.args\.[^.]+\.[^.]+")
+TEMPLATE_ARGUMENT = re.compile(r"(?:tasks\.[^.]+\.)?data\.chat_template_kwargs\.[^.]+")
+ARGUMENT = re.compile(f"{REWARD_ARGUMENT.pattern}|{TEMPLATE_ARGUMENT.pattern}")  # a key that the user makes up
 TASK_KEY = re.compile(r"tasks\.(?P<task>[^.]+)\.(?P<key>.+)")
 
 
@@ -41,11 +44,6 @@ class Setting:
         """Whether a run may resume with another value."""
         return MAY_CHANGE in self.tags or HOUSEKEEPING in self.tags
 
-    @property
-    def value_in_older_runs(self) -> Any:
-        """The value that gives the behaviour of a run that was stored before the setting existed."""
-        return next((tag.value for tag in self.tagged(Earlier)), self.default)
-
     def convert(self, value: Any) -> Any:
         """Text from the command line in the setting's type. What does not fit is left for validation to refuse."""
         try:
@@ -60,12 +58,8 @@ class Setting:
     @property
     def help(self) -> str:
         """The text under the field's declaration."""
-        [section] = ast.parse(inspect.getsource(self.declared_by)).body
-        for statement, following in itertools.pairwise(getattr(section, "body", [])):
-            is_this_field = isinstance(statement, ast.AnnAssign) and ast.unparse(statement.target) == self.name
-            if is_this_field and isinstance(following, ast.Expr):
-                return " ".join(ast.literal_eval(following.value).split())
-        return ""
+        declared = TypeAdapter(self.declared_by).json_schema()["properties"][self.name]
+        return " ".join(declared.get("description", "").split())
 
 
 def _outer_types(hint: Any) -> set[Any]:
@@ -97,9 +91,8 @@ TASK_SETTINGS = dict(_declared(TaskSettings))  # by the key under tasks.NAME
 PLUGIN_KEYS = tuple(key for key, setting in SETTINGS.items() if setting.takes(Plugin))
 
 
-def defaults() -> dict[str, Any]:
-    """Every setting's default. A mapping, such as `tasks`, has no key until the user gives it an entry."""
-    return {key: setting.default for key, setting in SETTINGS.items() if not setting.takes(dict)}
+# A mapping, such as `tasks`, has no key until the user gives it an entry.
+DEFAULTS = {key: setting.default for key, setting in SETTINGS.items() if not setting.takes(dict)}
 
 
 def setting_of(key: str) -> Setting | None:
@@ -117,3 +110,31 @@ def has_tag(key: str, tag: Any) -> bool:
 def names_functions(key: str) -> bool:
     """Whether the key's value is one function's name, or a list of them, that may hold the path of a user's file."""
     return has_tag(key, FUNCTION) or key.endswith("._target_")
+
+
+def flatten(tree: dict[Any, Any], prefix: str = "") -> Settings:
+    """Nested settings by dotted key. A reward's or a template's argument stays whole, even if it is a mapping."""
+    flat: Settings = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        is_section = isinstance(value, dict) and not ARGUMENT.fullmatch(key)
+        flat |= flatten(value, f"{key}.") if is_section else {key: value}
+    return flat
+
+
+def nest(settings: Settings) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *path, name = key.split(".")
+        section = tree
+        for part in path:
+            if not isinstance(section.get(part), dict):
+                section[part] = {}
+            section = section[part]
+        section[name] = value
+    return tree
+
+
+def is_under(key: str, section: str) -> bool:
+    """Whether the key is the section's, or is the section itself."""
+    return key == section or key.startswith(f"{section}.")

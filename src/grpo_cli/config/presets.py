@@ -1,11 +1,12 @@
 """Where presets live. Light enough for `--help`."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries conf/ inside the package; an editable install reads the checkout's.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+from grpo_cli.messages import shipped
+
+CONF = shipped("conf")
 
 DEFAULT_PRESETS = {
     "algo": "grpo",
@@ -22,3 +23,9 @@ GROUPS = (*DEFAULT_PRESETS, "recipe")
 def presets(group: str, config_dirs: Sequence[Path] = ()) -> dict[str, Path]:
     """A group's presets by name. The user's win over ours, and a later folder over an earlier one."""
     return {path.stem: path for root in (CONF, *config_dirs) for path in sorted((root / group).glob("*.yaml"))}
+
+
+def group_of(key: str) -> str | None:
+    """The group whose preset the key names: itself, or a task's `data` or `reward`."""
+    of_task = re.fullmatch(r"tasks\.[^.]+\.(data|reward)", key)
+    return of_task[1] if of_task else key if key in GROUPS else None

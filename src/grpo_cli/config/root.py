@@ -1,27 +1,44 @@
-"""The whole config. Only `jobs/` reads it, and hands each part the sections or the values that it needs."""
+"""The whole config. Only the commands read it, and hand each part the sections or the values that it needs."""
 
+from collections.abc import Callable
 from dataclasses import field
-from typing import Annotated
+from typing import Annotated, Any
 
-from grpo_cli.config.schema import (
-    AlgoSettings,
-    DataSettings,
-    EvalSettings,
-    LoggerSettings,
-    ModelSettings,
-    RewardSettings,
-    RolloutSettings,
-    RunSettings,
-    SamplerSettings,
-    TaskSettings,
-    Tools,
-    TrainSettings,
-)
+from grpo_cli.data.settings import DataSettings
+from grpo_cli.engines.settings import SamplerSettings
+from grpo_cli.environments.protocol import PYTHON_TOOL
+from grpo_cli.evaluation.settings import EvalSettings
+from grpo_cli.graders.builtin import BUILT_IN
+from grpo_cli.model.settings import ModelSettings
 from grpo_cli.records import TaskName
-from grpo_cli.sandbox.running import Sandbox
-from grpo_cli.settings import FUNCTION, HOUSEKEEPING, MAY_CHANGE, Section, with_line_breaks
+from grpo_cli.reporting.settings import LoggerSettings
+from grpo_cli.rewards.settings import RewardSettings
+from grpo_cli.rollout.settings import RolloutSettings
+from grpo_cli.settings import (
+    FUNCTION,
+    HOUSEKEEPING,
+    MAY_CHANGE,
+    PATH,
+    ReadWhen,
+    Section,
+    as_list,
+    with_line_breaks,
+)
+from grpo_cli.system.sandbox.running import Sandbox
+from grpo_cli.tasks.settings import TaskSettings, Tools
+from grpo_cli.training.settings import AlgoSettings, TrainSettings
 
 _AROUND_AN_OBSERVATION = 64  # tokens
+
+
+def _runs_programs(value: Callable[[str], Any]) -> bool:
+    rewards = (BUILT_IN.get(str(name)) for name in as_list(value("reward.fn")))
+    return any(each and each.uses_sandbox for each in rewards) or PYTHON_TOOL in as_list(value("tools"))
+
+
+class RunSettings(Section):
+    dir: Annotated[str | None, PATH] = None
+    """The folder that the run writes to. Null makes a new one under `runs/`, named after the job under Slurm."""
 
 
 class Config(Section):
@@ -38,7 +55,7 @@ class Config(Section):
     env: Annotated[str | None, FUNCTION] = None
     """An environment that answers each of the model's messages: a class with `reset` and `step` as `file.py:name`,
     `calculator`, or the URL of an OpenEnv server."""
-    sandbox: Sandbox
+    sandbox: Annotated[Sandbox, ReadWhen("reward=code, reward=reasoning_gym or tools=python", _runs_programs)]
     tasks: dict[str, TaskSettings] = field(default_factory=dict)
     """A mix of tasks, each with `tasks.NAME.weight`, `.data.*`, `.reward.*`, `.tools` and `.env`. The top-level keys
     are their defaults."""
@@ -60,19 +77,19 @@ class Config(Section):
         return {name: task for name, task in self.mix.items() if task.weight > 0}
 
     @property
+    def judged_tasks(self) -> set[TaskName]:
+        """The tasks that have a reward which decides what is correct."""
+        return {name for name, task in self.mix.items() if task.judges_correctness}
+
+    @property
     def updates(self) -> int:
         """The optimiser updates in a step."""
         return self.train.updates or min(self.algo.default_updates, self.rollout.prompts)
 
     @property
-    def staleness(self) -> int:
-        """How many steps old a trained token's policy may be."""
-        return self.rollout.staleness or int(self.sampler.overlaps)
-
-    @property
     def has_pool(self) -> bool:
         """Whether batches come from a standing pool. T-PPO's windows keep an engine full by themselves."""
-        return self.staleness > 0 and self.algo.collector != "windowed"
+        return self.rollout.staleness > 0 and self.algo.collector != "windowed"
 
     @property
     def has_reference_adapter(self) -> bool:

@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from grpo_cli.config.keys import has_tag
-from grpo_cli.config.layers import split_argument, split_commas
+from grpo_cli.config.levels import split_argument, split_commas
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.seeds import derive_seed
@@ -24,12 +24,16 @@ class Job:
 
 def expand(arguments: Sequence[str]) -> list[Job]:
     """Every combination, with the last key changing fastest, as in Hydra."""
-    axes = [(key, _choices(key, text)) for key, text in map(split_argument, arguments) if key != "run.dir"]
+    axes: dict[str, list[str]] = {}
+    for argument in arguments:
+        (key, text), written = split_argument(argument), argument.partition("=")[0]
+        axes.pop(key, None)
+        axes[key] = [argument] if argument[0] == "~" else [f"{written}={value}" for value in _choices(key, text)]
+    axes.pop("run.dir", None)
     jobs = []
-    for values in itertools.product(*(choices for _, choices in axes)):
-        pairs = [f"{key}={value}" for (key, _), value in zip(axes, values, strict=True)]
-        swept = [pair for pair, (_, choices) in zip(pairs, axes, strict=True) if len(choices) > 1]
-        jobs.append(Job(_folder_name(",".join(swept) or "job"), pairs))
+    for chosen in itertools.product(*axes.values()):
+        swept = [each.lstrip("+") for each, choices in zip(chosen, axes.values(), strict=True) if len(choices) > 1]
+        jobs.append(Job(_folder_name(",".join(swept) or "job"), list(chosen)))
     return jobs
 
 

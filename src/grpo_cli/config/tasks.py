@@ -1,12 +1,8 @@
 """A task's settings in their two forms: as written, with only what differs from the top level, and in full."""
 
-from typing import Any
-
-from grpo_cli.config.keys import TASK_KEY, TASK_SETTINGS
-from grpo_cli.config.trees import TEMPLATE_ARGUMENT, Settings
-from grpo_cli.rewards.builtin import BUILT_IN
-from grpo_cli.rewards.labels import labels_of, position_of
-from grpo_cli.settings import OWN_TO_A_TASK
+from grpo_cli.config.keys import DEFAULTS, TASK_KEY, TASK_SETTINGS, TEMPLATE_ARGUMENT, Settings
+from grpo_cli.rewards.settings import labels_of, not_inherited
+from grpo_cli.settings import OWN_TO_A_TASK, as_list
 
 
 def own_settings(settings: Settings) -> dict[str, Settings]:
@@ -41,32 +37,14 @@ def compacted(settings: Settings) -> Settings:
 
 
 def _inherited(settings: Settings, own: Settings) -> Settings:
-    """A task's defaults: the top-level keys, but for those that speak of rewards which the task does not have."""
-    functions = [str(name) for name in as_list(own.get("reward.fn", settings["reward.fn"]))]
-    has_own_rewards = functions != as_list(settings["reward.fn"])
+    """A task's defaults: the top-level keys, but for its sources, and those that speak of rewards which it lacks."""
+    top_level = DEFAULTS | settings
+    functions = [str(name) for name in as_list(own.get("reward.fn", top_level["reward.fn"]))]
+    others = not_inherited(top_level, functions) if functions != as_list(top_level["reward.fn"]) else []
     inherited = {}
     for key, setting in TASK_SETTINGS.items():
         if not setting.takes(dict):
-            is_idle = setting.declared_by in BUILT_IN.values() and not any(
-                issubclass(BUILT_IN[name], setting.declared_by) for name in functions if name in BUILT_IN
-            )
-            keeps_default = OWN_TO_A_TASK in setting.tags or key not in settings or (has_own_rewards and is_idle)
-            inherited[key] = setting.default if keeps_default else settings[key]
-    if has_own_rewards and len(as_list(inherited["reward.weights"])) != len(functions):
-        inherited["reward.weights"] = None
-    if has_own_rewards and not _fits(inherited["reward.correct"], functions):
-        inherited["reward.correct"] = "first"
+            keeps_default = OWN_TO_A_TASK in setting.tags or key.removeprefix("reward.") in others
+            inherited[key] = setting.default if keeps_default else top_level.get(key, setting.default)
     arguments = ("data.chat_template_kwargs.", *(f"reward.args.{label}." for label in labels_of(functions)))
     return inherited | {key: value for key, value in settings.items() if key.startswith(arguments)}
-
-
-def _fits(correct: Any, functions: list[str]) -> bool:
-    """Whether a `reward.correct` that was written for other rewards can be meant for these too."""
-    if correct is None:
-        built_ins = [BUILT_IN[name] for name in functions if name in BUILT_IN]
-        return bool(functions) and not any(each.needs_answer or each.checks_correctness for each in built_ins)
-    return not str(correct).isdigit() and position_of(str(correct), functions) is not None
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

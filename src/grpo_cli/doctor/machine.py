@@ -14,7 +14,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from grpo_cli.doctor.findings import Finding, Status
+from grpo_cli.doctor.checks import Finding, Status
 from grpo_cli.system import nvidia
 from grpo_cli.system.packages import how_to_install, installed_version
 
@@ -26,8 +26,9 @@ _NEEDED_FOR = {
     "pyarrow": "Parquet files",
     "openpyxl": "Excel files",
     "matplotlib": "reports",
-    "httpx": "servers",
-    "tenacity": "sampler=vllm_server",
+    "httpx": "OpenEnv servers",
+    "openai": "vLLM servers and the judge",
+    "pytest": "reward=code",
     "wandb": "logger=wandb",
     "vllm": "fast sampling on a GPU",
 }

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from grpo_cli.doctor.bench import GROUP_SIZE, Fixture
-from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
-from grpo_cli.doctor.measuring import seconds_of
+from grpo_cli.doctor.checks import REPORT_IT, Finding, judged
+from grpo_cli.doctor.device import seconds_of
+from grpo_cli.doctor.fixture import GROUP_SIZE, Fixture
 from grpo_cli.engines.checks import AdapterProbe, probe_adapter
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
-from grpo_cli.engines.memory_plan import MemoryPlan, engine_dtype
 from grpo_cli.engines.protocol import Engine, Request, generate_all
 from grpo_cli.engines.vllm_local import VllmEngine
-from grpo_cli.model.footprint import GIB
-from grpo_cli.model.forward.self_check import TOLERANCE, difference, measure, probe_sequences
+from grpo_cli.memory.footprint import GIB
+from grpo_cli.memory.plan import MemoryPlan, engine_dtype
+from grpo_cli.model.self_check import TOLERANCE, difference, measure, probe_sequences
 from grpo_cli.records import Turn
 
 _WITHOUT_VLLM = f"Use sampler=transformers or sampler=vllm_server here. {REPORT_IT}"
@@ -38,7 +38,7 @@ def check_vllm_speed(fixture: Fixture) -> Finding:
         yield
         sampler.adapter = adapter
 
-    sampler.load(0)
+    sampler.update_weights(0)
     dtype = engine_dtype(fixture.model.dtype, fixture.card)
     found = _time_sampling(fixture, sampler, without_adapter(), plan, dtype, fixture.response_limit // 2)
     # An evaluation fills the engine. Its passes are slow if they have no CUDA graph, or if the host is the limit.
@@ -112,7 +112,7 @@ def check_vllm_start(fixture: Fixture) -> Finding:
 def check_vllm_swaps(fixture: Fixture) -> Finding:
     probes = [_probe(fixture, seed) for seed in (1, 2, 3)]
     worst = max(probes, key=lambda probe: (not probe.follows, probe.gap))
-    seconds = seconds_of(lambda: fixture.vllm.load(0), fixture.device)
+    seconds = seconds_of(lambda: fixture.vllm.update_weights(0), fixture.device)
     return judged(
         worst.follows,
         f"A swap takes {seconds:.2f} s. Three adapters sample in turn. {worst}",
@@ -127,7 +127,7 @@ def check_vllm_sleep(fixture: Fixture) -> Finding:
     asleep = seconds_of(sampler.rest, fixture.device)
     freed = _free_bytes(fixture) - before
     fixture.update(fixture.ragged_groups(2, fixture.response_limit), plan)
-    awake = seconds_of(lambda: sampler.load(0), fixture.device)
+    awake = seconds_of(lambda: sampler.update_weights(0), fixture.device)
     probe = _probe(fixture, seed=4)
     weights = plan.footprint.shape.parameters * engine_dtype(fixture.model.dtype, fixture.card).itemsize
     expected = plan.cache + weights if fixture.card else 0
@@ -175,7 +175,7 @@ def _free_bytes(fixture: Fixture) -> int:
 def check_vllm_memory(fixture: Fixture) -> Finding:
     """Runs the plan's largest round and a whole update with the engine awake, and reads the card's own counter."""
     plan, free = fixture.vllm_plan, [_free_bytes(fixture)]
-    fixture.vllm.load(0)
+    fixture.vllm.update_weights(0)
     requests = fixture.requests(16, 30, plan.rows)
     phases = (
         lambda: generate_all(fixture.vllm, requests),

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
-from grpo_cli.doctor.measuring import best_seconds
+from grpo_cli.doctor.checks import REPORT_IT, Finding, judged
+from grpo_cli.doctor.device import best_seconds
 from grpo_cli.errors import RunError
 from grpo_cli.system import files
 from grpo_cli.system.exiting import leave, reporting_with
@@ -23,7 +23,7 @@ from grpo_cli.system.ranks import NCCL_ADVICE, join_ranks, torchrun_options
 from grpo_cli.system.signals import die_with_parent
 
 if TYPE_CHECKING:  # it imports transformers, which a rank of the all-reduce does not need
-    from grpo_cli.doctor.bench import Fixture
+    from grpo_cli.doctor.fixture import Fixture
 
 _GRADIENT_NUMBERS = 17_596_416  # of a rank-32 adapter on Qwen2.5-0.5B
 _FIRST_CONTACT_SECONDS = 40  # within the check's own limit, so that a hang gets NCCL's advice
@@ -49,8 +49,8 @@ def check_all_reduce(fixture: "Fixture") -> Finding:
 
 def check_training_on_ranks(fixture: "Fixture") -> Finding:
     from grpo_cli.doctor.trainer import training_arguments
+    from grpo_cli.records import GAP
     from grpo_cli.reporting.health import GAP_WARNING
-    from grpo_cli.reporting.metrics import GAP
 
     engine = "vllm" if fixture.card and importlib.util.find_spec("vllm") else "transformers"
     # Small and eager, so that it starts soon.

@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
+from grpo_cli.commands.train import train
 from grpo_cli.config.compose import compose
-from grpo_cli.doctor.bench import Fixture
-from grpo_cli.doctor.findings import REPORT_IT, Finding, judged
-from grpo_cli.doctor.measuring import Work, best_seconds, largest_operations, peak_bytes
-from grpo_cli.jobs.train import train
-from grpo_cli.model.footprint import GIB
-from grpo_cli.model.forward import self_check
+from grpo_cli.doctor.checks import REPORT_IT, Finding, judged
+from grpo_cli.doctor.device import Work, best_seconds, largest_operations, peak_bytes
+from grpo_cli.doctor.fixture import Fixture
+from grpo_cli.memory.footprint import GIB
+from grpo_cli.model import self_check
 from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
-from grpo_cli.model.policy import Model
-from grpo_cli.records import TokenSequence
-from grpo_cli.reporting.metrics import GAP
+from grpo_cli.model.model import Model
+from grpo_cli.records import GAP, TokenSequence
 from grpo_cli.system.files import read_rows
 
 _WORTH_COMPILING = 1.05

@@ -7,7 +7,7 @@ import torch
 
 from grpo_cli.engines.protocol import Decoding, Engine, Request, generate_all
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.model.policy import Model
+from grpo_cli.model.model import Model
 from grpo_cli.records import TokenIds, TokenSequence
 from grpo_cli.system import nvidia
 from grpo_cli.system.packages import how_to_install
@@ -49,7 +49,7 @@ def probe_adapter(engine: Engine, model: Model, prompt_ids: TokenIds, max_tokens
     """
     request = Request(prompt_ids, n=4, seed=0, max_tokens=min(max_tokens, 6), decoding=Decoding(model.temperature))
     with model.perturbed(0.3, seed):
-        engine.load(-1)
+        engine.update_weights(-1)
         [turns] = generate_all(engine, [request])
         sequences = [TokenSequence.of(0, prompt_ids, turn.ids) for turn in turns]
         moved = model.fixed_logprobs(sequences).cpu()

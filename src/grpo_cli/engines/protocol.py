@@ -114,11 +114,14 @@ class Engine(Protocol):
     is_repeatable: bool  # whether the same requests at the same passes give the same results, to the last bit
     has_own_devices: bool  # whether it can sample while the trainer updates
 
-    def load(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         """Samples from now on with the policy's adapter as it is at this call. Nothing may be in flight."""
 
     async def generate(self, request: Request) -> list[Turn]:
         """A turn for each sample, once all have ended. A stop token is included. Requests may come at any time."""
+
+    async def idle(self) -> None:
+        """Returns once it has no request, and no task on its loop is about to make one."""
 
     def room(self) -> int:
         """How many more rows it could decode at once."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo_cli.errors import RunError
-from grpo_cli.model.policy import Model
+from grpo_cli.model.model import Model
 
 _LEAST_SHARED = 0.95  # of the language model's bytes. The memory plan counts on all of them.
 

@@ -10,9 +10,6 @@ from grpo_cli.records import Finish, Turn
 from grpo_cli.system import signals
 from grpo_cli.system.concurrency import EventLoop
 
-# A result takes several turns of the event loop to reach the scheduler, whose answer should not miss the next pass.
-_TURNS_TO_REACT = 8
-
 
 @dataclass
 class Sample:
@@ -50,7 +47,10 @@ class Job:
 
 
 class SteppedEngine(ABC):
-    """Runs passes while any request is in flight. Between two passes the loop runs, so new requests join at once."""
+    """Runs passes while any request is in flight.
+
+    A pass begins only when nothing else on the loop can run. So every request that can be made by then joins it.
+    """
 
     has_own_devices = False
 
@@ -80,6 +80,11 @@ class SteppedEngine(ABC):
             self._driver = asyncio.create_task(self._drive())
         return await job.result
 
+    async def idle(self) -> None:
+        await self.loop.idle()
+        while self.jobs:
+            await self.loop.idle()
+
     def room(self) -> int:
         return self.max_rows - sum(not sample.finished for job in self.jobs for sample in job.samples)
 
@@ -98,12 +103,10 @@ class SteppedEngine(ABC):
     async def _drive(self) -> None:
         try:
             while self.jobs:
+                await self.loop.idle()
                 signals.raise_if_signalled()
                 self._step()
-                ended = [job for job in self.jobs if all(sample.finished for sample in job.samples)]
-                self._hand_over(ended)
-                for _ in range(_TURNS_TO_REACT if ended and self.jobs else 1):
-                    await asyncio.sleep(0)
+                self._hand_over([job for job in self.jobs if all(sample.finished for sample in job.samples)])
         except Exception as error:
             for job in self.jobs:
                 if not job.result.cancelled():

@@ -18,22 +18,21 @@ from typing import Any
 
 import torch
 
-from grpo_cli.config.schema import VllmSettings
 from grpo_cli.engines import shared_base
-from grpo_cli.engines.memory_plan import GRAPHED_ROWS, MemoryPlan, engine_dtype
 from grpo_cli.engines.protocol import Request
+from grpo_cli.engines.settings import VllmSettings
 from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
-from grpo_cli.engines.vllm_terms import sampling_fields, served_rank
+from grpo_cli.engines.vllm_params import sampling_fields
 from grpo_cli.errors import RunError
+from grpo_cli.memory.plan import GRAPHED_ROWS, MemoryPlan, engine_dtype
 from grpo_cli.messages import first_line
-from grpo_cli.model.adapters import write_for_vllm
-from grpo_cli.model.base_files import bare_base
-from grpo_cli.model.facts import ModelFacts
-from grpo_cli.model.memory import to_host
-from grpo_cli.model.policy import Model
+from grpo_cli.model.adapters import served_rank, write_for_vllm
+from grpo_cli.model.devices import to_host
+from grpo_cli.model.facts import ModelFacts, bare_base
+from grpo_cli.model.model import Model
 from grpo_cli.system import exiting
+from grpo_cli.system.files import ScratchFolder, abandoned, keep_compiled_kernels_local
 from grpo_cli.system.ranks import Ranks
-from grpo_cli.system.scratch import ScratchFolder, abandoned, keep_compiled_kernels_local
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +127,7 @@ class VllmEngine(SteppedEngine):
         self.adapter: Any = None
         self._rows: dict[str, tuple[Sample, Request]] = {}  # those that the core has, by their ids there
 
-    def load(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         from vllm.lora.request import LoRARequest
 
         self._wake()

@@ -3,31 +3,32 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import resource
 import shutil
 import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import tenacity
-
-from grpo_cli.config.schema import ServerSettings
 from grpo_cli.engines.protocol import Request, Usage
+from grpo_cli.engines.settings import ServerSettings
 from grpo_cli.engines.stepped import Sample
 from grpo_cli.engines.vllm_client import TRANSIENT_ERRORS, AdapterRefused, ServerClient
-from grpo_cli.engines.vllm_rota import LoadBalancer
-from grpo_cli.engines.vllm_terms import ending_fields, sampling_fields, serve_command, served_rank
+from grpo_cli.engines.vllm_params import ending_fields, sampling_fields, serve_command
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.model.adapters import write_for_vllm
+from grpo_cli.model.adapters import served_rank, write_for_vllm
+from grpo_cli.model.devices import to_host
 from grpo_cli.model.facts import ModelFacts
-from grpo_cli.model.memory import to_host
-from grpo_cli.model.policy import Model
+from grpo_cli.model.model import Model
 from grpo_cli.records import Turn
 from grpo_cli.system.concurrency import EventLoop
-from grpo_cli.system.proxies import proxy_advice
+from grpo_cli.system.http import proxy_advice
 from grpo_cli.system.ranks import Ranks
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -44,6 +45,75 @@ def _allow_open_connections(count: int) -> None:
     wanted = count + 1024 if hard == resource.RLIM_INFINITY else min(count + 1024, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class LoadBalancer:
+    def __init__(self, servers: list[ServerClient], capacity: int, first_turn: int) -> None:
+        """`capacity` is the load that one server takes from this rank."""
+        self.servers, self.capacity, self._turns = servers, capacity, itertools.count(first_turn)
+        self._loads = dict.fromkeys(servers, 0)
+        self._queue = asyncio.Lock()  # only the request that has waited longest watches for a place
+        self._changed = asyncio.Event()
+        self._waiting_load = 0
+        self.aside: set[ServerClient] = set()
+        self._trials: dict[ServerClient, asyncio.Task[None]] = {}
+        self._tried: set[ServerClient] = set()  # since the last step began
+
+    @property
+    def working(self) -> list[ServerClient]:
+        return [server for server in self.servers if server not in self.aside]
+
+    @property
+    def room(self) -> int:
+        """The load that could start at once."""
+        return sum(self.capacity - self._loads[server] for server in self.working or self.servers) - self._waiting_load
+
+    @contextlib.asynccontextmanager
+    async def place(self, load: int) -> AsyncIterator[ServerClient]:
+        """Waits for a place on the working server that has least to do, or on any if none works."""
+        self._waiting_load += load
+        try:
+            async with self._queue:
+                while self._loads[server := self._least_loaded()] >= self.capacity:
+                    self._changed.clear()
+                    await self._changed.wait()
+        finally:
+            self._waiting_load -= load
+        self._loads[server] += load
+        try:
+            yield server
+        finally:
+            self._loads[server] -= load
+            self._changed.set()
+
+    def _least_loaded(self) -> ServerClient:
+        """Servers with equal loads take turns."""
+        choices = self.working or self.servers
+        first = next(self._turns) % len(choices)
+        return min(choices[first:] + choices[:first], key=self._loads.__getitem__)
+
+    def note_failure(self, server: ServerClient, error: Exception) -> None:
+        if server not in self.aside:
+            self.aside.add(server)
+            self._tried.add(server)
+            effect = "It is set aside, and tried again at each step." if self.working else "Retrying."
+            log.warning("The vLLM server %s does not answer (%s). %s", server.url, first_line(error), effect)
+
+    def note_success(self, server: ServerClient) -> None:
+        if server in self.aside:
+            self.aside.remove(server)
+            self._changed.set()
+            log.info("The vLLM server %s answers again.", server.url)
+
+    def begin_step(self) -> None:
+        self._tried.clear()
+
+    def try_those_aside(self, ask: Callable[[ServerClient], Awaitable[None]]) -> None:
+        """Sends each a request that nothing waits for, once a step."""
+        for server in self.aside - self._tried if self.working else ():
+            if server not in self._trials or self._trials[server].done():
+                self._tried.add(server)
+                self._trials[server] = asyncio.ensure_future(ask(server))
 
 
 class ServerEngine:
@@ -74,7 +144,7 @@ class ServerEngine:
         self.adapter: Path | None = None  # its folder, whose name is its name on the servers
         self.version, self.has_worked = 0, False
         self._loads = itertools.count(1)
-        self.pausable: dict[asyncio.Task[None], _Progress] = {}
+        self.in_flight: dict[asyncio.Task[None], tuple[Request, _Progress]] = {}
         self.facts, self.lora_rank = facts, lora_rank
 
     def _how_to_serve(self, url: str) -> str:
@@ -87,7 +157,7 @@ class ServerEngine:
             "With --data-parallel-size, add --api-server-count 1."
         )
 
-    def load(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         """Only writes the adapter. Each server loads it when a request first misses it, which also covers a restart."""
         previous, adapter = self.adapter, self.folder / f"{self.prefix}-{next(self._loads)}"
 
@@ -103,9 +173,8 @@ class ServerEngine:
         progress = _Progress([Sample() for _ in range(request.n)], self.version)
         self.balancer.try_those_aside(partial(self._try_again, request))
         asking = asyncio.create_task(self._ask_with_retries(request, progress))
-        if request.pausable:
-            self.pausable[asking] = progress
-            asking.add_done_callback(self.pausable.pop)
+        self.in_flight[asking] = request, progress
+        asking.add_done_callback(self.in_flight.pop)
         await asyncio.wait([asking])
         if not asking.cancelled():
             asking.result()
@@ -120,30 +189,32 @@ class ServerEngine:
             return turn
         return turn if request.stop.tokens_to_keep(turn.ids) else replace(turn, finish="paused")
 
+    async def idle(self) -> None:
+        await self.loop.idle()
+        while self.in_flight:
+            await asyncio.wait(self.in_flight)
+            await self.loop.idle()
+
     def room(self) -> int:
         return self.balancer.room
 
     def pause(self) -> None:
-        for asking in self.pausable:
-            asking.cancel()  # which closes its connection, and so makes the server abort it
+        for asking, (request, _) in self.in_flight.items():
+            if request.pausable:
+                asking.cancel()  # which closes its connection, and so makes the server abort it
 
     async def _ask_with_retries(self, request: Request, progress: _Progress) -> None:
         """A retry starts the request again: at once on a server that works, and else after a pause."""
-        tries, pause = self.settings.retries + 1, tenacity.wait_exponential(max=30)
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(TRANSIENT_ERRORS),
-            stop=tenacity.stop_after_attempt(tries),
-            wait=lambda state: 0 if self.balancer.working else pause(state),
-            reraise=True,
-        )
-        try:
-            async for attempt in retrying:
-                async with self.balancer.place(request.n if request.is_part_of_a_group else self.group_size) as server:
-                    with attempt:
-                        await self._ask(server, request, progress)
-        except TRANSIENT_ERRORS as error:
-            message = f"The vLLM server {server.url} failed {tries} times: {first_line(error)}"
-            raise RunError(message + self._how_to_serve(server.url)) from None
+        for tries in itertools.count(1):
+            async with self.balancer.place(request.n if request.is_part_of_a_group else self.group_size) as server:
+                try:
+                    await self._ask(server, request, progress)
+                    return
+                except TRANSIENT_ERRORS as error:
+                    if tries > self.settings.retries:
+                        message = f"The vLLM server {server.url} failed {tries} times: {first_line(error)}"
+                        raise RunError(message + self._how_to_serve(server.url)) from None
+            await asyncio.sleep(0 if self.balancer.working else min(2 ** (tries - 1), 30))
 
     async def _try_again(self, request: Request, server: ServerClient) -> None:
         """Asks a server that was set aside for one token."""

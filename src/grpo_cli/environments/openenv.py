@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.system.proxies import bypass_if_local, proxy_advice
+from grpo_cli.system.http import bypass_if_local, proxy_advice
 
 _OPEN_SECONDS = 20
 _MOST_PROBED = 64

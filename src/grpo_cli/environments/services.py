@@ -6,14 +6,13 @@ import shlex
 import sys
 from typing import Any, Protocol
 
-from grpo_cli.environments.schemas import schema_of
-from grpo_cli.environments.terms import PYTHON_TOOL, Declaration, EnvFailure, Result, is_url
+from grpo_cli.environments.protocol import PYTHON_TOOL, Declaration, EnvFailure, Result, is_url, schema_of
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.sandbox.running import Sandbox, SandboxError, probe, run
 from grpo_cli.system.concurrency import in_daemon_thread
+from grpo_cli.system.http import bypass_if_local, proxy_advice
 from grpo_cli.system.packages import how_to_install
-from grpo_cli.system.proxies import bypass_if_local, proxy_advice
+from grpo_cli.system.sandbox.running import Sandbox, SandboxError, probe, run
 
 _PYTHON_DOC = """Runs a Python program, and returns what it prints. Nothing is kept between calls.
 

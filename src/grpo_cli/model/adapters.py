@@ -1,4 +1,4 @@
-"""Reads and writes adapters in PEFT's format."""
+"""Reads and writes adapters in PEFT's format, and refuses one that cannot be trained or does not fit its base."""
 
 import copy
 import errno
@@ -16,11 +16,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from grpo_cli.config.schema import ALL_LINEAR, LoraSettings, ModelSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.model.facts import file_of
-from grpo_cli.model.policy import ADAPTER_NAMES, Model, Role
+from grpo_cli.model.facts import ModelFacts, check_needs_no_code, file_of
+from grpo_cli.model.families import without_weights
+from grpo_cli.model.model import ADAPTER_NAMES, Model, Role
+from grpo_cli.model.settings import ALL_LINEAR, LoraSettings, ModelSettings
 from grpo_cli.model.targets import chosen_layers, layers_of, linear_layers, needs_full_names, renamed_for
 
 # vLLM cannot serve these, and they would make the policy's adapter more than its LoRA matrices.
@@ -33,6 +34,8 @@ _UNSUPPORTED = (
     "target_parameters",
 )
 MERGE_INSTEAD = "Merge it into its base with PEFT's merge_and_unload, and name the result with model.name."
+Shapes = dict[str, tuple[int, ...]]
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def lora_config(model: ModelSettings) -> Any:
@@ -60,15 +63,14 @@ def lora_config(model: ModelSettings) -> Any:
     return config
 
 
-def with_adapter(base: Any, config: Any, settings: ModelSettings, resumed: str | None = None) -> Any:
+def with_adapter(base: Any, config: Any, settings: ModelSettings) -> Any:
     """The base with a fresh adapter of this config, as a PEFT model.
 
-    It is on the layers of the adapter to start from, or else of `model.lora.targets`. `resumed` is a checkpoint to go
-    on from. Its layers are kept, even where a later release would choose others.
+    It is on the layers of the adapter to start from, or else of `model.lora.targets`.
     """
-    stored, targets, layers = resumed or settings.adapter, settings.lora.targets, None
-    if stored and needs_full_names(base):
-        layers = layers_of(renamed_for(linear_layers(base), read_adapter(stored)[0]))
+    targets, layers = settings.lora.targets, None
+    if settings.adapter and needs_full_names(base):
+        layers = layers_of(renamed_for(linear_layers(base), read_adapter(settings.adapter)[0]))
     elif not settings.adapter and (targets != ALL_LINEAR or needs_full_names(base)):
         layers = chosen_layers(base, targets)
     if layers is not None:
@@ -123,7 +125,7 @@ def read_adapter(adapter: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 
 def load_adapter(model: Model, adapter: str) -> None:
     matrices, copies = read_adapter(adapter)
-    frozen = dict(model.model.named_parameters(remove_duplicate=False))
+    frozen = dict(model.peft_model.named_parameters(remove_duplicate=False))
     for name, saved in copies.items():
         # Within bfloat16's rounding, since either may have been held in it.
         if name not in frozen or not torch.allclose(saved.float(), frozen[name].float(), rtol=2**-7, atol=1e-7):
@@ -164,3 +166,52 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:  # its only way to report a full disk
         raise OSError(errno.ENOSPC, first_line(error), str(path)) from None
+
+
+def adapter_shapes(settings: ModelSettings, facts: ModelFacts) -> Shapes:
+    """The shape of each of the policy's matrices, by the name that PEFT saves it under."""
+    config = lora_config(settings)
+    try:
+        with torch.device("meta"):
+            model = with_adapter(without_weights(facts.config, facts.trust_remote_code), config, settings)
+    except UsageError:
+        raise
+    except Exception as error:
+        check_needs_no_code(facts.name, error)
+        whose = f"model.adapter={settings.adapter}" if settings.adapter else "A LoRA adapter"
+        raise UsageError(f"{whose} cannot be put on {facts.name}: {first_line(error)}") from None
+    every = {name.replace(".default.", "."): tuple(each.shape) for name, each in model.named_parameters()}
+    shapes = {name: shape for name, shape in every.items() if "lora_" in name}
+    if settings.adapter:
+        _check_fit(settings.adapter, shapes, model.get_input_embeddings().weight.shape[0])
+    return shapes
+
+
+def _check_fit(adapter: str, expected: Shapes, vocabulary: int) -> None:
+    matrices, copies = read_adapter(adapter)
+    if any("lora_embedding" in name for name in expected):
+        raise UsageError(f"model.adapter={adapter} adapts the embeddings, which cannot be trained. {MERGE_INSTEAD}")
+    for name, tensor in copies.items():
+        if len(tensor) != vocabulary and tensor.dim() == 2:
+            raise UsageError(
+                f"model.adapter={adapter} was trained with added tokens: its {name.removeprefix('base_model.model.')} "
+                f"has {len(tensor)} rows, and the base's {vocabulary}. {MERGE_INSTEAD}"
+            )
+    if fault := shape_mismatch({name: tuple(tensor.shape) for name, tensor in matrices.items()}, expected):
+        raise UsageError(f"The adapter {adapter} does not fit model.name: {fault}. Name the base that it was made for.")
+
+
+def shape_mismatch(found: Shapes, expected: Shapes) -> str | None:
+    """The first difference between saved tensors and the parameters that should take them."""
+    found = renamed_for(expected, found)
+    for name in sorted(found.keys() | expected.keys()):
+        if name not in found or name not in expected:
+            return f"it lacks {name}" if name in expected else f"the model has no place for {name}"
+        if found[name] != expected[name]:
+            return f"{name} is {list(found[name])}, and should be {list(expected[name])}"
+    return None
+
+
+def served_rank(rank: int) -> int:
+    """The smallest rank that vLLM serves and that holds an adapter of this one."""
+    return next(allowed for allowed in LORA_RANKS if allowed >= rank)

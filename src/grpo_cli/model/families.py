@@ -1,10 +1,19 @@
-"""What each family of models needs of the packed pass, where the short check at start-up could not show it."""
+"""What is particular to a family of models: the class that it loads as, and what it needs of the packed pass.
 
+The table holds what the short check at start-up could not show.
+"""
+
+import copy
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+import torch
 from torch import nn
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+
+RECURRENT_LAYER_TYPES = ("linear_attention", "conv")
+_ATTENTION_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class Trait(StrEnum):
@@ -48,8 +57,6 @@ FAMILIES = {
     "lfm2_moe": _family(Trait.EXPERTS, recurrent_layer="conv"),
 }
 _UNLISTED = _family(Trait.EXPERTS)
-RECURRENT_LAYER_TYPES = ("linear_attention", "conv")
-_ATTENTION_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def _any_of(config: Any, *names: str) -> bool:
@@ -105,3 +112,20 @@ def plain_attention(config: Any) -> str | None:
 def recurrent_layers(decoder: Any, config: Any) -> list[nn.Module]:
     name = FAMILIES.get(config.get_text_config().model_type, _UNLISTED).recurrent_layer
     return [getattr(layer, name) for layer in decoder.layers if hasattr(layer, name)] if name else []
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether the language model is only a part of the checkpoint, beside a vision tower or the like."""
+    return config.get_text_config() is not config
+
+
+def auto_class(config: Any) -> Any:
+    """The checkpoint's own class, so that an adapter has its names, and a merge keeps all of its parts."""
+    has_tower = is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+
+
+def without_weights(config: Any, trust_remote_code: bool = False) -> Any:
+    """The model's modules and shapes, which take no memory."""
+    with torch.device("meta"):
+        return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)

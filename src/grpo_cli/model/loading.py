@@ -9,15 +9,14 @@ import torch
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
-from grpo_cli.config.schema import ModelSettings
 from grpo_cli.model.adapters import add_like_the_policys, load_adapter, lora_config, read_adapter, with_adapter
-from grpo_cli.model.base_files import load_base
-from grpo_cli.model.facts import ModelFacts
+from grpo_cli.model.facts import ModelFacts, load_base
 from grpo_cli.model.families import why_not_packed
-from grpo_cli.model.forward.self_check import choose_path, compile_if_right
 from grpo_cli.model.kernels.linear import FusedLinear
-from grpo_cli.model.policy import ADAPTER_NAMES, Model, Role
+from grpo_cli.model.model import ADAPTER_NAMES, Model, Role
 from grpo_cli.model.quantisation import compute_alike, is_quantised, loading_options
+from grpo_cli.model.self_check import choose_path, compile_if_right
+from grpo_cli.model.settings import ModelSettings
 from grpo_cli.seeds import derive_seed
 from grpo_cli.system.ranks import Ranks
 
@@ -32,7 +31,6 @@ class ModelOptions:
     activation_checkpointing: bool = False
     sharded: bool = False
     compiles: bool = False
-    resumed: str | None = None  # the checkpoint that will be restored
 
 
 def base_dtype(settings: ModelSettings, has_bfloat16: bool) -> torch.dtype:
@@ -92,7 +90,7 @@ def _add_adapters(base: Any, settings: ModelSettings, options: ModelOptions, rev
             warnings.simplefilter("ignore")
             torch.default_generator.manual_seed(derive_seed(options.seed, role))
             if model is None:
-                model = with_adapter(base, lora, settings, options.resumed)
+                model = with_adapter(base, lora, settings)
             else:
                 add_like_the_policys(model, role)
     assert model is not None

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig
 
-from grpo_cli.config.schema import ModelSettings
 from grpo_cli.errors import UsageError
+from grpo_cli.model.settings import ModelSettings
 from grpo_cli.system.packages import how_to_install
 
 _UNPACKED_ON_LOADING = ("fp8", "mxfp4")  # transformers turns these into plain weights where it lacks their kernels

@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from grpo_cli.config.schema import ALL_LINEAR
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
-from grpo_cli.model.classes import is_multimodal
-from grpo_cli.model.families import Trait, traits_of
+from grpo_cli.model.families import Trait, is_multimodal, traits_of
+from grpo_cli.model.settings import ALL_LINEAR
 
 T = TypeVar("T")
 PEFT_PREFIX = "base_model.model."

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from grpo_cli.records import Batch, Metrics, mean
-from grpo_cli.reporting.metrics import GAP
-from grpo_cli.rewards.labels import ENV
-from grpo_cli.rollout.outcomes import doubt_about_correctness, is_limit_too_low
+from grpo_cli.messages import manual
+from grpo_cli.records import GAP, Batch, Metrics, mean
+from grpo_cli.rewards.diagnosis import doubt_about_correctness, is_limit_too_low
+from grpo_cli.rewards.settings import ENV
 
 log = logging.getLogger(__name__)
 
@@ -93,4 +93,4 @@ class Health:
         for kind, message in found:
             if len(self.history) >= self._warned.get(kind, -REPEAT_AFTER) + REPEAT_AFTER:
                 self._warned[kind] = len(self.history)
-                log.warning("%s\nFor more, see docs/troubleshooting.md in grpo's checkout.", message)
+                log.warning("%s\nFor more, see %s", message, manual("troubleshooting"))

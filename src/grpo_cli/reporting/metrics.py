@@ -1,43 +1,11 @@
 """A batch's figures for metrics.jsonl. Names are TRL's where the meaning is the same."""
 
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from statistics import pstdev
 
-from grpo_cli.evaluation.episodes import episode_metrics
+from grpo_cli.evaluation.evaluator import episode_metrics
 from grpo_cli.records import Batch, Episode, Group, Metrics, by_task, mean
-
-GAP = "sampling/sampling_logp_difference/mean"  # between the sampler's log-probs and the trainer's
-
-
-class Stopwatch:
-    """Times the phases of a step."""
-
-    def __init__(self) -> None:
-        self.started = time.perf_counter()
-        self.phases: dict[str, float] = {}
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.phases[phase] = self.phases.get(phase, 0.0) + time.perf_counter() - start
-
-    def split(self, phase: str, part: str, seconds: float) -> None:
-        """Books some of a phase's time under another name."""
-        self.phases[part] = min(seconds, self.phases[phase])
-        self.phases[phase] -= self.phases[part]
-
-    def metrics(self) -> Metrics:
-        phases = {f"time/{phase}": seconds for phase, seconds in self.phases.items()}
-        return {"step_time": time.perf_counter() - self.started, **phases}
-
-
-def sampled_tokens(batch: Batch) -> int:
-    """The tokens that were sampled for this step, in the groups that it discarded too."""
-    return sum(len(turn.ids) for group in batch.sampled for episode in group.episodes for turn in episode.fresh_turns)
 
 
 def batch_metrics(batch: Batch) -> Metrics:

@@ -4,27 +4,31 @@ This runs in the worker.
 """
 
 import inspect
+import math
+import numbers
 from collections.abc import Callable
 from dataclasses import replace
+from decimal import Decimal
 from difflib import get_close_matches
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from grpo_cli.columns import plain_name, structured, value_at
 from grpo_cli.errors import UsageError
+from grpo_cli.graders.base import Response, Traits, Verdict
+from grpo_cli.messages import shorten
 from grpo_cli.records import SOURCE_NAMES, Problem
-from grpo_cli.rewards.calls import Call, Response, Traits, UsersReward, Verdict
-from grpo_cli.rewards.results import verdict_of, verdicts_of
-from grpo_cli.rewards.snapshots import from_snapshot
-from grpo_cli.system.plugins import load_function, quoted_names
+from grpo_cli.rewards.workers import Call, UsersReward
+from grpo_cli.system.plugins import from_snapshot, load_function, quoted_names
 
 Convention = Literal["trl", "verl", "verl_batch"]
 Logged = dict[str, list[Any]]  # what a reward logs through TRL's callbacks: by name, a value for each response
-
 ENVIRONMENTS = "environments"
 _ANSWER_KEYWORDS = ("answer", "solution", "ground_truth")
 _RESPONSE_KEYWORDS = ("completions", "completion_ids", "prompts", "solution_str", "solution_strs", ENVIRONMENTS)
 _VERL_ANSWER = ("reward_model", "ground_truth")
+# A group's variance squares its rewards. Far beyond this that overflows, and every advantage would be 0.
+LARGEST_REWARD = 1e100
 
 
 class Signature:
@@ -142,8 +146,8 @@ class LoadedFunction:
         rows = [_cells(response.problem) for response in responses]
         names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
         keywords = {name: [row.get(name) for row in rows] for name in names}
-        if ENVIRONMENTS in self.traits.reads and any(response.play for response in responses):
-            states = (response.play and response.play.state for response in responses)
+        if ENVIRONMENTS in self.traits.reads and any(response.env_outcome for response in responses):
+            states = (response.env_outcome and response.env_outcome.state for response in responses)
             keywords[ENVIRONMENTS] = [from_snapshot(state) if state else None for state in states]
         return keywords | {
             "prompts": [self._prompt(response.problem) for response in responses],
@@ -181,3 +185,39 @@ def _cells(problem: Problem) -> dict[str, Any]:
     if problem.answer is None:
         return cells
     return dict.fromkeys(_ANSWER_KEYWORDS, problem.answer) | cells | {"answer": problem.answer}
+
+
+def verdicts_of(results: Any, count: int, logged: dict[str, list[Any]]) -> list[Verdict]:
+    """A verdict for each of a call's responses, with what the reward logged for it."""
+    results = results.tolist() if hasattr(results, "tolist") else results
+    if not isinstance(results, list | tuple) or len(results) != count:
+        raise ValueError(f"it must return a list with a score for each completion, not {shorten(repr(results))}")
+    verdicts = []
+    for place, verdict in enumerate(map(verdict_of, results)):
+        own = {name: _loggable(values[place]) for name, values in logged.items() if place < len(values)}
+        verdicts.append(replace(verdict, logged=verdict.logged | own))
+    return verdicts
+
+
+def verdict_of(result: Any) -> Verdict:
+    """From a number, None, or verl's mapping with a `score`, whose other entries are logged."""
+    logged = {}
+    if isinstance(result, dict) and "score" in result:
+        logged = {str(name): _loggable(value) for name, value in result.items() if name != "score"}
+        result = result["score"]
+    result = result.item() if hasattr(result, "item") else result
+    if result is None:
+        return Verdict(logged=logged)
+    if not isinstance(result, numbers.Real | Decimal) or result != result or abs(result) == math.inf:
+        return Verdict(failure="failed", error=f"it returned {shorten(repr(result))}, which is no finite number")
+    if abs(cast(float, result)) > LARGEST_REWARD:
+        error = f"it returned {shorten(str(result), 20)}, which is too large to train on. Scale it to about 0 to 1"
+        return Verdict(failure="failed", error=error)
+    return Verdict(float(result), logged=logged)
+
+
+def _loggable(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, numbers.Real | Decimal):
+        return float(value) if math.isfinite(value) else None
+    return None if value is None else str(value)

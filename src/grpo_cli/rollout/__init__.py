@@ -1,1 +1,1 @@
-"""Makes a step's batch: the turn loop, the rules that say which groups a batch needs, and the scheduler."""
+"""Makes a step's batch. Read `episode`, `scheduler`, `rules` and `feeds`, and then `pool` and `lockstep`."""

@@ -17,9 +17,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_cli.records import Batch, Episode, Group
-from grpo_cli.rollout.rounds import InRounds
+from grpo_cli.rollout.episode import Assignment
+from grpo_cli.rollout.rules import InRounds
 from grpo_cli.rollout.stored import restored_episode, stored_episode
-from grpo_cli.rollout.turn_loop import Assignment
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Pool:
         """`as_group` puts a halted assignment's episodes behind their prompt."""
         self.usual_fill = state["usual_fill"]
         for stored in state["groups"]:
-            episodes = tuple(restored_episode(episode, self.step - 1) for episode in stored["episodes"])
+            episodes = tuple(map(restored_episode, stored["episodes"]))
             assignment = replace(self._assignment(stored["group"]), halted=episodes)
             scored = as_group(assignment) if stored["scored"] else None
             self.entries[assignment.group] = Entry(assignment, stored["due"], scored)

@@ -5,32 +5,31 @@ which they were asked for, with seeds that follow from that order, so timing and
 """
 
 import asyncio
+import concurrent.futures
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 from grpo_cli.engines.protocol import Engine, Request, Usage
 from grpo_cli.records import Batch, Episode, Group, Metrics, TaskName
-from grpo_cli.rewards.failures import FailureWatch
-from grpo_cli.rewards.grader import Grader
-from grpo_cli.rollout.in_flight import InFlight
+from grpo_cli.rewards.diagnosis import FailureWatch
+from grpo_cli.rollout.episode import Assignment, Sampling, play_group
+from grpo_cli.rollout.lockstep import timing_for
 from grpo_cli.rollout.rules import BatchRule, Started
-from grpo_cli.rollout.turn_loop import Assignment, Sampling
-from grpo_cli.system.concurrency import in_daemon_thread
+from grpo_cli.system.concurrency import Background, in_daemon_thread
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.task import Task
 
-T = TypeVar("T")
 _PROBE_TOKENS = 8
-_NEWS_SECONDS = 0.1  # how often a rank with no news of its own asks for the others'
 
 
 @dataclass
 class Scheduler:
     engine: Engine
-    grader: Grader
+    background: Background  # on which rewards and environments run
     tasks: Mapping[TaskName, Task]
     failures: FailureWatch
     ranks: Ranks  # with a channel of their own, since a batch may be made while the trainer uses the other
@@ -38,12 +37,15 @@ class Scheduler:
     _version: int | None = None
     _in_background: Future[Batch] | None = None
 
-    def load(self, version: int) -> None:
+    def __post_init__(self) -> None:
+        self.timing = timing_for(self.engine, self.background, self.ranks)
+
+    def sync_weights(self, version: int) -> None:
         """Gives the engine the policy as it is after `version` steps, once nothing is being sampled."""
         if self._in_background:
             wait([self._in_background])
         if version != self._version:
-            self.engine.load(version)
+            self.engine.update_weights(version)
             self._version = version
 
     def batch(self, rule: BatchRule, sampling: Sampling, step: int) -> Batch:
@@ -65,7 +67,7 @@ class Scheduler:
     ) -> tuple[list[Group], Metrics]:
         self.engine.take_usage()
         started: list[Group | None] = []
-        own = InFlight(self.engine, self.grader, self.tasks, sampling, step, self.on_progress)
+        own = InFlight(self, sampling, step)
         while True:
             for assignment in wanted(started):
                 if len(started) % self.ranks.size == self.ranks.rank:
@@ -73,40 +75,125 @@ class Scheduler:
                 started.append(None)
             if len(groups := [group for group in started if group]) == len(started):
                 break
-            for share in await self._news(own, asks_once):
+            scored = await (own.when_share_is_left(0) if asks_once else self.timing.scores_for_a_rule(own))
+            for share in await self.timing.gather(scored):  # all ranks go round this loop alike
                 for place, group in share.items():
                     started[place] = group
         self.failures.observe(groups)
         return groups, await self.metrics(own)
 
-    async def metrics(self, own: InFlight) -> Metrics:
+    async def metrics(self, own: "InFlight") -> Metrics:
         """How the engines and the rewards fared since the sampling of this batch began."""
-        return _usage_metrics(await self.gather(self.engine.take_usage())) | {"time/grade": own.grading_seconds}
-
-    async def gather(self, value: T) -> list[T]:
-        """Every rank's value. The engine goes on meanwhile, unless its passes must not depend on any timing."""
-        if self.ranks.size == 1 or self.engine.is_repeatable:
-            return self.ranks.gather(value)
-        return await asyncio.wrap_future(in_daemon_thread(partial(self.ranks.gather, value)))
+        return _usage_metrics(await self.timing.gather(self.engine.take_usage())) | {"time/grade": own.grading_seconds}
 
     async def with_probe(self, batch: Batch, sampling: Sampling) -> Batch:
         """Adds a few tokens of the engine's present adapter, so that the sampler's gap can be read on a stale batch."""
         group, tokens = batch.sampled[0], min(_PROBE_TOKENS, sampling.max_new_tokens)
         group = replace(group, prompt_ids=group.prompt_ids_of(group.episodes[0]))
         request = Request(group.prompt_ids, 1, group.id, tokens, sampling.decoding)
-        turns = (await self.gather(await self.engine.generate(request) if self.ranks.is_main else []))[0]
+        turns = (await self.timing.gather(await self.engine.generate(request) if self.ranks.is_main else []))[0]
         return replace(batch, probe=replace(group, episodes=(Episode(tuple(turns)),)))
 
-    async def _news(self, own: InFlight, asks_once: bool) -> list[dict[int, Group]]:
-        """The groups that each rank has scored since the last call. All ranks make the same number of calls."""
-        if asks_once:
-            return self.ranks.gather(await own.when_share_is_left(0))
-        if self.engine.is_repeatable:
-            # The rule is asked each time that half of the groups have ended. The engine then stands still for their
-            # scores, which is brief unless a reward waits for a server: those are waited for once a round.
-            mostly_waits = any(task.scorer.mostly_waits for task in self.tasks.values() if task.weight)
-            return self.ranks.gather(await own.when_share_is_left(0 if mostly_waits else 0.5))
-        return await self.gather(await own.when_any_is_scored(None if self.ranks.size == 1 else _NEWS_SECONDS))
+
+class InFlight:
+    """Groups are known by their place in the step's order, or in a pool by their ids."""
+
+    def __init__(self, scheduler: Scheduler, sampling: Sampling, step: int) -> None:
+        self.scheduler, self.tasks, self.sampling, self.step = scheduler, scheduler.tasks, sampling, step
+        self.grading_seconds = 0.0  # spent waiting for scores, with nothing being sampled
+        self._sampling: set[asyncio.Task[None]] = set()
+        self._scoring: dict[int, concurrent.futures.Future[Group]] = {}
+        self._unscored: dict[int, Group] = {}  # those that are being scored, and those that a halt has ended
+        self._is_halted, self._started = False, 0
+
+    @property
+    def being_sampled(self) -> int:
+        return sum(not task.done() for task in self._sampling)
+
+    @property
+    def being_scored(self) -> list[int]:
+        return list(self._scoring)
+
+    def start(self, place: int, assignment: Assignment) -> None:
+        self._started += 1
+        self._sampling.add(asyncio.create_task(self._sample(place, assignment)))
+
+    async def when_share_is_left(self, share: float) -> dict[int, Group]:
+        """Waits until only this share of the groups is still sampled, and returns all the others, scored.
+
+        The wait for their scores blocks the loop, and with it the engine. So what is returned, and the pass at which
+        new work then joins the engine, do not depend on how fast the rewards happen to be.
+        """
+        most = int(share * len(self._sampling))
+        while len(self._sampling) > most:
+            await self._until_one_is_done(set(self._sampling))
+        return self.wait_for_scores()
+
+    def wait_for_scores(self) -> dict[int, Group]:
+        """The groups that have ended, scored. The loop, and with it the engine, stands still meanwhile."""
+        began = time.perf_counter()
+        concurrent.futures.wait(self._scoring.values(), return_when=concurrent.futures.FIRST_EXCEPTION)
+        self.grading_seconds += time.perf_counter() - began
+        return self._take_scored()
+
+    async def when_any_is_scored(self, seconds: float | None) -> dict[int, Group]:
+        """Waits for news, for these seconds at most, and returns the groups that are scored by then."""
+        is_only_grading, began = not self._sampling, time.perf_counter()
+        awaited: set[asyncio.Future[Any]] = {*self._sampling, *map(asyncio.wrap_future, self._scoring.values())}
+        if awaited:
+            await self._until_one_is_done(awaited, seconds)
+        if is_only_grading:
+            self.grading_seconds += time.perf_counter() - began
+        return self._take_scored()
+
+    def note_ended(self) -> None:
+        """Raises the error of any group whose sampling has failed, and shows the progress."""
+        for task in [task for task in self._sampling if task.done()]:
+            task.result()
+            self._sampling.remove(task)
+            self.scheduler.on_progress(self._started - len(self._sampling), self._started)
+
+    async def halt(self) -> dict[int, Group]:
+        """Stops all sampling, and returns the groups without scores as far as they have come. Scoring goes on."""
+        self._is_halted = True
+        self.scheduler.engine.pause()
+        while self._sampling:
+            await self._until_one_is_done(set(self._sampling))
+        self._is_halted, self._started = False, 0
+        unscored, self._unscored = self._unscored, {place: self._unscored[place] for place in self._scoring}
+        return unscored
+
+    async def _until_one_is_done(self, awaited: set[asyncio.Future[Any]], seconds: float | None = None) -> None:
+        done, _ = await asyncio.wait(awaited, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        for future in done:
+            future.result()  # raises its error
+        self.note_ended()
+
+    def _take_scored(self) -> dict[int, Group]:
+        done = [place for place, scoring in self._scoring.items() if scoring.done()]
+        for place in done:
+            del self._unscored[place]
+        return {place: self._scoring.pop(place).result() for place in done}
+
+    async def _sample(self, place: int, assignment: Assignment) -> None:
+        task, scheduler = self.tasks[assignment.problem.task], self.scheduler
+        generate, ask = scheduler.engine.generate, scheduler.timing.ask
+        group = await play_group(task, assignment, self.sampling, generate, ask, lambda: self._is_halted)
+        self._unscored[place] = group
+        if not self._is_halted or all(episode.finished for episode in group.episodes):
+            self._scoring[place] = scheduler.background.submit(self._scored(task, group, self.step))
+
+    async def _scored(self, task: Task, group: Group, step: int) -> Group:
+        """The group with a score, and any length penalty, on each episode that has finished."""
+        finished = tuple(episode for episode in group.episodes if episode.finished)
+        scores = iter(await task.scorer.score(replace(group, episodes=finished), step))
+        episodes = []
+        for episode in group.episodes:
+            if episode.finished:
+                outcome = episode.env_outcome and replace(episode.env_outcome, state=None)
+                episode = replace(episode, score=next(scores), env_outcome=outcome)
+            episodes.append(self.sampling.overlong.penalised(episode, self.sampling.max_new_tokens))
+        return replace(group, episodes=tuple(episodes))
 
 
 def _usage_metrics(by_rank: Sequence[Usage | None]) -> Metrics:

@@ -16,22 +16,24 @@ def stored_episode(episode: Episode) -> dict[str, Any]:
         "turns": [[len(turn.ids), turn.version, turn.finish] for turn in episode.turns],
         "messages": episode.messages,
     }
-    if play := episode.play:
-        stored["play"] = asdict(play) | {"state": play.state and base64.b64encode(play.state).decode()}
+    if env_outcome := episode.env_outcome:
+        stored["env_outcome"] = asdict(env_outcome) | {
+            "state": env_outcome.state and base64.b64encode(env_outcome.state).decode()
+        }
     if episode.finished:
         stored["end"] = {name: getattr(episode, name) for name in ("finish", "text", "penalty", "looped")}
         stored["score"] = asdict(episode.score)
     return stored
 
 
-def restored_episode(stored: dict[str, Any], step: int) -> Episode:
-    """A checkpoint without `turns` has only sampled tokens, which become one turn of the step that saved them."""
+def restored_episode(stored: dict[str, Any]) -> Episode:
     ids, logprobs, turns = iter(stored["ids"]), iter(stored["logprobs"]), []
-    for length, version, finish in stored.get("turns", [[len(stored["ids"]), step - 1, "length"]]):
+    for length, version, finish in stored["turns"]:
         sampled = None if version is None else tuple(itertools.islice(logprobs, length))
         turns.append(Turn(tuple(itertools.islice(ids, length)), sampled, version, finish))
-    episode = Episode(tuple(turns), messages=stored.get("messages", []), **stored.get("end", {}))
-    if play := stored.get("play"):
-        own = {"prompt_ids": tuple(play["prompt_ids"]), "state": play["state"] and base64.b64decode(play["state"])}
-        episode = replace(episode, play=EnvOutcome(**play | own))
+    episode = Episode(tuple(turns), messages=stored["messages"], **stored.get("end", {}))
+    if outcome := stored.get("env_outcome"):
+        state = outcome["state"] and base64.b64decode(outcome["state"])
+        own = {"prompt_ids": tuple(outcome["prompt_ids"]), "state": state}
+        episode = replace(episode, env_outcome=EnvOutcome(**outcome | own))
     return replace(episode, score=Score(**stored.get("score", {})))

@@ -1,29 +1,28 @@
-"""The run folder: its layout and its status."""
+"""The run folder: its layout, its status, and the second copies of run.json and config.yaml."""
 
+import contextlib
 import json
 import logging
 import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from grpo_cli.config.trees import Settings, flatten
+from grpo_cli.config.keys import Settings, flatten
 from grpo_cli.errors import Interrupted, UsageError
 from grpo_cli.messages import warn_once
-from grpo_cli.runs import copies, lock
+from grpo_cli.runs import lock, migrate
 from grpo_cli.system import files
 from grpo_cli.system.packages import installed_version
 from grpo_cli.system.signals import held, stop_before_errors
 
 log = logging.getLogger(__name__)
-
-FORMAT = 1
 _OURS = (
     "config.yaml",
     "metrics.jsonl",
@@ -47,16 +46,10 @@ def choose_run_dir(named: str | None, command: str, sweep: bool = False) -> Path
     return Path("runs", f"{command}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}").absolute()
 
 
-def check_format(stored: dict[str, Any], place: Path) -> None:
-    if stored.get("format_version") != FORMAT:
-        found = stored.get("format_version")
-        raise UsageError(f"{place} has format {found}, and this grpo reads format {FORMAT}. Upgrade grpo.")
-
-
 def _is_info(text: bytes) -> bool:
     """A later format may have other keys, and is refused by its number."""
     stored = files.parsed(text, ["format_version"])
-    if stored is None or stored["format_version"] != FORMAT:
+    if stored is None or not migrate.is_known(stored):
         return stored is not None
     return {"command", "status"} <= set(stored) and (stored["command"] != "train" or "data_fingerprint" in stored)
 
@@ -92,30 +85,34 @@ class RunFolder:
 
     def info(self) -> dict[str, Any]:
         """run.json, or nothing for a new folder."""
-        if not (file := copies.whole_one(self.info_file, _is_info, self._way_out())):
+        if not (file := whole_one(self.info_file, _is_info, self._way_out())):
             return {}
-        stored = json.loads(file.read_bytes())
-        check_format(stored, self.info_file)
-        return stored
+        return migrate.info(json.loads(file.read_bytes()), self.info_file)
+
+    def info_as_stored(self) -> dict[str, Any]:
+        """run.json before its migration, or nothing if it cannot be read."""
+        with contextlib.suppress(UsageError):
+            if file := whole_one(self.info_file, _is_info, ""):
+                return json.loads(file.read_bytes())
+        return {}
 
     def info_if_readable(self) -> dict[str, Any]:
         """run.json, for a command that can do without it."""
-        try:
-            is_there = copies.whole_one(self.info_file, _is_info, "")
-        except UsageError:
-            is_there = None
+        is_there = self.info_as_stored()
         if not is_there:
             warn_once(log, f"{self.info_file} is missing or damaged, so the run's base and data are not checked.")
         return self.info() if is_there else {}
 
     def readable_config(self) -> Path:
         """config.yaml, or the copy that stands in for it."""
-        if not (file := copies.whole_one(self.config_file, _is_config, self._way_out())):
+        if not (file := whole_one(self.config_file, _is_config, self._way_out())):
             raise UsageError(f"{self.config_file} is missing. {self._way_out()}")
         return file
 
     def settings(self) -> Settings:
-        return flatten(yaml.load(self.readable_config().read_bytes(), yaml.CSafeLoader))
+        stored = flatten(yaml.load(self.readable_config().read_bytes(), yaml.CSafeLoader))
+        adapter = self.checkpoint(step) / "adapter_model.safetensors" if (step := self.last_step()) else None
+        return migrate.run_settings(stored, self.info_as_stored(), adapter)
 
     def _way_out(self) -> str:
         if not (step := self.last_step()):
@@ -126,8 +123,8 @@ class RunFolder:
         )
 
     def update_info(self, **changes: Any) -> None:
-        info = {"format_version": FORMAT} | self.info() | changes
-        copies.write_twice(self.info_file, json.dumps(info, indent=2, default=str) + "\n")
+        info = {"format_version": migrate.FORMAT} | self.info() | changes
+        write_twice(self.info_file, json.dumps(info, indent=2, default=str) + "\n")
 
     def check_free_for(self, command: str) -> None:
         """Refuses a folder that holds another command's results, or a user's files under our names."""
@@ -160,7 +157,7 @@ class RunFolder:
                 with held():  # the two files belong together
                     started = {"command": command, "status": "running", "error": None, "folder": str(self.path)}
                     self.update_info(**started, packages=installed, **facts)
-                    copies.write_twice(self.config_file, config_yaml)
+                    write_twice(self.config_file, config_yaml)
                 yield
         except BaseException as error:
             try:
@@ -195,3 +192,28 @@ class RunFolder:
     def last_step(self) -> int:
         """The latest checkpoint's step, or 0. A checkpoint that has its name is whole."""
         return max(self.steps_in("checkpoints"), default=0)
+
+
+def copy_of(file: Path) -> Path:
+    return file.with_name(f".{file.name}.copy")
+
+
+def write_twice(file: Path, text: str) -> None:
+    """The file first: a crash between the two then leaves a whole file, which wins over its older copy."""
+    files.write_text(file, text)
+    files.write_text(copy_of(file), text)
+
+
+def whole_one(file: Path, is_whole: Callable[[bytes], bool], advice: str) -> Path | None:
+    """The file, or its copy if it is damaged or gone; None if neither exists. A file that was edited counts."""
+    own, spare = (path.read_bytes() if path.is_file() else None for path in (file, copy_of(file)))
+    is_cut = own is not None and spare is not None and own.rstrip() != spare.rstrip() and spare.startswith(own)
+    if own is not None and not is_cut and is_whole(own):
+        return file
+    if spare is not None and is_whole(spare):
+        fault = "is missing" if own is None else "is damaged"
+        warn_once(log, f"{file} {fault}, so its copy {copy_of(file).name} is read.")
+        return copy_of(file)
+    if own is not None:
+        raise UsageError(f"{file} is damaged, or is not this program's. {advice}")
+    return None

@@ -1,20 +1,25 @@
-"""A run's steps so far: finds its evaluations and its best checkpoint, and removes what it no longer needs."""
+"""A run's steps so far: finds its evaluations and its best checkpoint, prunes, and rolls back to a checkpoint."""
 
+import itertools
 import logging
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from grpo_cli.errors import UsageError
+from grpo_cli.evaluation.settings import EvalSettings
 from grpo_cli.messages import warn_once
 from grpo_cli.records import TaskName
-from grpo_cli.runs.checksums import check_checkpoint, foreign_files
+from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
+from grpo_cli.runs.integrity import check_checkpoint, foreign_files
 from grpo_cli.system import files
 
-Evaluations = dict[int, dict[str, Any]]  # summaries by step
 log = logging.getLogger(__name__)
+Evaluations = dict[int, dict[str, Any]]  # summaries by step
 _SUMMARY_KEYS = ("accuracy", "reward", "problems", "samples", "fingerprint", "sampling")
+_OUR_LEFTOVERS = {"checkpoints": r"\.step-\d+\.(?:partial|old)", "adapters": "grpo-[0-9a-f]{12}"}
 
 
 def metrics(folder: RunFolder) -> list[dict[str, Any]]:
@@ -117,3 +122,77 @@ def prune(folder: RunFolder, keep: int) -> None:
             warn_once(log, f"{checkpoint} is kept, since grpo did not write {foreign[0].name} in it.", logging.INFO)
         else:  # renamed first, so that a half-removed one never looks whole
             shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".step-{step}.old")))
+
+
+def roll_back(folder: RunFolder, step: int) -> None:
+    """Call it before the config is written again, since what is set aside was made under the stored one."""
+    rows = history.metrics(folder)
+    kept = [row for row in rows if row["step"] <= step]
+    later = [
+        folder.path / subfolder / f"step-{number}{suffix}"
+        for subfolder, suffix in (("samples", ".jsonl"), ("eval", ".json"), ("eval", ".jsonl"))
+        for number in folder.steps_in(subfolder, suffix)
+        if number > step or step == 0
+    ]
+    stored = folder.metrics_file.read_bytes() if folder.metrics_file.is_file() else b""
+    if later or stored.count(b"\n") > len(kept) or (not stored.endswith(b"\n") and stored):
+        _set_aside(folder, later, step)
+    if stored:
+        files.write_rows(folder.metrics_file, kept)
+    _name_gaps(folder, step, {row["step"]: row for row in kept})
+    for subfolder, name in _OUR_LEFTOVERS.items():
+        for leftover in folder.path.glob(f"{subfolder}/*"):
+            if re.fullmatch(name, leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _set_aside(folder: RunFolder, later: list[Path], step: int) -> None:
+    places = (folder.path / "set-aside" / str(number) for number in itertools.count(1))
+    place = next(place for place in places if not place.exists())
+    place.mkdir(parents=True)
+    for file in folder.metrics_file, folder.config_file:
+        if file.is_file():
+            shutil.copy(file, place)
+    for file in later:
+        (place / file.parent.name).mkdir(exist_ok=True)
+        shutil.move(file, place / file.parent.name)
+    start = f"from step {step}" if step else "from the start, since it has no checkpoint"
+    log.info("The run goes on %s. Its record as it stood is kept in %s", start, place)
+
+
+def _name_gaps(folder: RunFolder, step: int, metrics: dict[int, dict[str, Any]]) -> None:
+    """Training does not read these files, so it goes on without them."""
+    if lost := [number for number in range(1, step + 1) if number not in metrics]:
+        log.warning(
+            "%s lacks %d steps (first, step %d). Training is not affected.", folder.metrics_file, len(lost), lost[0]
+        )
+    # A step of T-PPO may finish no response.
+    with_samples = (n for n in range(1, step + 1) if metrics.get(n, {}).get("completions/mean_length", 1))
+    samples = map(folder.samples_file, with_samples)
+    if damaged := [file for file in samples if not files.ends_on_a_whole_line(file)]:
+        log.warning(
+            "%d files of samples are missing or cut (first, %s). Training is not affected.", len(damaged), damaged[0]
+        )
+
+
+def is_out_of_patience(folder: RunFolder, step: int, settings: EvalSettings, pretrain_steps: int) -> bool:
+    """Whether the evaluation at this step was the `eval.patience`-th in a row without a gain.
+
+    It reads the run folder, so that a resumed run stops where an unbroken one does. Evaluations of a policy that
+    still waits for its critic do not count, nor does the closing one of a shorter run that this one extends.
+    """
+    if not settings.patience:
+        return False
+    regular = {at: each for at, each in evaluations(folder).items() if at % settings.every == 0}
+    if step not in regular:
+        return False
+    best, without_gain = None, 0
+    for at, summary in sorted(regular.items()):
+        score = score_of(summary)
+        if score is None or at > step:
+            continue
+        if best is None or score > best:
+            best, without_gain = score, 0
+        elif at > pretrain_steps:
+            without_gain += 1
+    return without_gain >= settings.patience

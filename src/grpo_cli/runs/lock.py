@@ -29,7 +29,7 @@ _BEATS_OF_SILENCE = 8  # after which a writer counts as dead
 def locked(folder: Path, writes: bool = True) -> Iterator[None]:
     """Takes the folder, or refuses. Without `writes` it only finds out whether it could."""
     owner_file = folder / ".owner"
-    lock = filelock.FileLock(folder / ".lock", blocking=False, fallback_to_soft=False, preserve_lock_file=True)
+    lock = files.kernel_lock(folder / ".lock")
     with contextlib.ExitStack() as held:
         held.callback(lock.release, force=True)
         try:

@@ -1,21 +1,91 @@
-"""Refuses to continue a run under settings, data or code that would make it a different one."""
+"""Takes a stored run up again: finds its files if they have moved, and the step to go on from.
 
-from collections.abc import Iterator
+It refuses settings, data or code that would make it a different run.
+"""
+
+import glob
+import logging
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo_cli.config import tasks
-from grpo_cli.config.activity import is_ignored
-from grpo_cli.config.keys import SETTINGS, TASK_KEY, defaults, names_functions, setting_of
-from grpo_cli.config.trees import Settings
+from grpo_cli.config.compose import resolved_settings
+from grpo_cli.config.keys import DEFAULTS, TASK_KEY, Settings, has_tag, names_functions, setting_of
+from grpo_cli.config.levels import Level
+from grpo_cli.config.root import Config
+from grpo_cli.data.problems import StoredSplit
+from grpo_cli.data.sources import source_hash
 from grpo_cli.errors import UsageError
+from grpo_cli.messages import warn_once
+from grpo_cli.records import TaskName
+from grpo_cli.runs import history, migrate
 from grpo_cli.runs.folder import RunFolder
+from grpo_cli.runs.integrity import check_checkpoint, damage_in
+from grpo_cli.settings import PATH, PATH_OR_HUB_ID, as_list
 
+log = logging.getLogger(__name__)
 _NOT_SET = "(not set)"
 
 
-def check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any]) -> None:
-    """Compares the stored run with these settings, and with the facts that run.json would now get."""
+def stored_split(folder: RunFolder, name: TaskName, config: Config) -> StoredSplit | None:
+    """What the run has kept of a task's training data, or None if it never trained on that task."""
+    info = folder.info_if_readable()
+    record = info if name is None and "tasks" not in info else info.get("tasks", {}).get(name)
+    if not record:
+        return None
+    prefix = f"tasks.{name}.data." if name else "data."
+    before, now = (tasks.expanded(DEFAULTS | each) for each in (folder.settings(), resolved_settings(config)))
+    changed = {key.removeprefix(prefix) for key in now if key.startswith(prefix) and before.get(key) != now[key]}
+    rows, data = record.get("held_out_rows", {}), config.mix[name].data
+
+    def rows_if_same_files() -> Collection[str] | None:
+        """Other settings, or less room for a prompt, would also give other problems."""
+        if changed - {"train", "eval"} or before["eval.max_new_tokens"] != now["eval.max_new_tokens"]:
+            return None
+        if record.get("data_hash"):
+            return rows if source_hash(data.train or [], "train") == record["data_hash"] else None
+        sampled = [folder.samples_file(step) for step in folder.steps_in("samples", ".jsonl")]
+        return migrate.held_out_rows(folder.info_as_stored(), folder.eval_file(0, ".jsonl"), sampled, data)
+
+    tickets = () if changed & {"holdout", "seed"} else set(rows.values())
+    return StoredSplit(record["data_fingerprint"], record["held_out"], tickets, rows_if_same_files)
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    step: int  # 0 for a new run
+    is_finished: bool  # whether nothing is left to do
+
+
+def resume_point(folder: RunFolder, config: Config, facts: dict[str, Any], reread: Collection[TaskName]) -> ResumePoint:
+    """Where `train` goes on from. A run without a checkpoint has nothing to lose, and starts again under any settings.
+
+    `facts` are those that run.json would now get. `reread` has the tasks whose unchanged files give other problems.
+    """
+    folder.check_free_for("train")
+    step, status, train = folder.last_step(), folder.info().get("status"), config.train
+    if not step:
+        if status == "finished" or (status == "interrupted" and history.metrics(folder)):
+            raise UsageError(
+                f"{folder.path} is a run whose checkpoints are gone. Put one back into {folder.path / 'checkpoints'}, "
+                "or choose another run.dir."
+            )
+        return ResumePoint(0, False)
+    _check_same_run(folder, resolved_settings(config), facts, reread)
+    gave_up = history.is_out_of_patience(folder, step, config.eval, config.algo.pretrain_steps)
+    is_finished = (step >= train.steps or gave_up) and status == "finished"
+    if step > train.steps and not is_finished:
+        way_out = "Raise train.epochs" if train.epochs else f"Set train.steps to {step} or more"
+        raise UsageError(f"{folder.path} is unfinished at step {step}. {way_out}.")
+    if not is_finished or damage_in(folder.checkpoint(step), with_state=False):
+        check_checkpoint(folder, step, with_state=True)
+    return ResumePoint(step, is_finished)
+
+
+def _check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any], reread: Collection[TaskName]) -> None:
     stored = folder.info()
     before, base = folder.settings(), stored.get("base_model", {})
     if _may_have_moved(before["model.name"], settings["model.name"], base, facts["base_model"]):
@@ -27,7 +97,7 @@ def check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any])
         *_changed_settings(before, settings),
         *changed_base(base, facts["base_model"]),
         *_changed_teacher(stored.get("teacher"), facts.get("teacher")),
-        *_changed_data(stored, facts),
+        *_changed_data(stored, facts, reread),
         *_changed_code(stored, facts),
     ]
     if differences:
@@ -71,16 +141,8 @@ def _is_gone_to(old: str, new: str) -> bool:
     return Path(old).is_absolute() and not Path(old).exists() and Path(old).name == Path(new).name
 
 
-def as_of_today(stored: Settings) -> Settings:
-    """A stored run's settings with the keys that were added since, each at the value that gives the old behaviour."""
-    filled = {key: SETTINGS[key].value_in_older_runs for key in defaults() if key != "run.dir"} | stored
-    has_own_part = {key.removesuffix("._target_") for key in stored if key.endswith("._target_")}
-    filled = {key: value for key, value in filled.items() if key not in has_own_part}
-    return {key: value for key, value in filled.items() if key in stored or not is_ignored(key, filled)}
-
-
 def _changed_settings(stored: Settings, settings: Settings) -> Iterator[str]:
-    before, now = _shaping_training(as_of_today(stored)), _shaping_training(settings)
+    before, now = _shaping_training(DEFAULTS | stored), _shaping_training(DEFAULTS | settings)
     for key in before | now:
         old, new = before.get(key, _NOT_SET), now.get(key, _NOT_SET)
         of_task = TASK_KEY.fullmatch(key)
@@ -107,17 +169,15 @@ def _shaping_training(settings: Settings) -> Settings:
 def _comparable(key: str, value: Any) -> Any:
     """The value without the place of a user's file or server, which may move: a file's name and content count."""
     if names_functions(key):
-        return ["a server" if "://" in str(each) else str(each).rpartition("/")[2] for each in tasks.as_list(value)]
+        return ["a server" if "://" in str(each) else str(each).rpartition("/")[2] for each in as_list(value)]
     return value
 
 
-def _changed_data(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str]:
-    pairs = {"data.train": (stored, facts)} if "tasks" not in facts else {}
-    for name in stored.get("tasks", {}).keys() & facts.get("tasks", {}).keys():
-        pairs[f"tasks.{name}.data.train"] = stored["tasks"][name], facts["tasks"][name]
-    for key, (old, new) in sorted(pairs.items()):
-        if old["data_fingerprint"] != new["data_fingerprint"]:
-            yield f"{key}: its problems differ ({old['data_fingerprint']} -> {new['data_fingerprint']})"
+def _changed_data(stored: dict[str, Any], facts: dict[str, Any], reread: Collection[TaskName]) -> Iterator[str]:
+    before, now = (each.get("tasks", {None: each}) for each in (stored, facts))
+    for name in sorted(before.keys() & now.keys() - set(reread)):
+        if (old := before[name]["data_fingerprint"]) != (new := now[name]["data_fingerprint"]):
+            yield f"{f'tasks.{name}.' if name else ''}data.train: its problems differ ({old} -> {new})"
 
 
 def _changed_code(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str]:
@@ -129,3 +189,37 @@ def _changed_code(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str
         namesakes = [old for old in stored.get("imported_code", []) if Path(old["file"]).name == Path(new["file"]).name]
         if namesakes and new["sha256"] not in [old["sha256"] for old in namesakes]:
             yield f"{new['file']}: the file has changed"
+
+
+def stored_level(folder: RunFolder) -> Level:
+    """A run's config.yaml as a level of settings."""
+    return Level(str(folder.config_file), _with_moved_paths(folder.settings(), folder, folder.info_if_readable()))
+
+
+def _with_moved_paths(settings: Settings, folder: RunFolder, info: dict[str, Any]) -> Settings:
+    """The stored settings, where each path that is gone is replaced by the one that lies as it did from the run."""
+    origin = info.get("folder")
+    if not origin or origin == str(folder.path):
+        return settings
+
+    def found(value: Any, separator: str) -> Any:
+        if isinstance(value, list):
+            return [found(each, separator) for each in value]
+        if not isinstance(value, str) or not os.path.isabs(value) or _exists(value, separator):
+            return value
+        moved = os.path.normpath(folder.path / os.path.relpath(value, origin))
+        if not _exists(moved, separator):
+            return value
+        warn_once(log, f"{value} has moved with the run, to {moved}", logging.INFO)
+        return moved
+
+    paths = {key: "@" for key in settings if has_tag(key, PATH) or has_tag(key, PATH_OR_HUB_ID)}
+    separators = paths | {key: ":" for key in settings if names_functions(key)}
+    return settings | {key: found(settings[key], separator) for key, separator in separators.items()}
+
+
+def _exists(path: str, separator: str) -> bool:
+    """A split or a function's name may follow the separator."""
+    return (
+        os.path.exists(path) or os.path.exists(path.rpartition(separator)[0]) or bool(glob.glob(path, recursive=True))
+    )

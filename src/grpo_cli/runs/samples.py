@@ -69,15 +69,15 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
         row["looped"] = True
     if opens_thinking(problem.prompt, group.rendered_prompt):
         row["thinking_opened"] = True
-    return row | _exchange(episode, episode.play) if episode.play else row
+    return row | _exchange(episode, episode.env_outcome) if episode.env_outcome else row
 
 
-def _exchange(episode: Episode, play: EnvOutcome) -> dict[str, Any]:
+def _exchange(episode: Episode, env_outcome: EnvOutcome) -> dict[str, Any]:
     """What an episode with tools or an environment adds: its messages, and which of its tokens the policy sampled."""
     return {
         "messages": episode.exchange,
         "turns": episode.replies,
         "loss_mask": [int(turn.is_sampled) for turn in episode.turns for _ in turn.ids],
-        "tool_calls": play.calls,
-        "tool_errors": play.failed_calls,
+        "tool_calls": env_outcome.calls,
+        "tool_errors": env_outcome.failed_calls,
     }

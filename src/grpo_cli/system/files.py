@@ -1,10 +1,14 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and folders on this node's own disk that must not outlast their use."""
 
+import contextlib
 import errno
 import hashlib
 import json
 import logging
 import os
+import shutil
+import socket
+import tempfile
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,8 +17,14 @@ from grpo_cli.errors import UsageError
 from grpo_cli.messages import warn_once
 
 log = logging.getLogger(__name__)
-
 NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP  # how a file system says that it has none
+_LOCK = ".owner"
+_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "VLLM_CACHE_ROOT": "vllm",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "CUDA_CACHE_PATH": "cuda",
+}
 
 
 def sync(path: Path) -> None:
@@ -104,3 +114,60 @@ def check_writable(folder: Path, key: str) -> None:
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         cause = "is read-only" if nearest.is_dir() else "is a file"
         raise UsageError(f"{folder} cannot be written, since {nearest} {cause}. Choose another {key}.")
+
+
+def keep_compiled_kernels_local() -> None:
+    """Moves the compilers' caches from the home to the temporary folder, unless the user has placed them.
+
+    Nodes often share a home, and jobs that compile at once into a network file system crash. The caches hold code that
+    will be run, so a folder that another user has made under our name is not used, nor a `noexec` disk.
+    """
+    unset = [name for name in _CACHES if not os.environ.get(name)]
+    if not unset or os.statvfs(tempfile.gettempdir()).f_flag & getattr(os, "ST_NOEXEC", 0):
+        return
+    root = Path(tempfile.gettempdir(), f"grpo-kernels-{os.getuid()}-{socket.gethostname()}")
+    with contextlib.suppress(FileExistsError):
+        root.mkdir(mode=0o700)
+    if root.lstat().st_uid != os.getuid() or root.lstat().st_mode & 0o022:
+        root = Path(tempfile.mkdtemp(prefix="grpo-kernels-"))
+    os.environ.update({name: str(root / _CACHES[name]) for name in unset})
+
+
+class ScratchFolder:
+    """A temporary folder that a later process removes if its owner was killed outright.
+
+    Its owner holds a lock on a file in it, which the kernel frees however the owner ends.
+    """
+
+    def __init__(self, parent: Path, prefix: str) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        self.files, self._lock = self.path / "files", kernel_lock(self.path / _LOCK)
+        with contextlib.suppress(OSError):  # a file system without locks
+            self._lock.acquire()
+        self.files.mkdir()  # which shows that the lock was taken
+
+    def remove(self) -> None:
+        self._lock.release(force=True)
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def kernel_lock(file: Path) -> Any:
+    """A lock that is taken at once or not at all, and that the kernel frees when its holder dies."""
+    import filelock  # here, since a reward's worker needs none
+
+    return filelock.FileLock(file, blocking=False, fallback_to_soft=False, preserve_lock_file=True, thread_local=False)
+
+
+def abandoned(parent: Path, prefix: str) -> list[Path]:
+    """The scratch folders whose owners are gone."""
+    return [folder for folder in parent.glob(f"{prefix}*") if not folder.is_symlink() and _is_abandoned(folder)]
+
+
+def _is_abandoned(folder: Path) -> bool:
+    if not (folder / "files").is_dir():
+        return False
+    try:
+        with kernel_lock(folder / _LOCK):
+            return True
+    except OSError as error:  # as filelock's Timeout is
+        return error.errno in NO_LOCKS

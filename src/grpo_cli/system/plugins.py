@@ -1,9 +1,11 @@
 """Loads a user's function from `file.py:name`, `module:name` or `module.name`, and knows which files that ran."""
 
 import ast
+import contextlib
 import importlib
 import importlib.util
 import inspect
+import pickle
 import re
 import sys
 import time
@@ -177,3 +179,20 @@ def _package_root(file: Path) -> Path:
     while (root / "__init__.py").is_file():
         root = root.parent
     return root
+
+
+def snapshot(target: str, instance: Any) -> bytes:
+    """The object's attributes, but for those that cannot be pickled, such as an open connection."""
+    attributes = {}
+    for name, value in getattr(instance, "__dict__", {}).items():
+        with contextlib.suppress(Exception):
+            attributes[name] = pickle.dumps(value)
+    return pickle.dumps((target, attributes))
+
+
+def from_snapshot(stored: bytes) -> Any:
+    """An object of the same class, with those attributes. Its __init__ does not run."""
+    target, attributes = pickle.loads(stored)
+    instance = object.__new__(load_function(target))  # type: ignore[arg-type]
+    vars(instance).update({name: pickle.loads(value) for name, value in attributes.items()})
+    return instance

@@ -9,12 +9,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from grpo_cli.config.schema import DataSettings
+from grpo_cli.data.columns import field_names, fill
+from grpo_cli.data.settings import DataSettings
 from grpo_cli.errors import UsageError
-from grpo_cli.model.markers import Markers
+from grpo_cli.model.tokens import ControlTokens, Markers, visible
 from grpo_cli.records import Messages, Problem, TokenIds, text_of
-from grpo_cli.tasks.control_tokens import ControlTokens, visible
-from grpo_cli.tasks.data.prompt_template import field_names, fill
 from grpo_cli.tasks.toolset import Toolset
 
 
@@ -26,13 +25,11 @@ class Chat:
         tokenizer: Any,
         settings: DataSettings,
         stop_ids: Collection[int] = (),
-        as_first_release: bool = False,
         tools: Sequence[dict[str, Any]] = (),
     ) -> None:
         self.toolset = Toolset.of(tokenizer, list(tools), settings.chat_template)
         self.tokenizer, self.settings, self.markers = tokenizer, settings, Markers.of(tokenizer)
         self.controls = ControlTokens(tokenizer, self.markers.controls)
-        self._templates_turns = settings.chat_template or as_first_release
         self._vocabulary = len(tokenizer)
         ends = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
         self._without_text = {*stop_ids, *ends, *tokenizer.convert_tokens_to_ids(list(self.markers.turns))}
@@ -59,8 +56,7 @@ class Chat:
         return text.startswith(starts) and len(self.controls.pattern.findall(text)) > 1
 
     def uses_template(self, problem: Problem) -> bool:
-        wanted = self.settings.chat_template if isinstance(problem.prompt, str) else self._templates_turns
-        return wanted and not self.was_templated(problem)
+        return self.settings.chat_template and not self.was_templated(problem)
 
     def template_arguments(self, problem: Problem) -> dict[str, Any]:
         """The template's keywords. A row's own win over the settings'."""

@@ -8,9 +8,9 @@ stand-in is appended.
 import re
 
 from grpo_cli.errors import UsageError
+from grpo_cli.model.tokens import ControlTokens, visible
 from grpo_cli.records import Messages, Problem, TokenIds, text_of
 from grpo_cli.tasks.chat import Chat
-from grpo_cli.tasks.control_tokens import ControlTokens, visible
 
 _QUESTION, _REPLY, _OBSERVED = "grpo-question", "grpo-reply", "THE OBSERVATION"
 _TAG = re.compile(r"[<\[].+[>\]]")

@@ -1,33 +1,39 @@
 """Chooses which problem to train on next."""
 
+import heapq
+import itertools
 import random
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from grpo_cli.records import Group, Problem, TaskName
+from grpo_cli.records import Problem, TaskName
 from grpo_cli.seeds import derive_seed
-from grpo_cli.tasks.mix import Mix
 from grpo_cli.tasks.task import Task
 
 
-class Selector(Protocol):
-    """Every rank runs its own, on the same groups in the same order."""
+class Mix:
+    """An endless order of tasks, with no randomness: every run of it is as close to the weights as it can be.
 
-    def next(self) -> int:
-        """Draws a problem, and returns the id of the group that it will get. Ids count up from 0 over the run."""
+    A task of weight w has its draws at the times 0.5 / w, 1.5 / w, 2.5 / w and so on, and the order is that of time.
+    So a step's shares carry no sampling noise, and a position is all the state that there is.
+    """
 
-    def problem(self, group: int) -> Problem:
-        """The problem that was drawn for a group."""
+    def __init__(self, weights: dict[TaskName, float]) -> None:
+        self._upcoming = heapq.merge(*(_draws(task, weight) for task, weight in weights.items() if weight > 0))
+        self._order: list[tuple[TaskName, int]] = []
 
-    def observe(self, group: Group) -> None:
-        """Learns how a drawn problem went."""
+    def __getitem__(self, position: int) -> tuple[TaskName, int]:
+        """The task at this position, and how many of its draws came before."""
+        while len(self._order) <= position:
+            self._order.append(next(self._upcoming)[1:])
+        return self._order[position]
 
-    def state(self) -> dict[str, Any]:
-        """What a checkpoint must hold to go on from here, in a form that JSON can hold."""
 
+class Selector:
+    """Goes through each task's problems in a new random order each epoch, whatever their outcomes.
 
-class Shuffled:
-    """Goes through each task's problems in a new random order each epoch, whatever their outcomes."""
+    Every rank runs its own.
+    """
 
     def __init__(self, tasks: Iterable[Task], seed: int, saved: dict[str, Any]) -> None:
         self.tasks, self.seed = {task.name: task for task in tasks}, seed
@@ -36,6 +42,7 @@ class Shuffled:
         self._orders: dict[TaskName, tuple[int, list[int]]] = {}  # each task's latest epoch, with its order
 
     def next(self) -> int:
+        """Draws a problem, and returns the id of the group that it will get. Ids count up from 0 over the run."""
         self.position += 1
         return self.position - 1
 
@@ -49,8 +56,9 @@ class Shuffled:
             self._orders[name] = epoch, order
         return problems[self._orders[name][1][place]]
 
-    def observe(self, group: Group) -> None:
-        """The order does not depend on outcomes."""
-
     def state(self) -> dict[str, Any]:
         return {"position": self.position}
+
+
+def _draws(task: TaskName, weight: float) -> Iterator[tuple[float, TaskName, int]]:
+    return (((draw + 0.5) / weight, task, draw) for draw in itertools.count())

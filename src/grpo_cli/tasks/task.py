@@ -1,11 +1,29 @@
 """A task: its problems, and all that is needed to sample and score episodes for them."""
 
+import asyncio
 from dataclasses import dataclass
 
+from grpo_cli.environments.environment import Environment, EnvSession
 from grpo_cli.records import Problem, TaskName
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.tasks.chat import Chat
-from grpo_cli.tasks.environment import MultiTurn
+from grpo_cli.tasks.dialogue import Dialogue
+
+
+@dataclass(frozen=True)
+class MultiTurn:
+    """A task's tools and environment, with the limits on the episodes that use them."""
+
+    environment: Environment
+    dialogue: Dialogue
+    max_turns: int
+    prompt_tokens: int  # at most, with the text of a reset
+    total_tokens: int  # at most, in a prompt and its whole episode
+    places: asyncio.Semaphore  # for the episodes that are open at once
+    is_read_by_a_reward: bool = False  # as TRL's `environments`
+
+    def session(self, seed: int) -> EnvSession:
+        return EnvSession(self.environment, self.dialogue.chat.toolset.dialect, seed)
 
 
 @dataclass(frozen=True)
@@ -16,4 +34,4 @@ class Task:
     scorer: Scorer
     train: list[Problem]
     eval: list[Problem]
-    environment: MultiTurn | None = None  # None where one question gets one response
+    multi_turn: MultiTurn | None = None  # None where one question gets one response

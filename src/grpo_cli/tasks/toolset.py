@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from grpo_cli.columns import structured
-from grpo_cli.environments.dialects import DIALECTS, Dialect, ToolCall
-from grpo_cli.model.markers import rendered
+from grpo_cli.environments.tool_calls import DIALECTS, Dialect, ToolCall
+from grpo_cli.model.tokens import rendered
 from grpo_cli.records import Messages, text_of
 
 _CALL = ToolCall("grpo_tool", {"grpo_argument": "grpo-value"})

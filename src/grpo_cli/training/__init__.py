@@ -1,1 +1,1 @@
-"""The training loop, the stages from a batch to updates, the actor, the critic and checkpoints."""
+"""Learns from a batch. Read `loop`, `trainer`, `credit` and `actor`, and then `critic`."""

@@ -6,16 +6,14 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from grpo_cli.algorithms.loss import LossInputs, PolicyLoss
 from grpo_cli.algorithms.objectives import Tokens
-from grpo_cli.algorithms.policy_loss import LossInputs, PolicyLoss
 from grpo_cli.errors import RunError
-from grpo_cli.model.memory import to_device
-from grpo_cli.records import Metrics
-from grpo_cli.reporting.metrics import GAP
+from grpo_cli.model.devices import to_device
+from grpo_cli.records import GAP, Metrics
 from grpo_cli.training.examples import Example, Updates
-from grpo_cli.training.micro_batches import MicroBatcher
+from grpo_cli.training.micro_batches import MicroBatcher, Tally
 from grpo_cli.training.optimiser import Optimiser
-from grpo_cli.training.tally import Tally
 
 GAP_LIMIT = 0.5  # between the sampler's log-probs and the trainer's. The noise of bfloat16 is about 0.03
 

@@ -9,9 +9,8 @@ from grpo_cli.algorithms.gae import Gae, explained_variance, token_rewards, valu
 from grpo_cli.algorithms.kl import Kl
 from grpo_cli.records import Metrics, TokenSequence
 from grpo_cli.training.examples import Example, ValueExample
-from grpo_cli.training.micro_batches import MicroBatcher
+from grpo_cli.training.micro_batches import MicroBatcher, Tally
 from grpo_cli.training.optimiser import Optimiser
-from grpo_cli.training.tally import Tally
 
 VALUE_STEP = 0.03  # how far one update of the value head should be able to move a value
 
@@ -21,7 +20,7 @@ def value_head_rate(batcher: MicroBatcher) -> float:
     """A rate at which the value head, which starts at 0, reaches the mean reward within a few dozen updates.
 
     Adam moves each weight by about its rate, and so a value by the rate times the L1 norm of the hidden state. That
-    norm differs a hundredfold between models, so it is measured. It is rounded, so that a resumed run finds the same.
+    norm differs a hundredfold between models, so it is measured. It is rounded, so that any machine finds the same.
     """
     with batcher.model.acting_as("critic"):
         states = batcher.model.forward.states([TokenSequence.of(0, [100], range(101, 133))])

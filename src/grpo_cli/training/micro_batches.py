@@ -1,15 +1,16 @@
 """Runs sequences that every rank holds through the model, with each rank taking its own micro-batches."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from grpo_cli.model.forward.packing import micro_batches, padded_batches
-from grpo_cli.model.memory import to_device
-from grpo_cli.model.policy import Model, Role
-from grpo_cli.records import TokenSequence
+from grpo_cli.model.devices import to_device
+from grpo_cli.model.model import Model, Role
+from grpo_cli.model.packing import micro_batches, padded_batches
+from grpo_cli.records import Metrics, TokenSequence
 from grpo_cli.system import signals
 from grpo_cli.system.ranks import Ranks
 
@@ -65,3 +66,24 @@ class MicroBatcher:
         # As arrays, since a tensor's view would be pickled with its whole storage.
         share = {index: part.numpy() for index, part in zip(places, parts, strict=True)}
         return [torch.from_numpy(part) for part in self.ranks.merge(share)]
+
+
+class Tally:
+    """Sums stay on the device until the step ends, so that no micro-batch waits for it."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, list[Tensor]] = defaultdict(list)
+        self.counts: dict[str, float] = defaultdict(float)
+
+    def add(self, name: str, values: Tensor, count: float | None = None) -> None:
+        """Adds values that are one for each token, unless `count` says otherwise. A count of 0 gives their sum."""
+        self.sums[name].append(values.detach().sum().float())
+        self.counts[name] += values.numel() if count is None else count
+
+    def means(self, ranks: Ranks) -> Metrics:
+        own = {name: (float(torch.stack(sums).sum()), self.counts[name]) for name, sums in self.sums.items()}
+        totals: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        for share in ranks.gather(own):
+            for name, pair in share.items():
+                totals[name].append(pair)
+        return {name: sum(s for s, _ in pairs) / (sum(n for _, n in pairs) or 1) for name, pairs in totals.items()}

@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grpo_cli.model.forward.packing import Block
-from grpo_cli.model.kernels.attention import Layout, SdpaLayout
+from grpo_cli.model.devices import to_device
+from grpo_cli.model.kernels.attention import Layout, Scoring, SdpaLayout
 from grpo_cli.model.kernels.recurrent import Recurrence, State
-from grpo_cli.model.kernels.scores import Scoring
-from grpo_cli.model.memory import to_device
+from grpo_cli.model.packing import Block
 
 
 class CacheSize(NamedTuple):

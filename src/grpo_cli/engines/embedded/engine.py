@@ -5,12 +5,11 @@ from collections import deque
 
 import torch
 
-from grpo_cli.engines.embedded.decoders import PackedDecoder
+from grpo_cli.engines.embedded.decoders import PackedDecoder, Row, extend_rows
 from grpo_cli.engines.embedded.merged import MergedModel, TrainersModel, may_merge
 from grpo_cli.engines.embedded.plain import PlainDecoder, may_pad
-from grpo_cli.engines.embedded.rows import Row, extend_rows
 from grpo_cli.engines.stepped import Job, SteppedEngine
-from grpo_cli.model.policy import Model
+from grpo_cli.model.model import Model
 
 SHORTEST_MERGED_RESPONSE = 12  # making the copy costs about what it saves in this many passes
 
@@ -26,7 +25,7 @@ class EmbeddedEngine(SteppedEngine):
         self._decoder: PackedDecoder | PlainDecoder | None = None
         self._merged: MergedModel | None = None
 
-    def load(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         self.version, self._merged = version, None
 
     def rest(self) -> None:

@@ -13,13 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grpo_cli.messages import first_line
-from grpo_cli.model.forward.packed import hidden_states
-from grpo_cli.model.forward.packing import Block
-from grpo_cli.model.kernels.attention import Layout, SdpaLayout
+from grpo_cli.model.forward import hidden_states
+from grpo_cli.model.kernels.attention import Layout, Scoring, SdpaLayout
 from grpo_cli.model.kernels.head import Head
 from grpo_cli.model.kernels.linear import FusedLinear, prepacked
-from grpo_cli.model.kernels.scores import Scoring
-from grpo_cli.model.policy import Model
+from grpo_cli.model.model import Model
+from grpo_cli.model.packing import Block
 from grpo_cli.model.quantisation import is_quantised
 
 log = logging.getLogger(__name__)

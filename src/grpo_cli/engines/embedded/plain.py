@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_cli.engines.embedded.decoders import PREFILL_TOKENS, Waiting
-from grpo_cli.engines.embedded.rows import Row
+from grpo_cli.engines.embedded.decoders import PREFILL_TOKENS, Row, Waiting
 from grpo_cli.engines.protocol import Decoding, Request
 from grpo_cli.engines.stepped import Sample
 from grpo_cli.messages import first_line
+from grpo_cli.model.devices import to_device
 from grpo_cli.model.families import position_switch
-from grpo_cli.model.forward.self_check import TOLERANCE
-from grpo_cli.model.memory import to_device
-from grpo_cli.model.policy import Model
+from grpo_cli.model.model import Model
+from grpo_cli.model.self_check import TOLERANCE
 
 log = logging.getLogger(__name__)
 

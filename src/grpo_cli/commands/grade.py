@@ -1,0 +1,215 @@
+"""`grpo eval --completions`: grades saved text, with no model and no torch."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from grpo_cli.columns import value_at
+from grpo_cli.commands.scorers import failure_watch, start_scorers
+from grpo_cli.config.compose import to_yaml
+from grpo_cli.config.root import Config
+from grpo_cli.data import options
+from grpo_cli.data.answers import final_gold, with_decimal_points
+from grpo_cli.data.cells import RowReader
+from grpo_cli.data.columns import PROMPT_NAMES, ColumnFinder, Columns, header_names
+from grpo_cli.data.problems import fingerprint
+from grpo_cli.data.settings import DataSettings
+from grpo_cli.data.sources import read_rows
+from grpo_cli.data.text import SemicolonRow
+from grpo_cli.errors import UsageError
+from grpo_cli.evaluation.evaluator import summarise
+from grpo_cli.graders.base import Response
+from grpo_cli.records import EnvOutcome, Episode, Group, Problem, Score, TaskName, Turn, prompt_text
+from grpo_cli.rewards.diagnosis import check_any_was_graded
+from grpo_cli.rewards.scorer import ENV_FAILURE, Scorer
+from grpo_cli.rewards.settings import ENV
+from grpo_cli.runs.folder import RunFolder, choose_run_dir
+from grpo_cli.runs.samples import is_omitted, sample_rows, stored_cell
+from grpo_cli.system.concurrency import Background
+
+log = logging.getLogger(__name__)
+_ROWS_IN_A_CALL = 8
+Scorers = dict[TaskName, Scorer]
+
+
+@dataclass(frozen=True)
+class SavedResponse:
+    """One row of the file."""
+
+    group: Any
+    response: Response
+
+
+def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
+    if not file.is_file():
+        raise UsageError(f"--completions {file}: there is no such file.")
+    if not any(task.has_reward for task in config.mix.values()):
+        raise UsageError("--completions needs a reward. Set reward.fn, or env to reuse an environment's saved rewards.")
+    with Background() as background:
+        scorers = start_scorers(config, background)
+        rows = read_saved_responses(file, config, scorers)
+        content = fingerprint(row.response.problem for row in rows)
+        folder = RunFolder(choose_run_dir(config.run.dir, "eval"))
+        if file.resolve() == (folder.path / "samples.jsonl").resolve():
+            raise UsageError(f"The verdicts would overwrite {file}. Choose another run.dir.")
+        if dry:
+            folder.check_writable_by("eval")
+            return {"status": "dry_run", "data": {"source": str(file), "problems": len(rows), "fingerprint": content}}
+        with folder.locked():
+            folder.check_free_for("eval")
+            with folder.running("eval", to_yaml(config), data_fingerprint=content):
+                by_problem = _scored(_by_problem(rows), scorers, background)
+                in_order = sorted((each for own in by_problem for each in own), key=lambda each: each.problem.row)
+                failure_watch(config).observe(in_order)
+                check_any_was_graded(in_order)
+                groups = [replace(own[0], episodes=tuple(each.episodes[0] for each in own)) for own in by_problem]
+                summary = summarise(groups, config.judged_tasks)
+                folder.write_result(summary, [row | {"logprobs": []} for row in sample_rows(in_order, {})])
+    return {"status": "finished", "run_dir": str(folder.path)} | summary
+
+
+def _by_problem(rows: list[SavedResponse]) -> list[list[SavedResponse]]:
+    """Rows are samples of one problem if they share a `group` or a prompt, and differ in neither, nor in the answer."""
+    problems: dict[str, list[SavedResponse]] = {}
+    for row in rows:
+        problem = row.response.problem
+        key = json.dumps([row.group, problem.task, problem.prompt, problem.answer], default=str)
+        problems.setdefault(key, []).append(row)
+    sizes = [len(own) for own in problems.values()]
+    if min(sizes) < max(sizes):
+        log.warning("Problems have %d to %d samples, so pass@k goes up to the fewest.", min(sizes), max(sizes))
+    return list(problems.values())
+
+
+def _scored(problems: list[list[SavedResponse]], scorers: Scorers, background: Background) -> list[list[Group]]:
+    """Scores each problem's rows together. Each row is returned as a group of its own, since it has its own columns."""
+    calls: list[list[SavedResponse]] = []
+    for rows in problems:
+        if calls and _may_share_a_call(calls[-1], rows, scorers):
+            calls[-1] += rows
+        else:
+            calls.append(list(rows))
+    scoring = [
+        background.submit(scorers[rows[0].response.problem.task].score_responses([row.response for row in rows]))
+        for rows in calls
+    ]
+    scores = (score for call in scoring for score in call.result())
+    return [[_as_group(row, next(scores)) for row in rows] for rows in problems]
+
+
+def _may_share_a_call(earlier: list[SavedResponse], rows: list[SavedResponse], scorers: Scorers) -> bool:
+    """Built-in rewards grade each response by itself, in less time than a call to a worker takes."""
+    scorer = scorers[task := rows[0].response.problem.task]
+    return not scorer.users_rewards and earlier[0].response.problem.task == task and len(earlier) < _ROWS_IN_A_CALL
+
+
+def _as_group(row: SavedResponse, score: Score) -> Group:
+    response = row.response
+    episode = Episode((Turn(response.ids, (), 0, response.finish),), response.finish, response.text, score=score)
+    return Group(row.group, response.problem, (), (episode,), response.rendered_prompt)
+
+
+def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[SavedResponse]:
+    numbered = list(read_rows(str(file), "test", config.data.encoding, ("completion", "answer")))
+    if not numbered:
+        raise UsageError(f"{file} has no rows. Each needs a completion and an answer.")
+    by_task: dict[TaskName, dict[int, Any]] = {}
+    for number, row in numbered:
+        if not isinstance(row, dict) or not isinstance(row.get("completion"), str):
+            raise UsageError(f'{file}, row {number} has no completion. Write {{"completion": "...", "answer": "..."}}.')
+        by_task.setdefault(_task_of(row, f"{file}, row {number}", scorers), {})[number] = row
+    saved = {}
+    for task, rows in by_task.items():
+        scorer = scorers[task]
+        problems = _problems(rows, str(file), config.mix[task].data, task)
+        # Beside rows with an answer, one without may be for a reward of the user's that needs none.
+        may_lack = scorer.users_rewards and any(p.answer is not None for p in problems)
+        for (number, row), problem in zip(rows.items(), problems, strict=True):
+            if scorer.needs_answer and problem.answer is None and not may_lack:
+                raise UsageError(f"{problem.place} has no answer, which the reward needs. Set data.answer_column.")
+            response = Response(
+                problem,
+                row["completion"],
+                tuple(row["completion_ids"]) if isinstance(row.get("completion_ids"), list) else (),
+                "length" if row.get("finish") == "length" else "stop",
+                scorer.limits.max_new_tokens,
+                # No tokenizer is loaded here, so it is not in the model's chat template.
+                rendered_prompt=prompt_text(problem.prompt) + ("\n<think>" if row.get("thinking_opened") else "\n"),
+                messages=row["messages"][:-1] if "loss_mask" in row else [],
+                env_outcome=_env_outcome_of(row) if "loss_mask" in row else None,
+            )
+            saved[number] = SavedResponse(row.get("group", 0 if problem.prompt else number - 1), response)
+    return [saved[number] for number in sorted(saved)]
+
+
+def _env_outcome_of(row: dict[str, Any]) -> EnvOutcome:
+    """What a saved episode's environment gave. That is not played again."""
+    error = row.get("error") or ""
+    failure = error.removeprefix(ENV_FAILURE) if error.startswith(ENV_FAILURE) else None
+    return EnvOutcome(reward=row["rewards"].get(ENV), failure=failure)
+
+
+def _task_of(row: dict[str, Any], place: str, scorers: Scorers) -> TaskName:
+    task = None if None in scorers else str(row.get("task"))
+    if task not in scorers:
+        names = ", ".join(map(str, scorers))
+        fault = f"has the unknown task {task}" if row.get("task") else 'needs a "task"'
+        raise UsageError(f"{place} {fault}. Whose rewards grade it? The tasks are: {names}.")
+    return task
+
+
+def _problems(rows: dict[int, Any], file: str, settings: DataSettings, task: TaskName) -> list[Problem]:
+    """The rows' problems, by the columns that training would choose. Here a row needs no prompt."""
+    first = next(iter(rows.values()))
+    if isinstance(first.get("columns"), dict):
+        data: dict[str, dict[int, Any]] = {}
+        return [_from_sample(row, number, file, settings, task, data) for number, row in rows.items()]
+    columns = _columns(list(rows.values()), file, settings)
+    reader = RowReader(file, columns, replace(settings, last_assistant=settings.last_assistant or "prefill"), task)
+    problems = [reader.problem(number, row, type(row)) for number, row in rows.items()]
+    if settings.raw_answer:
+        return problems
+    if columns.options and columns.answer:
+        cells = [(problem, value_at(problem.columns, columns.answer)) for problem in problems]
+        questions = [
+            (options.read_options(columns.options_in(problem.columns)), cell if type(cell) is int else problem.answer)
+            for problem, cell in cells
+        ]
+        letters = options.as_letters(questions, file)
+        problems = [replace(each, answer=letter or each.answer) for each, letter in zip(problems, letters, strict=True)]
+    return with_decimal_points(problems, settings.decimal_comma, isinstance(first, SemicolonRow))
+
+
+def _columns(rows: list[dict[str, Any]], file: str, settings: DataSettings) -> Columns:
+    """Where the prompt cannot be built as in training, it is the first column of a usual name, if there is one."""
+    finder = ColumnFinder(rows, file, settings, lenient=True)
+    answer = next(iter(finder.answers()), None)
+    try:
+        return replace(finder.choose(needs_answer=False), answer=answer)
+    except UsageError:
+        return Columns((next((name for name in PROMPT_NAMES if finder.row.get(name)), "prompt"),), answer)
+
+
+def _from_sample(
+    row: dict[str, Any], number: int, file: str, settings: DataSettings, task: TaskName, data: dict[str, dict[int, Any]]
+) -> Problem:
+    """The problem of a row that a run has saved. Cells that were too large to save are read from its data again."""
+    columns, answer = row.get("columns") or {}, row.get("answer")
+    if any(map(is_omitted, (answer, *columns.values()))):
+        split = "train" if row["file"] == settings.train or not settings.eval else "test"
+        if row["file"] not in data:
+            data[row["file"]] = dict(read_rows(row["file"], split, settings.encoding, header_names(settings)))
+        whole = data[row["file"]].get(row["row"], {})
+        columns = {name: whole.get(name) if is_omitted(cell) else cell for name, cell in columns.items()}
+        if is_omitted(answer):
+            cell = value_at(whole, next(iter(ColumnFinder([whole], file, settings, True).answers()), ("answer",)))
+            answer = cell if settings.raw_answer else final_gold(cell)
+        restored = [answer, *columns.values()]
+        if list(map(stored_cell, restored)) != [row.get("answer"), *row["columns"].values()]:
+            raise UsageError(
+                f"{file}, row {number} needs large cells from {row['file']}, whose row {row['row']} has changed."
+            )
+    prompt = row.get("prompt") or ""
+    return Problem(prompt, answer if settings.raw_answer else final_gold(answer), columns, file, number, task)

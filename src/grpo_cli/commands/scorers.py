@@ -1,0 +1,33 @@
+"""Starts the scorers of a run's tasks. It needs no torch, and so neither does `grpo eval --completions`."""
+
+from grpo_cli.config.root import Config
+from grpo_cli.errors import naming_task
+from grpo_cli.records import TaskName
+from grpo_cli.rewards.diagnosis import FailureWatch
+from grpo_cli.rewards.loading import ScorerBuilder, check_reward_arguments
+from grpo_cli.rewards.scorer import Scorer
+from grpo_cli.rewards.settings import labels_of
+from grpo_cli.system.concurrency import Background
+
+
+def start_scorers(config: Config, background: Background) -> dict[TaskName, Scorer]:
+    """Their workers start together, and end with `background`."""
+    check_reward_arguments(
+        config.reward, {label for task in config.mix.values() for label in labels_of(task.reward.fn)}
+    )
+    builder = ScorerBuilder(
+        config.sandbox, config.rollout.max_new_tokens, config.train.steps, config.model.trust_remote_code
+    )
+    scorers = {}
+    for name, task in config.mix.items():
+        with naming_task(name):
+            scorers[name] = builder.build(task.reward, task.has_turns)
+    for workers in builder.workers:
+        background.close_at_exit(workers.close)
+    for opening in [background.submit(workers.open()) for workers in builder.workers]:
+        opening.result()
+    return scorers
+
+
+def failure_watch(config: Config) -> FailureWatch:
+    return FailureWatch({name: task.reward.max_failure_rate for name, task in config.mix.items()})

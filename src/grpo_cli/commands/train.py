@@ -1,0 +1,264 @@
+"""`grpo train`: starts a run, or resumes the one that its folder holds."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from grpo_cli.commands import dry_run
+from grpo_cli.commands.build import (
+    build_evaluator,
+    build_feed,
+    build_group_advantage,
+    build_objective,
+    build_trainer,
+    critic_head_rate,
+)
+from grpo_cli.commands.planning import DryRun, plan_command
+from grpo_cli.commands.preflight import Prepared
+from grpo_cli.commands.session import Session, open_session
+from grpo_cli.commands.teacher import FoundTeacher, find_teacher
+from grpo_cli.config.checks import warn_of_too_few_steps
+from grpo_cli.config.compose import resolved_settings
+from grpo_cli.config.root import Config
+from grpo_cli.environments.protocol import is_users_code
+from grpo_cli.errors import Interrupted
+from grpo_cli.graders.builtin import BUILT_IN
+from grpo_cli.memory.plan import MemoryPlan
+from grpo_cli.messages import counted
+from grpo_cli.model.facts import ModelFacts
+from grpo_cli.reporting.dashboards import Dashboard, TensorBoardLog, WandbLog
+from grpo_cli.reporting.health import Circumstances, Health
+from grpo_cli.reporting.recorder import Recorder
+from grpo_cli.runs import checkpoints, history
+from grpo_cli.runs.folder import RunFolder
+from grpo_cli.runs.history import roll_back
+from grpo_cli.runs.identity import base_record, code_record, data_record
+from grpo_cli.runs.integrity import ADAPTER
+from grpo_cli.runs.resuming import ResumePoint, resume_point
+from grpo_cli.system.signals import stop_before_errors
+from grpo_cli.training.loop import Loop, Progress
+from grpo_cli.training.settings import Plugin
+from grpo_cli.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
+    """A dry run is the real start-up, stopped before the weights load."""
+    with ExitStack() as outermost, open_session("train", config, dry) as session:
+        folder, ranks = session.folder, session.ranks
+        stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
+        prepared = session.prepare(folder if stored else None)
+        config = session.config = _with_steps_of_epochs(config, prepared)
+        _check_parts(config, prepared, is_new=not stored)
+        teacher = find_teacher(config, prepared, stored, ranks, session.cleanup, is_dry=bool(dry))
+        session.lock_folder(dry)
+        reread = [name for name, task in prepared.tasks.items() if task.is_reread]
+        facts = ranks.on_main(lambda: _identity(config, prepared, teacher)) if stored or not dry else {}
+        start = ranks.on_main(lambda: resume_point(folder, config, facts, reread))
+        if dry:
+            plan = plan_command("train", config, prepared, ranks, dry, teacher)
+            return dry_run.plan("train", config, prepared, plan) | {"resumes_from": start.step or None}
+
+        outermost.enter_context(_telling_a_stop_its_progress(folder, start.step))
+        if start.is_finished:
+            _say_how_to_extend(folder, config, start.step)
+        else:
+            plan = plan_command("train", config, prepared, ranks, teacher=teacher)
+            _warn_of_a_new_decay(config, stored, start.step)
+            ranks.on_main(lambda: roll_back(folder, start.step))
+            stored |= {"reread_at": start.step} if reread else {}
+            with session.running(**facts, planned_steps=config.train.steps, reread_at=stored.get("reread_at")):
+                _run(session, prepared, plan, teacher, start.step, stored)
+        return _conclusion(folder, config, start) if ranks.is_main else {}
+
+
+def _identity(config: Config, prepared: Prepared, teacher: FoundTeacher | None) -> dict[str, Any]:
+    """What run.json keeps of the data, the user's code, the base and the teacher."""
+    trained, algo = config.trained_tasks, config.algo
+    data = {name: data_record(prepared.tasks[name], task.data) for name, task in trained.items()}
+    whole = {"data_fingerprint": prepared.fingerprint, "held_out": any(each["held_out"] for each in data.values())}
+    rewards = [target for task in trained.values() for target in task.reward.fn if target not in BUILT_IN]
+    plugins = [part.target for part in (algo.advantage, algo.objective) if isinstance(part, Plugin)]
+    tools = [each for task in trained.values() for each in (*(task.tools or ()), task.env) if each]
+    return {
+        **(whole | {"tasks": data} if config.tasks else data[None]),
+        **code_record([*rewards, *plugins, *filter(is_users_code, tools)], [prepared.tasks[name] for name in trained]),
+        **({"teacher": teacher.record()} if teacher else {}),
+        "base_model": base_record(prepared.facts),
+    }
+
+
+def _say_how_to_extend(folder: RunFolder, config: Config, step: int) -> None:
+    if step < config.train.steps:
+        log.info("%s stopped at step %d for lack of gain. Raise eval.patience to go on.", folder.path, step)
+    else:
+        key = "train.epochs" if config.train.epochs else "train.steps"
+        log.info("%s already has %d steps. Raise %s to extend it.", folder.path, step, key)
+
+
+def _progress(folder: RunFolder, resumed_from: int) -> dict[str, Any]:
+    """`new_steps` tells a script whether to start the job again: one that saves no step would repeat for ever."""
+    step = folder.last_step()
+    return {"run_dir": str(folder.path), "steps": step, "new_steps": step - resumed_from}
+
+
+@contextmanager
+def _telling_a_stop_its_progress(folder: RunFolder, resumed_from: int) -> Iterator[None]:
+    """It must end after all else, since whatever is closed on the way out may raise the stop anew, or fail by it."""
+    try:
+        with stop_before_errors():
+            yield
+    except Interrupted as stop:
+        stop.progress = _progress(folder, resumed_from)
+        raise
+
+
+def _check_parts(config: Config, prepared: Prepared, is_new: bool) -> None:
+    """Refuses a user's objective, advantage or critic that cannot be loaded, while no weights are loaded yet."""
+    algo = config.algo
+    if config.logger.backend == "tensorboard":
+        TensorBoardLog.check_installed()
+    build_objective(algo)
+    build_group_advantage(algo)
+    if algo.critic.init and is_new:
+        checkpoints.read_critic(algo.critic.init, prepared.adapter_shapes)
+    if algo.collector == "windowed" and any(prepared.tasks[name].scorer.may_compare for name in config.trained_tasks):
+        log.warning(
+            "algo.collector=windowed scores each response in the step that ends it, often alone. "
+            "A reward that compares the responses of a group needs another collector."
+        )
+
+
+def _run(
+    session: Session,
+    prepared: Prepared,
+    plan: MemoryPlan,
+    teacher: FoundTeacher | None,
+    step: int,
+    stored: dict[str, Any],
+) -> None:
+    """Loads the weights, builds the loop's parts as they were after `step`, and runs it. `stored` is run.json."""
+    config, folder, ranks = session.config, session.folder, session.ranks
+    if ranks.is_main:
+        folder.metrics_file.touch()
+    batcher, scheduler = session.start_model(prepared, plan)
+    head_rate = critic_head_rate(config, batcher, stored)
+    trainer = build_trainer(
+        config, batcher, teacher.load(ranks, plan.micro_batch_tokens) if teacher else None, head_rate
+    )
+    ranks.on_main(
+        lambda: folder.update_info(forward="packed" if batcher.model.layout else "plain", critic_head_lr=head_rate)
+    )
+    if ranks.is_main and not folder.info()["base_model"]["weights"]:  # they have only now been downloaded
+        folder.update_info(base_model=base_record(prepared.facts))
+    progress = Progress()
+    if step:
+        log.info("Resuming from step %d.", step)
+        progress = checkpoints.restore(folder.checkpoint(step), trainer)
+        if step <= (stored.get("reread_at") or 0):
+            progress = _without_unfinished_groups(progress)
+    elif config.algo.has_critic and config.algo.critic.init:
+        batcher.model.load_weights("critic", checkpoints.read_critic(config.algo.critic.init, prepared.adapter_shapes))
+
+    def evaluates_at(step: int) -> bool:
+        return config.eval.every > 0 and (step % config.eval.every == 0 or step == config.train.steps)
+
+    def gives_up_at(step: int) -> bool:
+        return ranks.on_main(lambda: history.is_out_of_patience(folder, step, config.eval, config.algo.pretrain_steps))
+
+    feed, evaluate = build_feed(config, scheduler, progress), build_evaluator(config, scheduler).evaluate
+    is_evaluated = ranks.on_main(lambda: bool(history.summary_at(folder, step) and history.verdicts_at(folder, step)))
+    with _recorder(config, folder, evaluates_at, trainer, prepared.facts) if ranks.is_main else nullcontext() as record:
+        loop = Loop(scheduler, feed, trainer, evaluate, record, config.train.steps, evaluates_at, gives_up_at)
+        loop.run(progress, is_evaluated)
+
+
+def _without_unfinished_groups(progress: Progress) -> Progress:
+    """They were begun on problems that are now read otherwise, and would be graded against others."""
+    kept = {name: state for name, state in progress.collector.items() if name not in ("carried", "queued", "pool")}
+    return replace(progress, collector=kept)
+
+
+def _recorder(
+    config: Config, folder: RunFolder, evaluates_at: Callable[[int], bool], trainer: Trainer, facts: ModelFacts
+) -> Recorder:
+    health = Health(Circumstances(config.algo.has_critic, config.algo.has_teacher), history.metrics(folder))
+    dashboard = Dashboard()
+    if config.logger.backend == "tensorboard":
+        dashboard = TensorBoardLog(folder)
+    elif config.logger.backend == "wandb":
+        dashboard = WandbLog(config.logger.wandb, resolved_settings(config), folder)
+    tokenizer = facts.tokenizer if facts.has_adapters_tokenizer else None
+    return Recorder(folder, config.train, evaluates_at, trainer, health, dashboard, tokenizer)
+
+
+def _has_its_report(folder: RunFolder) -> bool:
+    """A signal may have stopped the report of the last steps from being written."""
+    adapter = folder.checkpoint(folder.last_step()) / ADAPTER
+    is_recent = folder.report_file.is_file() and folder.report_file.stat().st_mtime >= adapter.stat().st_mtime
+    return is_recent and folder.report_file.read_bytes().rstrip().endswith(b"</html>")
+
+
+def _write_report(folder: RunFolder) -> None:
+    try:
+        from grpo_cli.reporting.report import write_report
+
+        write_report([folder], folder.report_file)
+    except ModuleNotFoundError as error:
+        log.warning("There is no report, since %s is not installed. `grpo report` writes it later.", error.name)
+
+
+def _conclusion(folder: RunFolder, config: Config, start: ResumePoint) -> dict[str, Any]:
+    """Writes the report, and gives the command's result."""
+    if folder.last_step() < config.train.steps:
+        history.warn_if_nothing_was_gained(folder)
+    if config.logger.report and not (start.is_finished and _has_its_report(folder)):
+        _write_report(folder)
+    step, evaluations = folder.last_step(), history.evaluations(folder)
+    result = {
+        "status": "finished",
+        **_progress(folder, start.step),
+        "stopped_early": step < config.train.steps,
+        "checkpoint": str(folder.checkpoint(step)),
+        "forward": folder.info().get("forward"),
+    }
+    return result | {
+        name: evaluations[at] for name, at in (("eval_before", 0), ("eval_after", step)) if at in evaluations
+    }
+
+
+def _with_steps_of_epochs(config: Config, prepared: Prepared) -> Config:
+    """The config with the `train.steps` that its epochs come to, now that the data is known. Rewards see them too."""
+    if config.train.epochs is None:
+        return config
+    tasks = {name: task for name, task in prepared.tasks.items() if task.train}
+    weights = {name: Fraction(str(task.weight)) for name, task in tasks.items()}
+    # In a mix the weights decide the order, so each task takes its own number of prompts to come round.
+    one_round = {name: len(task.train) * sum(weights.values()) / weights[name] for name, task in tasks.items()}
+    steps = math.ceil(Fraction(str(config.train.epochs)) * max(one_round.values()) / config.rollout.prompts)
+    log.info("train.epochs=%g comes to %s.", config.train.epochs, counted(steps, "step"))
+    if len(tasks) > 1:
+        visits = (f"{name} {float(steps * config.rollout.prompts / own):.3g}" for name, own in one_round.items())
+        log.info("At their weights, the tasks get these epochs: %s.", ", ".join(visits))
+    warn_of_too_few_steps(config, steps)
+    for task in prepared.tasks.values():
+        task.scorer.limits = replace(task.scorer.limits, last_step=steps)
+    return replace(config, train=replace(config.train, steps=steps))
+
+
+def _warn_of_a_new_decay(config: Config, run: dict[str, Any], step: int) -> None:
+    """A decay is spread over the run's length, so another length moves the rate."""
+    if config.train.schedule != "constant" and run.get("planned_steps", config.train.steps) != config.train.steps:
+        log.warning(
+            "The %s decay was planned for %d steps, and now spans %d, so the learning rate jumps at step %d. "
+            "The result will differ from that of a new run of this length.",
+            config.train.schedule,
+            run["planned_steps"],
+            config.train.steps,
+            step + 1,
+        )

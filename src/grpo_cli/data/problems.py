@@ -1,0 +1,284 @@
+"""Turns a source's rows into problems, counts every row that it leaves out, and picks those to hold out."""
+
+import gc
+import hashlib
+import heapq
+import itertools
+import json
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from grpo_cli.columns import value_at
+from grpo_cli.data import options
+from grpo_cli.data.answers import with_decimal_points
+from grpo_cli.data.arrow import Repeat, RepeatFinder
+from grpo_cli.data.cells import RowReader
+from grpo_cli.data.columns import ColumnFinder, Columns, header_names, several_columns
+from grpo_cli.data.settings import DataSettings
+from grpo_cli.data.sources import parts_of, read_rows, source_name
+from grpo_cli.data.text import Rows, SemicolonRow
+from grpo_cli.errors import UsageError
+from grpo_cli.records import Problem, TaskName
+from grpo_cli.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+# What \frac, \boxed, \times and \right become when JSON is written with single backslashes.
+_LOST_BACKSLASH = re.compile("[\b\f]|\t(?:imes|ext|heta|riangle|(?:an|o)\\b)|\r(?:ight|ho\\b)|\neq\\b")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ROWS_FOR_COLUMNS = 100
+MAX_HELD_OUT = 1000
+
+
+@dataclass
+class ProblemSet:
+    """A source's problems, and the count of its other rows by the reason for leaving them out."""
+
+    source: str
+    files: list[str] = field(default_factory=list)
+    parts: list[tuple[Columns, list[str]]] = field(default_factory=list)  # each file's chosen columns, and all of them
+    problems: list[Problem] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)
+    _examples: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def columns(self) -> Columns:
+        return self.parts[0][0]
+
+    def row_id(self, problem: Problem) -> str:
+        """Its file's position and its number there, which stay the same if the files move."""
+        return f"{self.files.index(problem.file)}:{problem.row}"
+
+    def leave_out(self, reason: str, file: str, row: int) -> None:
+        self.left_out[reason] += 1
+        if len(self._examples[reason]) < 10:
+            self._examples[reason].append(str(row) if file == self.source else f"{row} of {Path(file).name}")
+
+    def drop(self, reason: str, unfit: Callable[[Problem], bool]) -> None:
+        kept = []
+        for problem in self.problems:
+            if unfit(problem):
+                self.leave_out(reason, problem.file, problem.row)
+            else:
+                kept.append(problem)
+        self.problems = kept
+
+    def report(self, advice: dict[str, str]) -> None:
+        """Warns of what was left out, with the advice for each reason, and refuses a source with nothing left."""
+        for reason, count in self.left_out.items():
+            rows = ", ".join(self._examples[reason]) + (", ..." if count > 10 else "")
+            log.warning("%s: %d left out as %s (row %s). %s", self.source, count, reason, rows, advice.get(reason, ""))
+        if not self.problems:
+            reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
+            ways_out = " ".join(advice.get(reason, "") for reason in self.left_out)
+            raise UsageError(f"{self.source} has no usable problem: {reasons}. {ways_out}")
+
+
+def prompt_key(problem: Problem) -> str:
+    """What makes two rows the same question."""
+    prompt = problem.prompt
+    return (prompt if isinstance(prompt, str) else json.dumps(prompt, sort_keys=True, default=str)) + problem.setup
+
+
+def _content(problem: Problem) -> str:
+    answer = problem.answer
+    if not isinstance(answer, str):
+        answer = json.dumps(answer, sort_keys=True, default=str)
+    if problem.system or problem.template_arguments:
+        answer += json.dumps(
+            [problem.system, problem.template_arguments], sort_keys=True, default=str, ensure_ascii=False
+        )
+    return f"{prompt_key(problem)}\0{answer}\0"
+
+
+def fingerprint(problems: Iterable[Problem]) -> str:
+    """A hash of the parsed prompts and answers in order, so that it does not depend on the file's form."""
+    digest = hashlib.sha256()
+    for problem in problems:
+        digest.update(_content(problem).encode())
+    return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a task's rewards and environment ask of the reading of its data."""
+
+    answer: bool = True
+    letters: bool | None = None  # in place of answers that are indices; None for where we have lettered the options
+    whole_rows: bool = False  # for an environment's reset, which may also stand in for the prompt
+
+
+def load_problems(
+    source: str | list[str], split: str, settings: DataSettings, needs: Needs, task: TaskName = None
+) -> ProblemSet:
+    """Reads a source. Rows without a prompt, and duplicates unless they are to be kept, are left out and counted."""
+    loader = _Loader(ProblemSet(source_name(source)), settings, needs, task)
+    gc.disable()  # a million new containers would start one full collection after another
+    try:
+        for part in parts_of(source, split):
+            loader.read(part, split)
+    finally:
+        gc.enable()
+    return loader.finished()
+
+
+def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
+    if not isinstance(row, dict):
+        raise UsageError(f'{source}, row {number} is no object. Write {{"question": "...", "answer": "..."}}.')
+    return row
+
+
+def _as_written(cells: dict[str, Any]) -> str:
+    """A row as text, alike whether its file knows numbers or only text."""
+    return json.dumps({name: str(cell) for name, cell in cells.items() if cell not in (None, "")}, sort_keys=True)
+
+
+@dataclass
+class _Loader:
+    loaded: ProblemSet
+    settings: DataSettings
+    needs: Needs
+    task: TaskName
+    seen: set[int] = field(default_factory=set)
+    mangled: list[Problem] = field(default_factory=list)
+    with_options: list[tuple[int, options.Options, Any]] = field(default_factory=list)  # place, options, answer's cell
+    has_semicolons: bool = False
+    games: Counter[str] = field(default_factory=Counter)
+
+    def read(self, file: str, split: str) -> None:
+        settings, repeats = self.settings, RepeatFinder()
+        self.loaded.files.append(file)
+        rows = read_rows(file, split, settings.encoding, header_names(settings), repeats)
+        if not (head := list(itertools.islice(rows, _ROWS_FOR_COLUMNS))):
+            raise UsageError(f"{file} has no rows. It needs a row for each problem, and in CSV a header above them.")
+        finder = ColumnFinder([_as_row(row, file, number) for number, row in head], file, settings, split != "train")
+        columns = finder.choose(self.needs.answer, needs_prompt=not self.needs.whole_rows)
+        self.loaded.parts.append((columns, list(finder.row)))
+        self.has_semicolons |= isinstance(head[0][1], SemicolonRow)
+        if settings.duplicates == "drop" and not self.needs.whole_rows:
+            repeats.columns = tuple(path[0] for path in columns.paths)
+        self._add(itertools.chain(head, rows), RowReader(file, columns, settings, self.task), finder.row)
+
+    def _add(self, rows: Rows, reader: RowReader, names: Iterable[str]) -> None:
+        loaded, file, columns, blank = self.loaded, reader.file, reader.columns, dict.fromkeys(names)
+        incomplete: set[int] = set()  # rows without a prompt or an answer, whose repeats need not be duplicates
+        for number, row in rows:
+            if isinstance(row, Repeat):
+                if row.first not in incomplete:
+                    loaded.leave_out("duplicate", file, number)
+                    continue
+                row = row.read()
+            # Merging gives every row every column, and one copy of the column names.
+            cells = blank | _as_row(row, file, number)
+            if len(cells) > len(blank):
+                reader, blank = self._with_late_columns(reader, cells), dict.fromkeys(cells)
+                columns = reader.columns
+            for role, path, twin in columns.twins:
+                if value_at(cells, path) != value_at(cells, twin):
+                    raise several_columns(f"{file}, from row {number} on,", role, [path, twin])
+            problem = reader.problem(number, cells, type(row))
+            if self.needs.whole_rows:
+                problem = self._with_setup(problem, cells)
+            content = self._checked_content(problem)
+            # Without an answer, other columns may be what sets two rows apart.
+            is_known = problem.answer is not None or problem.setup
+            identity = hash(content if is_known else json.dumps(row, sort_keys=True, default=str))
+            if not problem.prompt or problem.answer is None:
+                incomplete.add(number)
+            if not (problem.prompt or problem.setup):
+                loaded.leave_out("empty_prompt", file, number)
+            elif identity in self.seen and self.settings.duplicates == "drop":
+                loaded.leave_out("duplicate", file, number)
+            else:
+                self.seen.add(identity)
+                if columns.options and columns.answer and self._needs_letter(problem, columns):
+                    cell = value_at(cells, columns.answer)
+                    own = options.read_options(columns.options_in(cells))
+                    self.with_options.append((len(loaded.problems), own, cell if type(cell) is int else problem.answer))
+                loaded.problems.append(problem)
+
+    def _with_setup(self, problem: Problem, cells: dict[str, Any]) -> Problem:
+        """Equal rows without an answer are further games, which a reset makes different. They are numbered."""
+        written = _as_written(cells)
+        self.games[written] += problem.answer is None
+        return replace(problem, setup=written if self.games[written] < 2 else f"{written} {self.games[written]}")
+
+    def _with_late_columns(self, reader: RowReader, cells: dict[str, Any]) -> RowReader:
+        """A reader for a row that has a column, such as its tools, which the file's first rows lacked."""
+        columns = ColumnFinder([cells], reader.file, self.settings, lenient=True).with_further_parts(reader.columns)
+        self.loaded.parts[-1] = columns, list(cells)
+        return replace(reader, columns=columns)
+
+    def _needs_letter(self, problem: Problem, columns: Columns) -> bool:
+        if self.settings.raw_answer or self.needs.letters is not None:
+            return not self.settings.raw_answer and bool(self.needs.letters)
+        return options.shown(columns.options_in(problem.columns)) in problem.question
+
+    def _checked_content(self, problem: Problem) -> str:
+        content = _content(problem)
+        if not content.isascii() and _SURROGATE.search(content):
+            raise UsageError(f"{problem.place} holds half of a Unicode character (a lone \\ud800-\\udfff). Remove it.")
+        if not content.replace("\0", "").isprintable() and _LOST_BACKSLASH.search(content):
+            self.mangled.append(problem)
+        return content
+
+    def finished(self) -> ProblemSet:
+        """Reads the answers that only all rows together show the meaning of."""
+        loaded = self.loaded
+        letters = options.as_letters([(own, answer) for _, own, answer in self.with_options], loaded.source)
+        for (place, _, _), letter in zip(self.with_options, letters, strict=True):
+            if letter:
+                loaded.problems[place] = replace(loaded.problems[place], answer=letter)
+        if not self.settings.raw_answer:
+            loaded.problems = with_decimal_points(loaded.problems, self.settings.decimal_comma, self.has_semicolons)
+        if self.mangled:
+            log.warning(
+                "%s: %d rows hold control characters (first, row %d). In JSON, write \\frac as \\\\frac.",
+                self.mangled[0].file,
+                len(self.mangled),
+                self.mangled[0].row,
+            )
+        return loaded
+
+
+def ticket(key: str, seed: int) -> str:
+    """A prompt's lot, drawn from its content, so that adding or reordering rows moves few problems."""
+    return hashlib.blake2b(f"{seed}{key}".encode(), digest_size=8).hexdigest()
+
+
+@dataclass(frozen=True)
+class StoredSplit:
+    """What a run has kept of a task's training data, so that no later reading moves a held-out row into training."""
+
+    fingerprint: str
+    held_out: bool
+    tickets: Collection[str]  # of the held-out prompts, where they are known
+    rows_if_same_files: Callable[[], Collection[str] | None]  # the held-out rows, unless the files have changed
+
+
+def hold_out(
+    problems: list[Problem], share: float, seed: int, tickets: Collection[str] = ()
+) -> tuple[list[Problem], list[Problem]]:
+    """Training and held-out problems: those with these tickets, or else the lowest. A prompt stays on one side."""
+    drawn = [ticket(prompt_key(problem), seed) for problem in problems]
+    if len(prompts := set(drawn)) < 2:
+        raise UsageError(f"{problems[0].file} has one prompt, so none can be held out. Set data.eval, or eval.every=0.")
+    count = min(max(round(share * len(prompts)), 1), MAX_HELD_OUT, len(prompts) - 1)
+    held = set(tickets or heapq.nsmallest(count, prompts))
+    sides: tuple[list[Problem], list[Problem]] = [], []
+    for problem, own in zip(problems, drawn, strict=True):
+        sides[own in held].append(problem)
+    return sides
+
+
+def subset(problems: list[Problem], limit: int | None, seed: int) -> list[Problem]:
+    """At most `limit` problems, in their own order."""
+    if limit is None or limit >= len(problems):
+        return problems
+    seed = derive_seed(seed, "subset")
+    chosen = heapq.nsmallest(limit, range(len(problems)), key=lambda index: ticket(prompt_key(problems[index]), seed))
+    return [problems[index] for index in sorted(chosen)]

@@ -1,0 +1,61 @@
+"""The settings under `data`."""
+
+from dataclasses import field
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval
+
+from grpo_cli.settings import (
+    FREE_TEXT,
+    MAY_CHANGE,
+    OWN_TO_A_TASK,
+    PATH_OR_HUB_ID,
+    Names,
+    PositiveInt,
+    ReadWhen,
+    ReplacedBy,
+    Section,
+)
+
+_WITH_TEMPLATE = ReadWhen("data.chat_template=true", lambda value: value("data.chat_template"))
+
+
+class DataSettings(Section):
+    """Keys that only say where and how to read may change on a resume, since the problems are compared."""
+
+    train: Annotated[str | Names | None, PATH_OR_HUB_ID, MAY_CHANGE, OWN_TO_A_TASK] = None
+    """The problems to train on: a file, a glob, a folder, a hub data set as `ID[:CONFIG][@SPLIT]`, or a list of
+    these."""
+    eval: Annotated[str | Names | None, PATH_OR_HUB_ID, MAY_CHANGE, OWN_TO_A_TASK] = None
+    """The problems to evaluate on, in the same forms. Null holds out a part of `data.train`."""
+    prompt_template: Annotated[str | None, FREE_TEXT] = None
+    """Builds the prompt from columns, as in `{context}\\n\\n{question}`."""
+    prompt_column: Annotated[str | None, MAY_CHANGE, ReplacedBy("data.prompt_template", unless=None)] = None
+    """The column with the prompt, with dots for a nested one. Null finds it by its usual names."""
+    answer_column: Annotated[str | None, MAY_CHANGE] = None
+    """The column with the reference answer, with dots for a nested one. Null finds it by its usual names."""
+    raw_answer: bool = False
+    """Gives rewards the answer's cell as it is, with its type. Otherwise they get the final answer in it, as text."""
+    decimal_comma: Annotated[bool | None, MAY_CHANGE, ReplacedBy("data.raw_answer", unless=False)] = None
+    """Whether answers write an eighth as 0,125. Null reads them so where a CSV file with semicolons proves it."""
+    system_prompt: Annotated[str | None, FREE_TEXT] = None
+    """The system message, for prompts that have none of their own."""
+    instruction: Annotated[str | None, FREE_TEXT] = None
+    """Text that is added after each question, such as how to mark the answer."""
+    chat_template: bool = True
+    """Puts prompts into the model's chat template. If false, the model continues their text as it is."""
+    chat_template_kwargs: Annotated[dict[str, Any], _WITH_TEMPLATE] = field(default_factory=dict)
+    """As `data.chat_template_kwargs.NAME`: a keyword for the chat template, such as `enable_thinking`."""
+    last_assistant: Literal["prefill", "answer", "drop"] | None = None
+    """What a final assistant message in a prompt is: the start of the response (`prefill`), the reference `answer`, or
+    to be dropped. With null, such a prompt is refused."""
+    encoding: Annotated[str | None, MAY_CHANGE] = None
+    """A text file's encoding; null detects UTF-8, UTF-16, UTF-32, Windows-1252 and -1251, GBK and Shift JIS."""
+    duplicates: Literal["drop", "keep"] = "drop"
+    """What happens to rows that repeat an earlier prompt and answer."""
+    max_prompt_tokens: Annotated[PositiveInt, MAY_CHANGE] = 1024
+    """Rows whose prompt has more tokens than this, in the chat template, are reported and left out."""
+    holdout: Annotated[float, Interval(gt=0, lt=1)] = 0.1
+    """The share of the prompts that is held out for evaluation if there is no `data.eval`. It is 1,000 at most."""
+    seed: int = 0
+    """Picks the held-out problems and those of `eval.limit`. It is apart from `seed`, so that runs share one test."""

@@ -1,0 +1,82 @@
+"""What the readers of data share: the kinds of rows, the limit on one, and the opening of a text file."""
+
+import gzip
+import io
+import logging
+import lzma
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import chardet
+import fsspec
+
+from grpo_cli.errors import UsageError
+
+log = logging.getLogger(__name__)
+Rows = Iterator[tuple[int, Any]]
+MAX_ROW_CHARACTERS = 1 << 20
+# Left to choose among all encodings, chardet misreads one short Windows-1252 file in ten, and LaTeX's ~{ too.
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", "gb18030", "cp932"
+
+
+class SheetRow(dict[str, Any]):
+    """A row of a spreadsheet or a CSV file. Space around a cell cannot be seen there, so it means nothing."""
+
+
+class SemicolonRow(SheetRow):
+    """A row of a CSV file with semicolons, as spreadsheets save it where decimals are written with commas."""
+
+
+class TableRow(dict[str, Any]):
+    """A row of an Arrow table, which gives a nested value every key that any other row's has, as null."""
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, unpacked if its suffix says that it is compressed."""
+    try:
+        with fsspec.filesystem("file").open(str(path), compression="infer") as file:
+            yield file
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        raise UsageError(f"{path} is not a whole compressed file: {error}. Copy it again.") from None
+
+
+def detect_encoding(path: Path) -> str:
+    with _opened(path) as file:
+        raw = file.read()
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    if not (raw.isascii() or encoding.lower().startswith("utf")):
+        as_utf8 = raw.decode(errors="replace")
+        row = as_utf8.partition("\ufffd")[0].count("\n") + 1
+        if len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) >= 2 * as_utf8.count("\ufffd"):
+            raise UsageError(
+                f"{path}, row {row} is not UTF-8, though much of the file is.\n"
+                "Save the file as UTF-8, or name its encoding, as in data.encoding=gbk."
+            )
+        log.warning("%s is not UTF-8 (row %d), so it is read as %s. data.encoding names another.", path, row, encoding)
+    return encoding
+
+
+def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
+    """Lines that end in \\n however they were saved, without byte-order marks."""
+    number = 0
+    try:
+        with _opened(path) as raw, io.TextIOWrapper(raw, encoding) as file:
+            while line := file.readline(limit + 1):
+                number += 1
+                if len(line) > limit:
+                    raise too_large(f"{path}, row {number}")
+                yield line.lstrip("\ufeff")
+    except UnicodeError:
+        raise UsageError(
+            f"{path} is not {encoding} text after row {number}. Set data.encoding, or give it the suffix of its format."
+        ) from None
+    except LookupError:
+        raise UsageError(f"data.encoding={encoding} is no encoding. Try utf-8, cp1252 or gbk.") from None
+
+
+def too_large(place: str) -> UsageError:
+    return UsageError(f"{place} has more than {MAX_ROW_CHARACTERS:,} characters, the limit for a row. Shorten it.")

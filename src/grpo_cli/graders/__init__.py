@@ -1,0 +1,1 @@
+"""The built-in rewards. Each gives a verdict on one response, in a worker process."""

@@ -1,0 +1,111 @@
+"""What a built-in reward is: a class that gives a verdict on one response. Its fields are keys under `reward`."""
+
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from grpo_cli.records import EnvOutcome, Finish, Messages, Problem, TokenIds, opens_thinking
+from grpo_cli.settings import Section
+from grpo_cli.system.sandbox.running import Sandbox
+
+
+@dataclass(frozen=True)
+class Response:
+    """An episode as a reward sees it."""
+
+    problem: Problem
+    text: str
+    ids: TokenIds = ()  # those that the policy sampled
+    finish: Finish = "stop"
+    length_limit: int = 1  # rollout.max_new_tokens
+    rendered_prompt: str = ""
+    messages: Messages = field(default_factory=list)  # the exchange before `text`, which is the policy's last message
+    env_outcome: EnvOutcome | None = None
+
+    @property
+    def whole_text(self) -> str:
+        """The text with any <think> that the prompt has opened for it."""
+        return f"<think>{self.text}" if opens_thinking(self.problem.prompt, self.rendered_prompt) else self.text
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What one reward says of one response."""
+
+    value: float | None = None  # None: the reward does not apply, or has failed
+    answered: bool = True
+    extracted: str | None = None
+    strict: bool | None = None
+    lenient: bool | None = None
+    logged: dict[str, Any] = field(default_factory=dict)
+    failure: Literal["failed", "timed_out"] | None = None
+    error: str | None = None
+    retried: str | None = None  # the error of an earlier call
+    stalled: str | None = None  # the failure of a built-in reward, which counts against the response
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a worker found out about a reward by loading it."""
+
+    needs_answer: bool
+    is_async: bool = False
+    takes_one_response: bool = False
+    may_compare: bool = False  # whether a response's score may depend on the others in its call
+    blames_response: bool = False  # whether a failure is the response's doing, which then gets 0 and not no score
+    reads: frozenset[str] = frozenset()  # the names by which it may read a row's columns
+
+
+def golds(answer: Any) -> list[str]:
+    """The acceptable answers. A list in the answer column holds several."""
+    return [str(gold) for gold in answer] if isinstance(answer, list) else [str(answer)]
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The limits within which a task's built-in rewards work."""
+
+    seconds: float = 10.0  # reward.timeout
+    sandbox: Sandbox = field(default_factory=Sandbox)
+
+
+class BuiltIn(Section):
+    name: ClassVar[str]
+    needs_answer: ClassVar[bool] = False
+    needs: ClassVar[str | None] = None  # what else it needs of a row
+    checks_correctness: ClassVar[bool] = False  # though it needs no answer
+    uses_sandbox: ClassVar[bool] = False
+    is_a_grade: ClassVar[bool] = False  # which says how good a response is, and never whether it is correct
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.needs_answer, blames_response=True)
+
+    def load(self, bounds: Bounds) -> None:
+        """Does in a new worker whatever is slow or may fail, before any response's time limit runs."""
+
+    def grade(self, response: Response) -> Verdict:
+        raise NotImplementedError
+
+    def verdict_on(self, response: Response, bounds: Bounds) -> Verdict | Awaitable[Verdict]:
+        """The grade, or no value for a row without the answer that this reward needs, which another must score."""
+        return Verdict() if self.needs_answer and response.problem.answer is None else self.grade(response)
+
+    def seconds_for(self, response: Response, bounds: Bounds) -> float:
+        """How long one call may take."""
+        return bounds.seconds
+
+    def is_lacking_in(self, problem: Problem) -> bool:
+        """Whether the row lacks what `needs` names."""
+        return False
+
+    def right_response(self, problem: Problem, draft: str) -> str:
+        """A response that gives the problem's answer, made from a draft that is at first just that answer."""
+        return draft
+
+    def can_be_earned(self, problem: Problem) -> bool:
+        """Whether the answer, graded against itself, is right. Equal texts are quick, so this needs no worker."""
+        answer = problem.answer
+        if answer is None or isinstance(answer, dict) or answer == []:
+            return False
+        return self.grade(Response(problem, self.right_response(problem, golds(answer)[0]))).value == 1

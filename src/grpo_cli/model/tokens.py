@@ -1,0 +1,119 @@
+"""A tokenizer's control tokens: which give a conversation its structure, and how data is kept from forging them.
+
+A question that holds "<|im_end|>" would otherwise end its turn, and could open a system turn.
+"""
+
+import json
+import re
+import secrets
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from jinja2 import TemplateError
+
+from grpo_cli.errors import UsageError
+from grpo_cli.records import TokenIds
+
+_QUESTION, _REPLY, _SYSTEM = "grpo-question", "grpo-reply", "grpo-system"
+_BRACKETED = re.compile(r"[<\[].+[>\]]")
+_THINKING = re.compile(r"[<\[]/?(?:\w+:)?(?:think|thinking|thought|reasoning|answer)[>\]]", re.I)
+# Random, so that no data holds them. They never reach a prompt or a token.
+_BREAK, _RENAMED = secrets.token_hex(12), secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
+class Markers:
+    turns: tuple[str, ...] = ()  # the tokens that the template puts around messages
+    controls: tuple[str, ...] = ()  # those and the other special tokens, but for tags such as <think>, which are text
+    openings: tuple[str, ...] = ()  # what the template writes before a first message
+    end_of_turn: str | None = None  # the token after the model's message
+    opens_reply: bool = True  # whether a prompt ends where the model's message starts
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> Self:
+        added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
+        question, reply = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}
+        exchange = rendered(tokenizer, [question, reply, question], True)
+        with_system = rendered(tokenizer, [{"role": "system", "content": _SYSTEM}, question], True)
+        turns = [
+            token
+            for token, is_special in added.items()
+            if token in exchange + with_system and (is_special or _BRACKETED.fullmatch(token))
+            if not _THINKING.fullmatch(token)
+        ]
+        ends = {tokenizer.bos_token, tokenizer.eos_token}
+        others = [token for token in added if added[token] and (token in ends or not _is_tag(token, added))]
+        before_reply, _, after_reply = exchange.partition(_REPLY)
+        prompt, bare = (rendered(tokenizer, [question], opens) for opens in (True, False))
+        openings = exchange.partition(_QUESTION)[0], with_system.partition(_SYSTEM)[0]
+        return cls(
+            turns=tuple(turns),
+            controls=tuple(sorted({*turns, *others}, key=lambda token: (-len(token), token))),
+            openings=tuple(opening for opening in openings if any(token in opening for token in turns)),
+            end_of_turn=max(filter(after_reply.lstrip().startswith, turns), key=len, default=None),
+            opens_reply=prompt != bare or not before_reply.removeprefix(prompt).strip() or prompt not in before_reply,
+        )
+
+
+def _is_tag(token: str, added: dict[str, bool]) -> bool:
+    """Whether the token opens or closes a part of a message, as <answer> and </answer> do."""
+    partner = token[0] + token[2:] if token[1:2] == "/" else f"{token[0]}/{token[1:]}"
+    return partner in added or bool(_THINKING.fullmatch(token))
+
+
+def rendered(tokenizer: Any, turns: list[dict[str, Any]], opens_reply: bool, **keywords: Any) -> str:
+    """Nothing where there is no template, or where it refuses these turns, as some do a system turn."""
+    try:
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=opens_reply, **keywords)
+    except (TemplateError, ValueError, TypeError):
+        return ""
+
+
+def visible(text: str) -> str:
+    """A rendering of guarded values, as the model reads it."""
+    return text.replace(_BREAK, "")
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Any, controls: tuple[str, ...]) -> None:
+        self.tokenizer, self.controls = tokenizer, set(controls)
+        self.pattern = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+
+    def guarded(self, value: Any) -> Any:
+        """The value with a break in each control token that it spells out, at any depth."""
+        if isinstance(value, dict):
+            return {self.guarded(key): self.guarded(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.guarded(each) for each in value]
+        if isinstance(value, str):
+            return self.pattern.sub(lambda match: match[0][:1] + _BREAK + match[0][1:], value)
+        return value
+
+    def encode(self, text: str, add_special_tokens: bool) -> TokenIds:
+        """The tokens of a rendering of guarded values."""
+        if _BREAK not in text:
+            return tuple(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        renamed, own_ids = self._with_renamed_controls
+        marked = visible(self.pattern.sub(lambda match: _RENAMED + match[0], text))
+        ids = renamed.encode(marked, add_special_tokens=add_special_tokens).ids
+        return tuple(own_ids.get(token, token) for token in ids)
+
+    @cached_property
+    def _with_renamed_controls(self) -> tuple[Any, dict[Any, int]]:
+        """A copy of the tokenizer to which a control token's usual spelling is text, and its added tokens' true ids.
+
+        Tokenising the prompt in pieces instead would change the tokens at the seams.
+        """
+        from tokenizers import Tokenizer
+
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise UsageError(
+                "The data spells out a control token, which this tokenizer cannot take as text. Remove it."
+            )
+        description = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        for token in description["added_tokens"]:
+            if token["content"] in self.controls:
+                token["content"] = _RENAMED + token["content"]
+        renamed = Tokenizer.from_str(json.dumps(description))
+        return renamed, {renamed.token_to_id(token["content"]): token["id"] for token in description["added_tokens"]}

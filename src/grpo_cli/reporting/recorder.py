@@ -1,0 +1,93 @@
+"""Rank 0's record of a run: metrics, samples, evaluations and checkpoints, a whole step at a time."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, Self
+
+from grpo_cli.errors import RunError
+from grpo_cli.records import Batch, Group, Metrics
+from grpo_cli.reporting.console import StepLines, show_evaluation
+from grpo_cli.reporting.dashboards import Dashboard
+from grpo_cli.reporting.health import Health
+from grpo_cli.reporting.metrics import batch_metrics
+from grpo_cli.runs import checkpoints, history
+from grpo_cli.runs.checkpoints import Snapshot
+from grpo_cli.runs.folder import RunFolder
+from grpo_cli.runs.samples import sample_rows
+from grpo_cli.system import files, signals
+from grpo_cli.training.examples import Updates
+from grpo_cli.training.loop import Progress, Stopwatch
+from grpo_cli.training.settings import TrainSettings
+from grpo_cli.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    """A context manager. However its block ends, the last whole step is saved."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: TrainSettings,
+        evaluates_at: Callable[[int], bool],
+        trainer: Trainer,
+        health: Health,
+        dashboard: Dashboard,
+        tokenizer: Any,
+    ) -> None:
+        self.folder, self.settings, self.evaluates_at, self.trainer = folder, settings, evaluates_at, trainer
+        self.health, self.dashboard, self.lines = health, dashboard, StepLines(settings.steps)
+        self.tokenizer = tokenizer  # for the checkpoints, where it is not the base's
+        self._unsaved: Snapshot | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with signals.held():
+            try:
+                self._save()
+            except RunError as failure:
+                log.warning("%s", failure)
+            if error and (step := self.folder.last_step()):
+                log.info("Step %d is saved. To resume, run the same command with run.dir=%s", step, self.folder.path)
+            if error:
+                self.dashboard.close(error)
+        if not error:  # a long upload may be stopped
+            self.dashboard.close(None)
+
+    def step(self, progress: Progress, batch: Batch, updates: Updates, metrics: Metrics, timed: Stopwatch) -> None:
+        """Writes a step's samples and metrics, and its checkpoint if one is due."""
+        step, train = progress.step, self.settings
+        timed.split("sample", "grade", batch.metrics["time/grade"] or 0.0)
+        metrics = {"step": step, "num_tokens": progress.num_tokens} | batch_metrics(batch) | metrics
+        samples = sample_rows(batch.sampled, updates.advantages)
+        with signals.held():
+            files.write_rows(self.folder.samples_file(step), samples)
+            self._unsaved = None  # freed first, so that two copies never exist
+            with timed("snapshot"):
+                snapshot = checkpoints.take_snapshot(progress, self.trainer)
+            metrics |= timed.metrics()
+            files.append_row(self.folder.metrics_file, metrics)
+            self._unsaved = snapshot
+            self.lines.show(step, metrics)
+            if self.evaluates_at(step) or step % train.save_every == 0 or step == train.steps:
+                self._save()
+                history.prune(self.folder, train.keep_checkpoints)
+        self.health.observe(metrics, batch)
+        self.dashboard.log(step, metrics, samples)
+
+    def evaluation(self, step: int, summary: dict[str, Any], groups: list[Group]) -> None:
+        with signals.held():
+            files.write_rows(self.folder.eval_file(step, ".jsonl"), sample_rows(groups, {}))
+            files.write_json(self.folder.eval_file(step), summary)
+            history.prune(self.folder, self.settings.keep_checkpoints)
+        show_evaluation(step, summary)
+        self.dashboard.log_evaluation(step, summary)
+
+    def _save(self) -> None:
+        snapshot, self._unsaved = self._unsaved, None
+        if snapshot:
+            target, model = self.folder.checkpoint(snapshot.progress.step), self.trainer.actor.batcher.model
+            checkpoints.save(snapshot, target, model, self.tokenizer)

@@ -1,0 +1,242 @@
+"""Plays episodes: the policy writes, and an environment, if there is one, answers or ends the episode.
+
+Tokens are only ever appended. A window, a pause and an observation are each one more turn, and only the turns that the
+policy sampled have log-probs, which is all that later tells them apart.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from grpo_cli.algorithms.loss import Overlong
+from grpo_cli.engines.protocol import Decoding, Repetition, Request, stop_strings
+from grpo_cli.environments.protocol import EnvFailure
+from grpo_cli.records import EnvOutcome, Episode, Finish, Group, Problem, TokenIds, Turn, opens_thinking
+from grpo_cli.seeds import derive_seed
+from grpo_cli.tasks.task import MultiTurn, Task
+
+_OPENING_TOKENS = 8  # that may hold a template's <think>
+
+Generate = Callable[[Request], Awaitable[list[Turn]]]  # the engine
+Ask = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]  # runs an environment's work beside the engine
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the episodes of a batch or an evaluation are sampled."""
+
+    decoding: Decoding
+    max_new_tokens: int  # that the policy samples in a whole episode
+    overlong: Overlong = field(default_factory=Overlong)
+    pausable: bool = False  # whether the engine may be paused, and given a new adapter, in mid-turn
+    stop: tuple[str, ...] = ()  # strings that end a message
+    repetition: Repetition | None = None  # the loop that cuts an episode off
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Episodes to run for one problem: new ones, the next window of one, or the rest of a group that was halted."""
+
+    group: int
+    problem: Problem
+    episodes: int
+    seed: int
+    continues: Episode | None = None
+    window: int | None = None  # tokens after which an episode is left paused, for a later step
+    halted: tuple[Episode, ...] = ()  # all of the group's episodes, as far as they have come
+    env_seed: int = 0  # for an environment's reset, which all episodes of the group share
+
+
+async def play_episode(
+    episode: Episode, sample: Callable[[Episode], Awaitable[Episode | None]], environment: "EnvTurns | None" = None
+) -> Episode:
+    """Takes one episode to its end, or to a pause.
+
+    `sample` appends a turn of the policy's, or gives None if the episode must wait for a later step.
+    """
+    try:
+        if environment:
+            episode = await environment.enter(episode)
+        while not episode.finished and (longer := await sample(episode)):
+            episode = longer
+            if environment and episode.finish == "stop":  # nothing runs from a message that was cut off
+                episode = await environment.answer(episode)
+        return await environment.leave(episode) if environment else episode
+    except EnvFailure as failure:
+        assert environment
+        return await environment.abandon(episode, failure)
+
+
+async def play_group(
+    task: Task, assignment: Assignment, sampling: Sampling, generate: Generate, ask: Ask, is_halted: Callable[[], bool]
+) -> Group:
+    """The assignment's episodes, not yet scored. While `is_halted`, one that the engine has paused is not continued."""
+    policy = PolicyTurns(task, assignment, sampling, generate, is_halted)
+
+    async def play(number: int, episode: Episode) -> Episode:
+        sample = partial(policy.next_turn, number)
+        if not task.multi_turn or episode.finished:
+            return await play_episode(episode, sample)
+        async with task.multi_turn.places:
+            return (
+                episode if is_halted() else await play_episode(episode, sample, EnvTurns(task.multi_turn, policy, ask))
+            )
+
+    episodes = list(assignment.halted) or [policy.start] * assignment.episodes
+    if not task.multi_turn and not any(episode.turns for episode in assignment.halted):
+        episodes = await policy.first_turns()
+    episodes = await asyncio.gather(*(play(number, episode) for number, episode in enumerate(episodes)))
+    problem = assignment.problem
+    return Group(assignment.group, problem, policy.prompt_ids, tuple(episodes), task.chat.text(problem))
+
+
+class PolicyTurns:
+    """The policy's side of one group's episodes: asks the engine for their turns, and sees where they end."""
+
+    def __init__(
+        self, task: Task, assignment: Assignment, sampling: Sampling, generate: Generate, is_halted: Callable[[], bool]
+    ) -> None:
+        self.task, self.assignment, self.sampling = task, assignment, sampling
+        self.generate, self.is_halted, self.prompt_ids = generate, is_halted, task.chat.ids(assignment.problem)
+        self.stop = stop_strings(sampling.stop, task.chat.decode_all) if sampling.stop else None
+        earlier = assignment.continues or Episode()
+        self.start = replace(earlier, trained_turns=len(earlier.turns))
+        self.stops_at = min(earlier.length + (assignment.window or sampling.max_new_tokens), sampling.max_new_tokens)
+
+    async def first_turns(self) -> list[Episode]:
+        """Begins all episodes with one request, which shares their prompt."""
+        if self.is_halted():
+            return [self.start] * self.assignment.episodes
+        return await self._sample(self.start, self.assignment.episodes, self.assignment.seed)
+
+    async def next_turn(self, number: int, episode: Episode) -> Episode | None:
+        if episode.length >= self.stops_at or self.is_halted():
+            return None
+        [longer] = await self._sample(episode, 1, derive_seed(self.assignment.seed, number, len(episode.turns)))
+        return longer
+
+    def prompt_of(self, episode: Episode) -> TokenIds:
+        return (episode.env_outcome and episode.env_outcome.prompt_ids) or self.prompt_ids
+
+    def room(self, episode: Episode) -> int:
+        """How many more tokens fit the model's context. Without observations, the length limit was made to fit it."""
+        if not self.task.multi_turn:
+            return self.sampling.max_new_tokens
+        return self.task.multi_turn.total_tokens - len(self.prompt_of(episode)) - len(episode.ids)
+
+    async def _sample(self, episode: Episode, n: int, seed: int) -> list[Episode]:
+        request = Request(
+            self.prompt_of(episode),
+            n,
+            seed,
+            min(self.stops_at - episode.length, self.room(episode)),
+            self.sampling.decoding,
+            self.sampling.pausable,
+            self.stop,
+            context=episode.ids,
+            repetition=self.sampling.repetition,
+            is_one_episode=bool(self.task.multi_turn),
+        )
+        earlier = latest_message(episode)
+        return [self._with_turn(episode, self._cut_at_ending(earlier, turn)) for turn in await self.generate(request)]
+
+    def _cut_at_ending(self, earlier: TokenIds, turn: Turn) -> Turn:
+        """Ends the turn at a stop string or a loop. An engine misses one that began in an earlier turn."""
+        repetition = self.sampling.repetition
+        if self.stop and (count := self.stop.tokens_to_keep(earlier + turn.ids)) is not None:
+            turn = _cut(turn, count - len(earlier), "stop")
+        if repetition and earlier:
+            before_stop = turn.ids[:-1] if turn.finish == "stop" else turn.ids
+            if count := repetition.first_end(earlier + before_stop, len(earlier)):
+                turn = _cut(turn, count - len(earlier), "length")
+        return turn
+
+    def _with_turn(self, episode: Episode, turn: Turn) -> Episode:
+        """Appends the policy's turn, and finishes the episode if that has ended its message or was cut off."""
+        if turn.ids:  # it may have been paused before its first token
+            episode = replace(episode, turns=(*episode.turns, turn))
+        message, limit, repetition = latest_message(episode), self.sampling.max_new_tokens, self.sampling.repetition
+        if turn.finish == "stop":
+            return replace(episode, finish="stop", text=self.task.chat.decode(message))
+        looped = episode.length < limit and repetition is not None and repetition.ends(message)
+        if episode.length == limit or looped or not self.room(episode):
+            return replace(episode, finish="length", text=self.task.chat.decode(message), looped=looped)
+        return episode
+
+
+class EnvTurns:
+    """The environment's side of one episode: turns its answers into tokens. Whatever it opens, it closes."""
+
+    def __init__(self, multi_turn: MultiTurn, policy: PolicyTurns, ask: Ask) -> None:
+        self.limits, self.dialogue, self.policy, self.ask = multi_turn, multi_turn.dialogue, policy, ask
+        self.problem, self.session = policy.assignment.problem, multi_turn.session(policy.assignment.env_seed)
+
+    async def enter(self, episode: Episode) -> Episode:
+        """Resets the environment for a new episode, or puts it back as it was at the last pause."""
+        chat, limit = self.dialogue.chat, self.limits.prompt_tokens
+        if not self.limits.environment.description.has_state:
+            return replace(episode, env_outcome=_outcome_of(episode))
+        if episode.env_outcome:
+            await self.ask(self.session.restore(episode.env_outcome))
+            return episode
+        opening = await self.ask(self.session.reset(self.problem))
+        ids = chat.ids(chat.opened(self.problem, opening)) if opening else ()
+        if len(ids) > limit:
+            raise EnvFailure(f"its reset makes a prompt of {len(ids)} tokens, over {limit} (data.max_prompt_tokens)")
+        if not opening and not self.problem.prompt:
+            raise EnvFailure("its reset gave no text, and the row has no prompt")
+        return replace(episode, env_outcome=EnvOutcome(opening, ids))
+
+    async def answer(self, episode: Episode) -> Episode:
+        """The episode, open again behind an observation, unless the environment ends it or nothing more fits."""
+        is_out_of_turns = episode.replies >= self.limits.max_turns
+        is_last = is_out_of_turns or episode.length >= self.policy.sampling.max_new_tokens
+        opened = "<think>" if self._began_in_thought(episode) else ""
+        reacting = self.session.react(opened, episode.text, _outcome_of(episode), episode.replies, is_last)
+        reaction = await self.ask(reacting)
+        if reaction.observation is None:
+            return replace(episode, env_outcome=reaction.outcome)
+        cut_off = replace(episode, finish="length", env_outcome=replace(reaction.outcome, out_of_turns=is_out_of_turns))
+        if is_last:
+            return cut_off
+        observation = self.dialogue.capped(reaction.observation)
+        separator = self.dialogue.separator(self.problem, observation, episode.ids[-1])
+        if len(separator) >= self.policy.room(episode):
+            return cut_off
+        turns, messages = (*episode.turns, Turn(separator)), [*episode.messages, reaction.message, *observation]
+        return replace(episode, turns=turns, messages=messages, finish="paused", text="", env_outcome=reaction.outcome)
+
+    async def leave(self, episode: Episode) -> Episode:
+        """The episode with its whole reward, or if it is paused with the state from which any rank can go on."""
+        outcome, is_read = _outcome_of(episode), self.limits.is_read_by_a_reward
+        leaving = self.session.finish(outcome, is_read) if episode.finished else self.session.pause(outcome)
+        return replace(episode, env_outcome=await self.ask(leaving))
+
+    async def abandon(self, episode: Episode, failure: EnvFailure) -> Episode:
+        await self.ask(self.session.abandon())
+        outcome = replace(_outcome_of(episode), failure=str(failure), state=None)
+        return replace(episode, finish=episode.finish if episode.finished else "stop", env_outcome=outcome)
+
+    def _began_in_thought(self, episode: Episode) -> bool:
+        """Whether the template had opened <think> before the policy's latest message."""
+        before = episode.ids[: -len(latest_message(episode))]
+        shown = self.dialogue.chat.decode_all((before or self.policy.prompt_of(episode))[-_OPENING_TOKENS:])
+        return opens_thinking("" if before else self.problem.prompt, shown)
+
+
+def latest_message(episode: Episode) -> TokenIds:
+    """The tokens since the last observation, which windows and pauses may have spread over several turns."""
+    ids: TokenIds = ()
+    for turn in episode.turns:
+        ids = ids + turn.ids if turn.is_sampled else ()
+    return ids
+
+
+def _cut(turn: Turn, count: int, finish: Finish) -> Turn:
+    return replace(turn, ids=turn.ids[:count], logprobs=(turn.logprobs or ())[:count], finish=finish)
+
+
+def _outcome_of(episode: Episode) -> EnvOutcome:
+    return episode.env_outcome or EnvOutcome()

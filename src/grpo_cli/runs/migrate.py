@@ -1,0 +1,144 @@
+"""Turns what an earlier release stored into today's form. No other file knows that there were others.
+
+A run is migrated in memory as it is read, so that `eval`, `report` and `export` change nothing. A resume then writes
+its run.json and config.yaml anew. Checkpoints are never rewritten.
+
+Format 1 has two dialects. Those runs whose run.json has `reading: 2` read their data as this release does. The others,
+here called early, were read by rules that have since been corrected.
+"""
+
+import contextlib
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError, safe_open
+
+from grpo_cli.config.checks import only_read
+from grpo_cli.config.keys import Settings
+from grpo_cli.config.levels import COMMAND_LINE, Level
+from grpo_cli.data.columns import header_names
+from grpo_cli.data.settings import DataSettings
+from grpo_cli.data.sources import parts_of, read_rows
+from grpo_cli.errors import UsageError
+from grpo_cli.runs.samples import stored_cell
+from grpo_cli.system import files
+
+FORMAT = 2
+_OVERLAP = "sampler.server.overlap"
+_NO_LONGER_ADAPTED = {"gate", "router", "shared_expert_gate", "dt_proj"}  # by all-linear
+T = TypeVar("T")
+
+
+def is_known(stored: dict[str, Any]) -> bool:
+    return stored.get("format_version") in (1, FORMAT)
+
+
+def _checked(stored: dict[str, Any], place: Path) -> dict[str, Any]:
+    if not is_known(stored):
+        found = stored.get("format_version")
+        raise UsageError(f"{place} has format {found}, and this grpo reads those up to {FORMAT}. Upgrade grpo.")
+    return stored
+
+
+def _is_early(stored: dict[str, Any]) -> bool:
+    return stored.get("format_version") == 1 and stored.get("reading", 1) == 1
+
+
+def info(stored: dict[str, Any], place: Path) -> dict[str, Any]:
+    """run.json. Format 1 has no hashes of the data's files and no held-out rows, which the next resume adds."""
+    if _checked(stored, place)["format_version"] == FORMAT:
+        return stored
+    migrated = {key: value for key, value in stored.items() if key != "reading"} | {"format_version": FORMAT}
+    if _is_early(stored):
+        migrated["critic_head_lr"] = None  # the value head had the critic's rate
+        if "base_model" in stored:  # an adapter's own tokenizer was passed over
+            migrated["base_model"] = stored["base_model"] | {"tokenizer": None, "chat_template": None}
+    return migrated
+
+
+def run_settings(stored: Settings, stored_info: dict[str, Any], adapter: Path | None) -> Settings:
+    """A run's config.yaml. `stored_info` is its run.json as it stands, and `adapter` the file of a checkpoint's."""
+    settings = _without_format_1_keys(stored) if _OVERLAP in stored else dict(stored)
+    if _is_early(stored_info):
+        if settings.get("algo.critic.head_lr", "auto") is None:
+            settings["algo.critic.head_lr"] = "auto"  # which now means the rate in run.json
+        if adapter and _NO_LONGER_ADAPTED & set(kinds := _kinds_of_layers(adapter)):
+            settings["model.lora.targets"] = kinds
+    return settings
+
+
+def level(given: Level) -> None:
+    """A user's config file, which may be a copy of a run's."""
+    if _OVERLAP not in given.values:
+        return
+    uses_servers = given.values.get("sampler.engine", given.choices.get("sampler")) == "vllm_server"
+    if "algo.default_updates" in given.values and "sampler.engine" in given.values:
+        given.values = _without_format_1_keys(given.values)
+    elif given.origin != COMMAND_LINE and (uses_servers or given.values[_OVERLAP] is False):
+        if given.values.pop(_OVERLAP):
+            given.values["rollout.staleness"] = given.values.get("rollout.staleness") or 1
+    else:
+        raise UsageError(f"{given.origin}: there is no setting {_OVERLAP}. For true, write rollout.staleness=1.")
+
+
+def _without_format_1_keys(stored: Settings) -> Settings:
+    """It stored keys that nothing read, which are now refused, and had a second way to ask for a staleness of 1."""
+    settings = dict(stored)
+    if settings.pop(_OVERLAP) and settings["sampler.engine"] == "vllm_server":
+        settings["rollout.staleness"] = settings.get("rollout.staleness") or 1
+    return only_read(settings)
+
+
+def _kinds_of_layers(adapter: Path) -> list[str]:
+    with contextlib.suppress(OSError, SafetensorError), safe_open(adapter, "numpy") as file:
+        names = tensors(dict.fromkeys(file.keys()), ())
+        return sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in names})
+    return []  # the damage is reported where the checkpoint is needed
+
+
+def tensors(stored: dict[str, T], adapter: Collection[str]) -> dict[str, T]:
+    """A checkpoint's tensors, for an adapter with these. Early runs had one on a vision tower, which never trained."""
+    if any(".vision_tower." in name for name in adapter):
+        return stored
+    return {name: tensor for name, tensor in stored.items() if ".vision_tower." not in name}
+
+
+def progress(stored: dict[str, Any], place: Path) -> dict[str, Any]:
+    """A checkpoint's progress.json."""
+    if _checked(stored, place)["format_version"] == FORMAT:
+        return stored
+    collector = stored["collector"]
+    if pool := collector.get("pool"):
+        pool["usual_fill"] = pool.pop("usual_worth")
+    pooled = [episode for group in pool["groups"] for episode in group["episodes"]] if pool else []
+    for episode in [*collector.get("carried", ()), *pooled]:
+        episode.setdefault("turns", [[len(episode["ids"]), stored["step"] - 1, "length"]])
+        episode.setdefault("messages", [])
+        episode["env_outcome"] = episode.pop("play", None)
+    return stored | {"format_version": FORMAT}
+
+
+def held_out_rows(
+    stored_info: dict[str, Any], evaluated: Path, sampled: list[Path], data: DataSettings
+) -> list[str] | None:
+    """An early run's held-out rows, from its first evaluation, or None unless its data file is as it was.
+
+    It kept no hash of the file. But its samples have their rows' cells, which tell a new reading from an edit.
+    """
+    if not _is_early(stored_info) or not isinstance(data.train, str):
+        return None
+    held = files.read_rows(evaluated) if stored_info["held_out"] else []
+    seen = {row["row"]: row["columns"] for file in sampled for row in files.read_rows(file)}
+    seen |= {row["row"]: row["columns"] for row in held}
+    if not seen or (stored_info["held_out"] and not held) or len(parts := parts_of(data.train, "train")) > 1:
+        return None
+    now = {
+        number: row for number, row in read_rows(parts[0], "train", data.encoding, header_names(data)) if number in seen
+    }
+    for number, cells in seen.items():
+        own = json.loads(files.json_line(now.get(number, {})))
+        if any(cell not in (own.get(name), stored_cell(own.get(name))) for name, cell in cells.items()):
+            return None
+    return [f"0:{row['row']}" for row in held]

@@ -1,0 +1,235 @@
+"""Loads a task and tries it: its data, its prompts, its environment and its rewards. No weights load."""
+
+import asyncio
+import heapq
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from grpo_cli.data.problems import (
+    Needs,
+    ProblemSet,
+    StoredSplit,
+    fingerprint,
+    hold_out,
+    load_problems,
+    prompt_key,
+    subset,
+    ticket,
+)
+from grpo_cli.data.settings import DataSettings
+from grpo_cli.environments.environment import Environment
+from grpo_cli.environments.protocol import is_url
+from grpo_cli.errors import UsageError
+from grpo_cli.messages import warn_once
+from grpo_cli.records import Problem, TaskName, prompt_text
+from grpo_cli.rewards.conventions import ENVIRONMENTS
+from grpo_cli.rewards.scorer import Scorer
+from grpo_cli.system.concurrency import Background
+from grpo_cli.system.sandbox.running import Sandbox
+from grpo_cli.tasks.chat import Chat
+from grpo_cli.tasks.dialogue import Dialogue
+from grpo_cli.tasks.screening import check_no_images, screen, unread_parts
+from grpo_cli.tasks.settings import TaskSettings
+from grpo_cli.tasks.task import MultiTurn, Task
+from grpo_cli.tasks.trials import Trial, try_environment, try_rewards
+
+if TYPE_CHECKING:
+    from grpo_cli.model.facts import ModelFacts
+    from grpo_cli.system.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_PROMPTS, _LARGEST_PROMPTS = 1000, 50
+
+
+@dataclass(frozen=True)
+class EpisodeLimits:
+    max_turns: int
+    observation_tokens: int  # in one turn
+    observed_tokens: int  # in a whole episode
+    tool_seconds: float
+    concurrency: int
+    sandbox: Sandbox
+    paused_by: str | None  # the setting under which training leaves episodes unfinished from one step to the next
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a command asks of each of its tasks, and what it lends them."""
+
+    trains: bool  # whether it draws training prompts, from the tasks that have a weight
+    evaluates: bool
+    holds_out: bool  # whether a new run would keep problems from training, if it has no others to evaluate on
+    has_teacher: bool
+    group_size: int
+    eval_samples: int
+    eval_limit: int | None
+    longest_response: int
+    episodes: EpisodeLimits
+    model: Callable[[], "ModelFacts"]  # called late, so that a fault in the data waits for no download
+    ranks: "Ranks"
+    background: Background
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedTask(Task):
+    """A task, with what was found out while it was loaded."""
+
+    sources: list[ProblemSet]  # the first is the command's main one
+    fingerprint: str  # of that source
+    held_out: dict[str, str] | None  # each row that is kept from training, with its ticket; None if none is
+    is_reread: bool  # whether a stored run had other problems from the same files
+    trial: Trial
+    unread: list[str]  # what its rows hold that neither the prompt nor a reward reads
+
+    @cached_property
+    def prompt_lengths(self) -> list[int]:
+        """The tokens, after templating, of prompts that are spread evenly over the main source."""
+        main = self.sources[0].problems
+        return [len(self.chat.ids(self.as_opened(each))) for each in main[:: max(len(main) // _SAMPLED_PROMPTS, 1)]]
+
+    def as_opened(self, problem: Problem) -> Problem:
+        """The problem with the text of the one reset that was tried, which stands for that of its own."""
+        return self.chat.opened(problem, self.trial.opening) if self.trial.opening else problem
+
+    @cached_property
+    def longest_prompt(self) -> int:
+        """The most tokens among those prompts, and among the prompts of every source that have most characters."""
+        if self.multi_turn and self.trial.opening:
+            return self.multi_turn.prompt_tokens  # a reset may give any text
+        every = (problem for source in self.sources for problem in source.problems)
+        largest = heapq.nlargest(_LARGEST_PROMPTS, every, key=lambda problem: len(prompt_text(problem.prompt)))
+        return max(*self.prompt_lengths, *(len(self.chat.ids(problem)) for problem in largest))
+
+
+def load_task(
+    name: TaskName, settings: TaskSettings, scorer: Scorer, purpose: Purpose, stored: StoredSplit | None = None
+) -> LoadedTask:
+    """Refuses whatever would stop a run on this task later. `stored` is what a run that is taken up has kept of it."""
+    data, trains, background = settings.data, purpose.trains and settings.weight > 0, purpose.background
+    environment = _open_environment(settings, purpose) if settings.has_turns else None
+    has_reset = bool(environment and environment.description.has_reset)
+    loaded = _load(name, data, Needs(scorer.needs_answer, _wants_letters(scorer), has_reset), trains, purpose.evaluates)
+
+    model = purpose.model()
+    if (room := model.context - purpose.longest_response) < 1:
+        raise UsageError(f"The model's context is {model.context} tokens. Lower rollout.max_new_tokens.")
+    prompt_limit = min(data.max_prompt_tokens, room)
+    chat = Chat(model.tokenizer, data, model.stop_ids, [*environment.schemas.values()] if environment else [])
+    read, unread = scorer.reads | (environment.description.reads if environment else set()), list[str]()
+    for source in loaded.values():
+        check_no_images(source, read)
+        screen(source, prompt_limit, chat, scorer, background)
+        unread += [part for part in unread_parts(source, chat, read) if part not in unread]
+
+    main = next(iter(loaded.values()))
+    content = fingerprint(main.problems)
+    tickets, is_reread = _stored_tickets(stored, main, content, data) if "train" in loaded else ((), False)
+    holds_out = stored.held_out if stored else purpose.holds_out and data.eval is None
+    train, test = (loaded[split].problems if split in loaded else [] for split in ("train", "test"))
+    held: list[Problem] = []
+    if train and (holds_out or (purpose.evaluates and not test)):
+        rest, held = hold_out(train, data.holdout, data.seed, tickets)
+        train = rest if holds_out else train
+    test = subset(test or held, purpose.eval_limit, data.seed) if purpose.evaluates else []
+    if purpose.evaluates and data.eval is None:
+        whose = f"tasks.{name}." if name else ""
+        log.info("There is no %sdata.eval, so evaluation uses %d problems held out of data.train.", whose, len(test))
+
+    multi_turn, tried, outcome = None, main.problems, None
+    if environment:
+        multi_turn = _multi_turn(environment, chat, scorer, prompt_limit, purpose)
+        problem, outcome = try_environment(
+            multi_turn, tried, purpose.episodes.paused_by if trains else None, background
+        )
+        tried = [problem] if environment.description.has_state else tried
+    trial = try_rewards(
+        tried, purpose.group_size if trains else purpose.eval_samples, chat, scorer, background, outcome
+    )
+    return LoadedTask(
+        name,
+        settings.weight,
+        chat,
+        scorer,
+        train if trains else [],
+        test,
+        multi_turn,
+        sources=list(loaded.values()),
+        fingerprint=content,
+        held_out={main.row_id(each): ticket(prompt_key(each), data.seed) for each in held} if holds_out else None,
+        is_reread=is_reread,
+        trial=trial,
+        unread=unread,
+    )
+
+
+def _open_environment(settings: TaskSettings, purpose: Purpose) -> Environment:
+    limits, background = purpose.episodes, purpose.background
+    environment = Environment(settings.tools or [], settings.env, limits.sandbox, limits.tool_seconds)
+    background.close_at_exit(environment.close)
+    if is_url(settings.env or ""):  # a rank that counts an OpenEnv server's sessions takes them all
+        purpose.ranks.in_turn(lambda: background.run(environment.open()))
+    else:
+        background.run(environment.open())
+    if not (environment.schemas or settings.env):
+        raise UsageError(
+            f"tools={settings.tools} has no tool. A class needs a public method beside reset and get_reward."
+        )
+    if not (settings.reward.fn or environment.description.has_reward or purpose.has_teacher):
+        raise UsageError("reward.fn is empty, and the tools give no reward. Name one, or give their class get_reward.")
+    return environment
+
+
+def _wants_letters(scorer: Scorer) -> bool | None:
+    """`choice` needs an answer's letter. A user's reward that takes the answer was written for the data as it is."""
+    if any(reward.name == "choice" for reward in scorer.built_ins):
+        return True
+    return False if any(traits.needs_answer for traits in scorer.users_rewards.values()) else None
+
+
+def _load(name: TaskName, data: DataSettings, needs: Needs, trains: bool, evaluates: bool) -> dict[str, ProblemSet]:
+    """The sources that the command reads, by their split."""
+    needs_train = trains or (evaluates and data.eval is None)
+    if needs_train and data.train is None:
+        only_evaluated = " A task that is only evaluated needs data.eval and weight=0." if name else ""
+        key = f"tasks.{name}.data" if name else "data"
+        raise UsageError(
+            f"There is no data to train on. Set {key}.train=FILE, or a preset such as {key}=gsm8k.{only_evaluated}"
+        )
+    wanted = {"train": data.train if needs_train else None, "test": data.eval if evaluates else None}
+    return {split: load_problems(source, split, data, needs, name) for split, source in wanted.items() if source}
+
+
+def _stored_tickets(
+    stored: StoredSplit | None, source: ProblemSet, content: str, data: DataSettings
+) -> tuple[Collection[str], bool]:
+    """The tickets of the prompts that a stored run held out, and whether its files now give other problems."""
+    if stored is None or stored.fingerprint == content:
+        return stored.tickets if stored else (), False
+    if (rows := stored.rows_if_same_files()) is None:
+        return (), False
+    tickets = {ticket(prompt_key(each), data.seed) for each in source.problems if source.row_id(each) in rows}
+    if stored.held_out and not tickets:
+        return (), False  # none of them can still be read
+    warn_once(
+        log,
+        f"{source.source} is unchanged, but this grpo reads it otherwise than the one that began the run. "
+        "The run goes on with the new problems, and holds out the same rows as before.",
+    )
+    return tickets, True
+
+
+def _multi_turn(environment: Environment, chat: Chat, scorer: Scorer, prompt_limit: int, purpose: Purpose) -> MultiTurn:
+    limits, ranks = purpose.episodes, purpose.ranks.size
+    places, url = limits.concurrency, environment.env
+    if capacity := environment.description.capacity:
+        if capacity < ranks:
+            raise UsageError(f"{url} takes {capacity} sessions, for {ranks} ranks. Raise its max_concurrent_envs.")
+        places = min(places, capacity // ranks)
+        log.warning("%s takes %d sessions at once, so episodes queue. Raise its max_concurrent_envs.", url, capacity)
+    total = min(prompt_limit + purpose.longest_response + limits.observed_tokens, purpose.model().context)
+    dialogue, is_read = Dialogue(chat, limits.observation_tokens), ENVIRONMENTS in scorer.reads
+    return MultiTurn(environment, dialogue, limits.max_turns, prompt_limit, total, asyncio.Semaphore(places), is_read)

@@ -1,0 +1,191 @@
+"""Screens a task's rows: leaves out those that cannot be trained on, and names what no prompt or reward reads."""
+
+import logging
+import re
+from collections.abc import Collection
+from typing import Any
+
+from grpo_cli.columns import plain_name, value_at
+from grpo_cli.data.cells import TEXT_ONLY
+from grpo_cli.data.problems import ProblemSet
+from grpo_cli.errors import UsageError
+from grpo_cli.graders.code.reward import TEST_COLUMNS
+from grpo_cli.graders.reasoning_gym import COLUMN as GYM_COLUMN
+from grpo_cli.messages import manual
+from grpo_cli.records import Problem, text_of
+from grpo_cli.rewards.scorer import Scorer
+from grpo_cli.system.concurrency import Background
+from grpo_cli.tasks.chat import Chat
+from grpo_cli.tasks.trials import scores_without_answer
+
+log = logging.getLogger(__name__)
+_SENTENCE = re.compile(r"[A-Z][a-z]+ [a-z]+ .*\.")
+_ADVICE = {
+    "no_tests": f"reward=code reads them from a column called {', '.join(TEST_COLUMNS)}: see {manual('code')}",
+    "no_rubric": "Set reward.rubric, or give each row a rubric column.",
+    "no_gym_task": "reward=reasoning_gym scores the rows of data=reasoning_gym:TASK.",
+    "duplicate": "data.duplicates=keep keeps them.",
+    "overlong_prompt": "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is full.",
+    "unreadable_answer": "The answer is empty (or a formula that was never computed), or the reward cannot match it."
+    " Check data.answer_column and reward.",
+}
+_SAMPLED_ROWS = 1000
+# Columns that are usually part of the question, so that it cannot be solved without them.
+_PART_OF_A_QUESTION = re.compile(
+    r"(?:.*_)?(?:body|contexts?|passages?|paragraphs?|story|article|documents?|table|premise|hypothesis|text|input"
+    r"|options?|choices|endings|system|tools|starter_code|image|images|question|problem)"
+)
+_IMAGE_COLUMN = re.compile(r"(?:.*_)?(?:image|img|picture|photo|figure|video)s?(?:_.*)?")
+_THE_IMAGE = ("image", "images", "img")
+_IMAGE_FILE = re.compile(r"(?i)^data:(?:image|video)/|^https?://|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp4)\b")
+
+
+def screen(source: ProblemSet, prompt_limit: int, chat: Chat, scorer: Scorer, background: Background) -> None:
+    if scorer.needs_answer:
+        graders = [reward for reward in scorer.built_ins if reward.needs_answer]
+        without_answer = _scored_without_answer(source, chat, scorer, background)
+        earned: set[str] = set()
+
+        def is_unreadable(problem: Problem) -> bool:
+            if problem.answer is None:
+                return _kind(problem) not in without_answer
+            if isinstance(problem.answer, str) and problem.answer in earned:
+                return False
+            if not all(reward.can_be_earned(problem) for reward in graders):
+                return True
+            earned.add(str(problem.answer))
+            return False
+
+        source.drop("unreadable_answer", is_unreadable)
+    for reward in scorer.built_ins:
+        if reward.needs:
+            source.drop(f"no_{reward.needs}", reward.is_lacking_in)
+    source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
+    source.report(_ADVICE)
+    if any(reward.name == "math" for reward in scorer.built_ins):
+        _doubt_math(source)
+    columns = source.columns
+    answers = f"answers from {'.'.join(columns.answer)}" if columns.answer else "no answer column"
+    log.info("%s: %d problems; prompts from %s, %s.", source.source, len(source.problems), columns.prompt_name, answers)
+
+
+def _doubt_math(source: ProblemSet) -> None:
+    """Warns of answers that `math` can match, but only in a response that no model would write."""
+    first = source.problems[0]
+    if source.columns.options and re.fullmatch("[A-J]", str(first.answer)):
+        log.warning("%s has options, and `math` misses a letter that is not marked. Use reward=choice.", source.source)
+    if sentence := next((each for each in source.problems[:100] if _SENTENCE.fullmatch(str(each.answer))), None):
+        log.warning(
+            "%s: the answer %r is a sentence, which `math` wants word for word.", sentence.place, sentence.answer
+        )
+
+
+def _kind(problem: Problem) -> tuple[str | None, ...]:
+    """What a reward that serves several kinds of rows would tell them apart by."""
+    filled = (name for name, cell in problem.columns.items() if cell not in (None, ""))
+    return problem.source, str(problem.columns.get("task")), *filled
+
+
+def _scored_without_answer(
+    source: ProblemSet, chat: Chat, scorer: Scorer, background: Background
+) -> set[tuple[str | None, ...]]:
+    """The kinds of rows that have no answer, and whose reward needs none. One row of each kind is tried."""
+    rows: dict[tuple[str | None, ...], list[Problem]] = {}
+    for problem in source.problems:
+        if problem.answer is None:
+            rows.setdefault(_kind(problem), []).append(problem)
+    answered = next((problem for problem in source.problems if problem.answer is not None), None)
+    kept = set()
+    for kind, own in rows.items():
+        if label := scores_without_answer(own[0], answered, chat, scorer, background):
+            kept.add(kind)
+            log.warning(
+                "%d rows have no answer (first, %s). They stay, since %s scores them.", len(own), own[0].place, label
+            )
+    return kept
+
+
+def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str]) -> list[str]:
+    """The columns and the fields of turns that neither the prompt nor a reward reads. Some get a warning too."""
+    rows = source.problems[:: max(len(source.problems) // _SAMPLED_ROWS, 1)]
+    unread: dict[str, None] = {}
+    for columns, names in source.parts:
+        read = {plain_name(name) for name in (*(path[0] for path in columns.paths), *read_by_rewards)}
+        unread |= dict.fromkeys(name for name in names if plain_name(name) not in read)
+    if needed := [name for name in unread if _is_part_of_the_question(name, rows)]:
+        columns = source.columns
+        shown = [name for name, _ in columns.fields] or [".".join(columns.prompt)]
+        options = [".".join(path) for path in columns.options if ".".join(path) not in shown]
+        parts = *(name for name in needed if name not in options), *shown, *options
+        example = "\\n\\n".join(f"{{{name}}}" for name in parts)
+        log.warning(
+            "%s: the model is not shown the column %s. If it should be, set 'data.prompt_template=%s'",
+            source.source,
+            ", ".join(needed),
+            example,
+        )
+    if GYM_COLUMN in unread:
+        log.warning("%s has a scorer of its own, which only reward=reasoning_gym uses.", source.source)
+    if ignored := _ignored_by_the_template(rows, chat):
+        cause = "the chat template does not read" if chat.uses_template(rows[0]) else "no chat template is applied to"
+        log.warning("%s: the model is not shown %s, since %s that.", source.source, ", ".join(ignored), cause)
+    if chat.tokenizer.chat_template and not chat.markers.opens_reply and chat.uses_template(rows[0]):
+        log.warning(
+            "The chat template ignores add_generation_prompt, so each prompt ends on the user's turn, and the model "
+            "must open its own. Add that opening to the model's chat_template.jinja."
+        )
+    return [*unread, *(name for name in ignored if not name.startswith("data."))]
+
+
+def check_no_images(source: ProblemSet, read_by_rewards: Collection[str]) -> None:
+    """Refuses a column of images, without which the model would be trained to guess.
+
+    A link in a column such as `video_url` may only say where a text is from, so that gets a warning.
+    """
+    for name in {name for _, names in source.parts for name in names if name not in read_by_rewards}:
+        cells = (value_at(row.columns, (name,)) for row in source.problems)
+        if not _IMAGE_COLUMN.fullmatch(plain_name(name)) or not (image := next(filter(_is_image, cells), None)):
+            continue
+        is_link = isinstance(image, str) and not image.startswith("data:") and plain_name(name) not in _THE_IMAGE
+        if not is_link or any("<image>" in row.question for row in source.problems):
+            raise UsageError(f"{source.source}: the column {name} holds images. {TEXT_ONLY} Then remove the column.")
+        log.warning("%s: the model is not shown what the column %s links to. It reads only text.", source.source, name)
+
+
+def _is_image(cell: Any) -> bool:
+    """Whether it is a decoded image, its bytes, or the name or address of its file."""
+    if isinstance(cell, list | dict):
+        return any(map(_is_image, cell.values() if isinstance(cell, dict) else cell))
+    if isinstance(cell, str):
+        return bool(_IMAGE_FILE.search(cell))
+    return isinstance(cell, bytes) or hasattr(cell, "getpixel")
+
+
+def _is_part_of_the_question(name: str, rows: list[Problem]) -> bool:
+    """Whether a column has such a name, and a cell that its prompt lacks."""
+    cells = ((value_at(row.columns, (name,)), row) for row in rows)
+    return bool(_PART_OF_A_QUESTION.fullmatch(plain_name(name))) and any(
+        cell and str(cell).strip() not in row.question for cell, row in cells
+    )
+
+
+def _ignored_by_the_template(rows: list[Problem], chat: Chat) -> list[str]:
+    """The fields and the settings that are given to the template for nothing."""
+    template, settings, ignored = str(chat.tokenizer.chat_template or ""), chat.settings, dict[str, None]()
+    words = set(re.findall(r"\w+", template))
+    if chat.describes_tools:
+        words |= {"tools", "tool_calls", "name"}
+    for row in rows:
+        known = words if chat.uses_template(row) else set()
+        turns = [] if isinstance(row.prompt, str) else row.prompt
+        fields = [name for turn in turns for name in turn if name not in ("role", "content", "tool_call_id")]
+        ignored |= dict.fromkeys(name for name in (*fields, *(row.template_arguments or ())) if name not in known)
+        if template and settings.chat_template:
+            names = (name for name in settings.chat_template_kwargs if name not in known)
+            ignored |= dict.fromkeys(f"data.chat_template_kwargs.{name}" for name in names)
+        if chat.was_templated(row):
+            given = {"data.system_prompt": settings.system_prompt, "data.instruction": settings.instruction}
+            ignored |= dict.fromkeys(name for name, text in (given | {"system": row.system}).items() if text)
+        elif row.system and turns and turns[0]["role"] == "system" and text_of(turns[0]) != row.system:
+            ignored["system"] = None
+    return list(ignored)

@@ -1,0 +1,147 @@
+"""Tries a task's rewards and environment on made-up responses, so that a broken one is refused before weights load."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from grpo_cli.environments.protocol import EnvFailure
+from grpo_cli.errors import UsageError
+from grpo_cli.graders.base import Response
+from grpo_cli.records import EnvOutcome, Problem, Score, opens_thinking
+from grpo_cli.rewards.scorer import Scorer
+from grpo_cli.system.concurrency import Background
+from grpo_cli.tasks.chat import Chat
+from grpo_cli.tasks.task import MultiTurn
+
+log = logging.getLogger(__name__)
+PROBLEMS_TO_TRY = 5  # one bad row is no reason to refuse
+_MESSAGE = "An example response."
+
+
+@dataclass(frozen=True)
+class Trial:
+    response: str
+    score: Score
+    opening: str = ""  # what the environment's reset added to the prompt
+
+
+def try_rewards(
+    problems: list[Problem],
+    group_size: int,
+    chat: Chat,
+    scorer: Scorer,
+    background: Background,
+    env_outcome: EnvOutcome | None = None,
+) -> Trial:
+    """Scores a whole group of responses that give the right answer, since some faults show only with more than one."""
+    for problem in problems[:PROBLEMS_TO_TRY]:
+        opening = env_outcome.opening if env_outcome else ""
+        response = replace(
+            _right_response(problem, chat, scorer), problem=problem.opened_with(opening), env_outcome=env_outcome
+        )
+        text = response.text
+        scores = background.run(scorer.score_responses([response] * group_size, retry=False))
+        if sound := [score for score in scores if score.error is None]:
+            if sound[0].reward is None and scorer.combination.labels:
+                log.warning("Every reward gave None for the trial response at %s, so it has no score.", problem.place)
+            _doubt_own_solution(problem, sound[0], scorer)
+            return Trial(text, sound[0], opening)
+    raise UsageError(
+        f"The reward failed on the trial response {text!r}, in a group of {group_size}, at {problem.place}: "
+        f"{scores[0].error}"
+    )
+
+
+def _doubt_own_solution(problem: Problem, score: Score, scorer: Scorer) -> None:
+    """Warns where a row's own solution fails its tests, since then right responses probably will too."""
+    for reward in scorer.built_ins:
+        if reward.checks_correctness and reward.right_response(problem, "") and (score.parts.get(reward.name) or 0) < 1:
+            log.warning(
+                "%s: its own solution does not earn the reward %s (%s). Check that the reward can grade such rows.",
+                problem.place,
+                reward.name,
+                score.logged.get(reward.name, "no cause is known"),
+            )
+
+
+def scores_without_answer(
+    problem: Problem, answered: Problem | None, chat: Chat, scorer: Scorer, background: Background
+) -> str | None:
+    """The label of a user's reward that can judge a row which has no answer, if there is one.
+
+    One that takes no answer and scores the rows with one too is about form, and is no reason to train on such a row.
+    """
+
+    def parts(row: Problem) -> dict[str, float | None]:
+        scores = background.run(scorer.score_responses([_right_response(row, chat, scorer)] * 2, retry=False))
+        return {} if scores[0].error else scores[0].parts
+
+    users = scorer.users_rewards
+    own = parts(problem) if users else {}
+    for label, traits in users.items():
+        if own.get(label) is not None and (traits.needs_answer or (answered and parts(answered).get(label) is None)):
+            return label
+    return None
+
+
+def _right_response(problem: Problem, chat: Chat, scorer: Scorer) -> Response:
+    answer = (
+        problem.answer[0]
+        if isinstance(problem.answer, list) and problem.answer and scorer.built_ins
+        else problem.answer
+    )
+    text, rendered = "An example response." if answer is None else str(answer), chat.text(problem)
+    for reward in dict.fromkeys(scorer.built_ins):
+        text = reward.right_response(problem, text)
+    if opens_thinking(problem.prompt, rendered):
+        text = f"A thought.</think>{text}"
+    ids = tuple(chat.tokenizer.encode(text, add_special_tokens=False))
+    return Response(problem, text, ids, "stop", scorer.limits.max_new_tokens, rendered)
+
+
+def try_environment(
+    multi_turn: MultiTurn, problems: list[Problem], paused_by: str | None, background: Background
+) -> tuple[Problem, EnvOutcome]:
+    """Opens and closes one episode, and refuses a template, a reset or a state that the run could not go on with."""
+    multi_turn.dialogue.check(problems[0], multi_turn.environment.roles)
+    for problem in problems[:PROBLEMS_TO_TRY]:
+        try:
+            env_outcome = background.run(_try(multi_turn, problem, paused_by))
+        except EnvFailure as error:
+            failure = error
+        else:
+            background.run(_try_a_step(multi_turn, problem))
+            return problem, env_outcome
+    raise UsageError(f"The environment failed at {problem.place}:\n{failure}")
+
+
+async def _try(multi_turn: MultiTurn, problem: Problem, paused_by: str | None) -> EnvOutcome:
+    session = multi_turn.session(seed=0)
+    try:
+        env_outcome = EnvOutcome(await session.reset(problem))
+        if not (env_outcome.opening or problem.prompt):
+            raise EnvFailure("The row has no prompt, and reset gave no text. One of them must state the task.")
+        if paused_by:
+            try:
+                env_outcome = await session.pause(env_outcome)
+                await session.restore(env_outcome)
+            except EnvFailure as error:
+                raise UsageError(
+                    f"{paused_by} pauses episodes between steps, and this environment cannot be saved: {error}\n"
+                    "Make it picklable, with __getstate__ and __setstate__, or leave that setting out."
+                ) from None
+        return await session.finish(env_outcome, multi_turn.is_read_by_a_reward)
+    finally:
+        await session.abandon()
+
+
+async def _try_a_step(multi_turn: MultiTurn, problem: Problem) -> None:
+    """Only warns, since an environment may fail on nonsense and still work with a model that writes none."""
+    if not multi_turn.environment.env:
+        return
+    session = multi_turn.session(seed=0)
+    try:
+        await session.react("", _MESSAGE, EnvOutcome(await session.reset(problem)), turn=1, is_last=False)
+    except EnvFailure as error:
+        log.warning("The environment failed on the message %r. Such an episode has no score.\n%s", _MESSAGE, error)
+    finally:
+        await session.abandon()

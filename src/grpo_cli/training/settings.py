@@ -1,0 +1,153 @@
+"""The settings under `algo` and `train`. Objectives, advantages and batch rules declare their own, joined in here."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from grpo_cli.algorithms.advantages import GroupAdvantage
+from grpo_cli.algorithms.gae import Gae
+from grpo_cli.algorithms.kl import Kl
+from grpo_cli.algorithms.loss import Mismatch, Overlong
+from grpo_cli.algorithms.objectives import Objective
+from grpo_cli.algorithms.reductions import Reduction
+from grpo_cli.rollout.settings import Budget, Rounds
+from grpo_cli.settings import (
+    HOUSEKEEPING,
+    MAY_CHANGE,
+    PATH,
+    PATH_OR_HUB_ID,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ReadBy,
+    ReplacedBy,
+    Section,
+    parts_by_name,
+    with_settings_of,
+)
+
+OBJECTIVES, GROUP_ADVANTAGES = parts_by_name(Objective), parts_by_name(GroupAdvantage)
+if TYPE_CHECKING:
+    ObjectiveName = str
+    AdvantageName = str
+else:
+    ObjectiveName, AdvantageName = Literal[*OBJECTIVES], Literal[*GROUP_ADVANTAGES, "gae", "teacher"]
+_WITH_CRITIC = ReadBy("algo.advantage", ("gae",))
+
+
+class Plugin(BaseModel):
+    """A user's function. Its other keys are passed to it by name."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, serialize_by_alias=True)
+    target: str = Field(alias="_target_")
+
+
+class CriticSettings(Section):
+    lr: PositiveFloat | None = None
+    """The learning rate of the critic, which predicts a response's reward from its beginning. Null uses `train.lr`."""
+    head_lr: PositiveFloat | Literal["auto"] | None = "auto"
+    """The learning rate of the critic's last layer, the value head. Null uses the critic's. `auto` suits it to the
+    model, unless `algo.critic.lr` is set."""
+    clip: PositiveFloat | None = 0.2
+    """The critic gains nothing by moving a prediction further than this within a step. Null turns that off."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The critic's gradient is scaled down if its norm is above this."""
+    pretrain_steps: NonNegativeInt = 0
+    """How many steps at the start train only the critic, as in VC-PPO. They count in `train.steps`."""
+    init: Annotated[str | None, PATH] = None
+    """A checkpoint of an earlier run, as `RUN/checkpoints/step-N`, whose critic this run starts from."""
+
+
+@with_settings_of(GROUP_ADVANTAGES, chosen_by="algo.advantage")
+@with_settings_of(OBJECTIVES, chosen_by="algo.objective")
+class AlgoSettings(Section):
+    name: Annotated[str, MAY_CHANGE]
+    """The preset that the `algo` settings start from. Reports label the run with it."""
+    collector: Literal["plain", "dynamic", "refill", "budget", "windowed"] = "plain"
+    """Which groups make a step's batch: all (`plain`), only those with right and wrong responses (`dynamic`), tied ones
+    replaced (`refill`), enough for a token budget (`budget`), or parts of responses (`windowed`)."""
+    advantage: AdvantageName | Plugin = "standardised"
+    """How much better than expected a response counts as: from its group's rewards, from a critic (`gae`) or from a
+    `teacher`. For your own function, set `algo.advantage._target_`."""
+    objective: ObjectiveName | Plugin = "clipped"
+    """What is maximised at each token, given its ratio and its advantage. For your own function, set
+    `algo.objective._target_`."""
+    reduction: Reduction = "sequence_mean"
+    """How the tokens' objectives are averaged into one loss, and so whether long responses weigh more than short
+    ones."""
+    default_updates: Annotated[PositiveInt, HOUSEKEEPING] = 4
+    """What `train.updates` is unless you set it. It is lowered to `rollout.prompts` if that is less."""
+    teacher: Annotated[str | None, PATH_OR_HUB_ID, MAY_CHANGE, ReadBy("algo.advantage", ("teacher",))] = None
+    """The model to learn from: a hub id, a folder, a PEFT adapter, or the URL of a `vllm serve`."""
+    per_reward: bool = False
+    """Computes an advantage from each reward by itself, and adds those up by `reward.weights`, as GDPO does."""
+    whiten: bool = False
+    """Shifts and scales the advantages to a mean of 0 and a standard deviation of 1, over all tokens of the batch."""
+    rescale: bool = False
+    """Scales the advantages up to make up for tied groups, as GPG does: by all responses over those in other groups."""
+    entropy: NonNegativeFloat = 0.0
+    """The weight of a bonus for entropy, which keeps the policy from becoming too sure of its tokens."""
+    nll: NonNegativeFloat = 0.0
+    """The weight of an ordinary fine-tuning loss (negative log-likelihood) on the correct responses, as in VAPO."""
+    window: Annotated[PositiveInt | None, ReadBy("algo.collector", ("windowed",))] = None
+    """How many tokens each response grows by in one step of T-PPO. Null is a third of `rollout.max_new_tokens`."""
+    kl: Kl
+    overlong: Overlong
+    rounds: Rounds
+    budget: Annotated[Budget, ReadBy("algo.collector", ("budget",))]
+    gae: Annotated[Gae, _WITH_CRITIC]
+    critic: Annotated[CriticSettings, _WITH_CRITIC]
+    mismatch: Mismatch
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.advantage == "teacher"
+
+    @property
+    def teacher_is_served(self) -> bool:
+        return "://" in (self.teacher or "")
+
+    @property
+    def compares_responses(self) -> bool:
+        """Whether advantages come from a group's rewards, and not from a critic or a teacher."""
+        return not (self.has_critic or self.has_teacher)
+
+    @property
+    def pretrain_steps(self) -> int:
+        """The first steps, in which the policy does not train."""
+        return self.critic.pretrain_steps if self.has_critic else 0
+
+
+class TrainSettings(Section):
+    steps: Annotated[PositiveInt, MAY_CHANGE, ReplacedBy("train.epochs", unless=None)] = 200
+    """How long the run is. A step samples a batch of responses, scores them, and updates the model on them."""
+    epochs: Annotated[PositiveFloat | None, MAY_CHANGE] = None
+    """The run's length in passes over the training problems, in place of `train.steps`."""
+    updates: PositiveInt | None = None
+    """How many optimiser updates a step takes, each on its own share of the groups. Null is the algorithm's default."""
+    lr: PositiveFloat = 1e-5
+    """The learning rate of AdamW, at its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """What the learning rate does after the warm-up. `linear` and `cosine` fall to 0 at the run's end."""
+    warmup_steps: NonNegativeInt = 5
+    """The number of steps over which the learning rate rises to its peak."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The policy's gradient is scaled down if its norm is above this."""
+    micro_batch_tokens: Annotated[PositiveInt | None, HOUSEKEEPING] = None
+    """How many tokens go through the model at once. It sets the memory of an update, and not its result. Null is 1,024
+    on a CPU, and on a GPU what fits."""
+    activation_checkpointing: Annotated[bool, HOUSEKEEPING] = False
+    """Computes each layer again in the backward pass, which saves memory and costs time."""
+    fsdp: Annotated[bool, HOUSEKEEPING] = False
+    """Spreads the base's layers over the GPUs, for a model that is too large for one. Needs `sampler=vllm_server`."""
+    save_every: Annotated[PositiveInt, HOUSEKEEPING] = 10
+    """A checkpoint is saved every so many steps, and also at each evaluation and at the end."""
+    keep_checkpoints: Annotated[PositiveInt, HOUSEKEEPING] = 3
+    """How many of the latest checkpoints are kept. The best one is kept too."""
