@@ -98,6 +98,23 @@ def test_odd_symbols_never_change_the_encoding_that_is_found(words, encoding):
     assert pairs(saved("f.csv", f"question,answer\n{question},1\n".encode(encoding))) == [(question, "1")]
 
 
+@pytest.mark.parametrize(
+    "question, encoding",
+    [
+        ("Сколько будет два плюс два, если считать правильно?", "cp1251"),
+        ("小明有三个苹果，又买了两个，他现在一共有几个苹果？", "gbk"),
+        ("りんごが三つあります。二つ買うと、全部でいくつになりますか。", "cp932"),
+        ("Find $a~{b}$ if $a~{=}~2$.", "ascii"),
+    ],
+)
+def test_other_scripts_are_read_in_the_encodings_that_windows_saves(question, encoding):
+    assert pairs(saved("f.csv", f'question,answer\n"{question}",1\n'.encode(encoding))) == [(question, "1")]
+
+
+def test_a_file_of_one_json_line_is_one_row():
+    assert pairs(saved("one.jsonl", json.dumps(ROWS[0] | {"tags": [{"a": 1}]}))) == PAIRS[:1]
+
+
 def test_parquet_and_saved_folders_share_the_fingerprint():
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "rows.parquet")
     data = datasets.Dataset.from_list(ROWS)

@@ -1,6 +1,7 @@
 """`reward=judge`, against a server on loopback, and `reward=model`."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,27 @@ def test_retries_are_bounded_and_counted_and_a_failure_is_no_score():
     for score, cause in zip(found[2:], ["status 500", "no score", "no score", "JUDGE_API_KEY"], strict=True):
         assert score.status == "failed" and cause in score.error
     assert len(judge.requests) == 2 + 0 + 2 + 2 + 2 + 1
+
+
+def test_a_judge_gets_nothing_that_was_meant_for_openai(monkeypatch):
+    for name in "API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID":
+        monkeypatch.setenv(f"OPENAI_{name}", "for-openai")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: for-openai")
+    with serving_judge(lambda said: (200, "Score: 10")) as judge:
+        assert scores(["Hello"], "reward=judge", *judge.options)[0].reward == 1
+    assert "for-openai" not in str(judge.requests[0][0])
+
+
+def test_a_judge_is_left_alone_for_as_long_as_it_asks():
+    times = []
+
+    def reply(said):
+        times.append(time.monotonic())
+        return (429, "", ("Retry-After", "2")) if len(times) == 1 else (200, "Score: 10")
+
+    with serving_judge(reply) as judge:
+        assert scores(["Hello"], "reward=judge", *judge.options)[0].reward == 1
+    assert times[1] - times[0] >= 2
 
 
 def test_a_judge_has_no_default_host_and_is_tried_at_the_start(train, dead_url):

@@ -13,16 +13,18 @@ class _Server(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def serving_judge(reply_to):
-    """`reply_to(response)` gives the status and the text of each reply."""
+    """`reply_to(response)` gives the status and the text of each reply, and then any headers."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append((self.headers, body))
-            status, text = reply_to(json.loads(body["messages"][-1]["content"])["response"])
+            status, text, *headers = reply_to(json.loads(body["messages"][-1]["content"])["response"])
             reply = json.dumps({"choices": [{"message": {"role": "assistant", "content": text}}]}).encode()
             self.send_response(status if self.path == "/v1/chat/completions" else 404)
+            for header in headers:
+                self.send_header(*header)
             self.send_header("Content-Length", str(len(reply)))
             self.end_headers()
             self.wfile.write(reply)

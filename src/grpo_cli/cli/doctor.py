@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 from grpo_cli.cli import outcome
-from grpo_cli.doctor.checks import FULL, ON_RANKS
+from grpo_cli.doctor import checks
 from grpo_cli.doctor.runner import CheckResult, run_checks
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import printable
@@ -21,7 +21,7 @@ def respond(full: bool, nproc: int, seconds: int | None, as_json: bool) -> int:
         def work() -> outcome.Result:
             if nproc > 1 and not full:
                 raise UsageError("--nproc checks NCCL, which is one of the longer checks. Add --full.")
-            longer = [*FULL, *ON_RANKS] if nproc > 1 else FULL if full else []
+            longer = [*checks.FULL, *checks.ON_RANKS] if nproc > 1 else checks.FULL if full else []
             return run_checks(
                 longer, nproc, show=lambda check: print(_line(check), file=output, flush=True), seconds=seconds
             )

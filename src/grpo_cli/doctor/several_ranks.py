@@ -53,8 +53,8 @@ def check_training_on_ranks(fixture: "Fixture") -> Finding:
     from grpo_cli.reporting.health import GAP_WARNING
 
     engine = "vllm" if fixture.card and importlib.util.find_spec("vllm") else "transformers"
-    # Small and eager, so that it starts soon.
-    sampler = f"sampler={engine}", "sampler.vllm.enforce_eager=true", "sampler.vllm.kv_cache_gib=0.25"
+    soon_started = ["sampler.vllm.enforce_eager=true", "sampler.vllm.kv_cache_gib=0.25"] if engine == "vllm" else []
+    sampler = f"sampler={engine}", *soon_started
     ranks = f"rollout.prompts={2 * fixture.nproc}", "train.updates=2", f"--nproc={fixture.nproc}"
     command = [
         sys.executable,
