@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from grpo_cli.commands.build import build_model as assemble_model
+from grpo_cli.commands.build import build_model
 from grpo_cli.commands.planning import Demand, plan_for
 from grpo_cli.config.compose import compose
 from grpo_cli.doctor.random_model import TINY, write_model
@@ -76,7 +76,7 @@ def start_engine(folder: Path, rows: int) -> tuple[VllmEngine, ModelFacts]:
     config = compose([f"model.name={folder}", "sampler=vllm", f"sampler.vllm.max_num_seqs={rows}"])
     facts = read_model_facts(config.model)
     plan = plan_for("train", config, facts, Demand(PROMPT_TOKENS, PROMPT_TOKENS), card=None)
-    engine = VllmEngine(config.sampler.vllm, facts, plan, assemble_model(config, facts, ranks), ranks)
+    engine = VllmEngine(config.sampler.vllm, facts, plan, build_model(config, facts, ranks), ranks)
     engine.update_weights(0)
     return engine, facts
 

@@ -1,5 +1,6 @@
 """Hydra's own forms. Where stock Hydra can compose the same files, it must give the same values."""
 
+import os
 from pathlib import Path
 
 import hydra
@@ -12,6 +13,7 @@ from grpo_cli.config.compose import compose, resolved_settings
 from grpo_cli.config.keys import flatten
 from grpo_cli.config.presets import CONF, DEFAULT_PRESETS
 from grpo_cli.errors import UsageError
+from support.processes import GRPO, run
 
 FILES = {
     "mine/main.yaml": "defaults: [common, {train: slow}, {optional site: here}, _self_]\nseed: 3\ntrain: {steps: 5}",
@@ -84,6 +86,32 @@ def test_a_file_takes_groups_and_includes_from_a_config_dir_and_an_override_reac
     assert (config.train.lr, config.algo.name, config.rollout.prompts) == (1e-3, "dapo", 64)
 
 
+@pytest.mark.parametrize(
+    ("text", "algo"),
+    [
+        ("defaults: [_self_, {algo: gspo}, {experiment: wide}]", "dapo"),
+        ("defaults: [{algo: gspo}, {experiment: wide}, _self_]", "dapo"),
+        ("defaults: [_self_, {experiment: wide}, {algo: gspo}]", "gspo"),
+        ("defaults: [_self_, {experiment: wide}]\nalgo: gspo", "dapo"),
+        ("defaults: [{experiment: wide}, _self_]\nalgo: gspo", "gspo"),
+    ],
+)
+def test_the_last_choice_in_a_defaults_list_is_the_algorithm_that_runs_and_is_named(text, algo):
+    write("mine/ordered.yaml", text)
+    for config in compose([], [], MINE, config_name="ordered"), compose([], [write("own.yaml", text)], MINE):
+        preset = compose([f"algo={algo}"]).algo
+        assert (config.algo.name, config.algo.objective, config.algo.collector) == (
+            algo,
+            preset.objective,
+            preset.collector,
+        )
+
+
+def test_a_files_own_choice_discards_none_of_its_keys():
+    file = write("own.yaml", "defaults: [_self_, common, {algo: dapo}]\nalgo: {clip: {low: 0.1}}")
+    assert compose([], [file], MINE).algo.clip.low == 0.1
+
+
 def test_an_experiment_stands_between_the_files_and_the_command_line():
     config = compose(["algo=grpo", "+experiment=wide", "recipe=quickstart"], [write("a.yaml", "seed: 2")], MINE)
     assert (config.seed, config.rollout.prompts, config.train.steps, config.algo.clip.high) == (8, 64, 12, 0.2)
@@ -118,6 +146,12 @@ def test_cfg_job_prints_settings_that_give_the_same_again(grpo):
     assert yaml.safe_load(printed) == grpo("train", *command, "--cfg", "job", "--json").json["config"]
     assert yaml.safe_load(printed)["algo"]["clip"]["high"] == 0.4 and not Path("x").exists()
     assert "eval: null" in grpo("eval", "~data.eval", "--cfg", "job").ok().out
+
+
+def test_cfg_job_keeps_a_text_whole_where_stdout_is_ascii():
+    command = *GRPO, "train", "data.instruction=Réponds.", "--cfg", "job"
+    printed = run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+    assert yaml.safe_load(printed)["data"]["instruction"] == "Réponds."
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,24 @@ def test_other_scripts_are_read_in_the_encodings_that_windows_saves(question, en
     assert pairs(saved("f.csv", f'question,answer\n"{question}",1\n'.encode(encoding))) == [(question, "1")]
 
 
+@pytest.mark.parametrize(
+    "text, columns, expected",
+    [
+        ("question;answer;Notes, misc\nHalf?;a;1,5\nMore?;b;2,5\n", {}, [("Half?", "a"), ("More?", "b")]),
+        ("question\tanswer\tsource, year\nQ\t1\tx\n", {}, [("Q", "1")]),
+        ('question,target\n"Say\nquestion, answer\nok",1\n', {}, [("Say\nquestion, answer\nok", "1")]),
+        (
+            'question,sol\n"A prompt, question, answer",1\n',
+            {"answer_column": "sol"},
+            [("A prompt, question, answer", "1")],
+        ),
+        ('Q\nfirst\n"a, b"\n', {"prompt_column": "Q", "needs_answer": False}, [("first", None), ("a, b", None)]),
+    ],
+)
+def test_a_delimiter_or_a_known_name_inside_a_cell_does_not_move_the_header(text, columns, expected):
+    assert pairs(saved("f.csv", text), **columns) == expected
+
+
 def test_a_file_of_one_json_line_is_one_row():
     assert pairs(saved("one.jsonl", json.dumps(ROWS[0] | {"tags": [{"a": 1}]}))) == PAIRS[:1]
 
@@ -201,6 +219,8 @@ BROKEN = {
     "quote.csv": ('question,answer\na,1\n"b,2\nc,3\n', "row 3 is not valid CSV"),
     "empty.csv": ("", "no rows"),
     "mixed.csv": ("question,answer\né,1\n".encode() + b"\xe9,2\n", "row 3 is not UTF-8"),
+    "mostly_windows.csv": ("question,answer\n2×3,6\n".encode() + "Café é à,2\n".encode("cp1252"), "row 3 is not UTF-8"),
+    "lines.txt": (LINES, "Rename it to .jsonl"),
     "book.csv": (b"PK\x03\x04", "spreadsheet"),
     "cut.jsonl": ('{"question": "a", "answer": 1}\n{"question": "b', "line 2 is not valid JSON"),
     "escape.jsonl": ('{"question": "\\sqrt{2}", "answer": 1}', "doubled"),

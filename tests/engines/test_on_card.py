@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from grpo_cli.commands import build as assembly
+from grpo_cli.commands import build
 from grpo_cli.commands.build import build_trainer
 from grpo_cli.doctor.checks import FULL
 from grpo_cli.doctor.device import check_cuda
@@ -194,7 +194,7 @@ def _planned_and_counted(preset, card, options):
             return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
     loading.load_base, loading.choose_path = without_weights, lambda policy, *_: policy.use_layout(VarlenLayout)
-    policy = assembly.assemble_model(config, ModelFacts(preset, copy.deepcopy(shape), None, [], Path()), ranks)
+    policy = build.build_model(config, ModelFacts(preset, copy.deepcopy(shape), None, [], Path()), ranks)
     trainer = build_trainer(config, MicroBatcher(policy, ranks, plan.micro_batch_tokens))
     # Each of two updates has one micro-batch, as full as can be. The second also holds the optimiser's moments.
     length = 512 if plan.micro_batch_tokens > 2048 else 256

@@ -23,7 +23,7 @@ from vllm.config import CUDAGraphMode
 from vllm.config.model import _FLOAT16_NOT_SUPPORTED_MODELS
 from vllm.engine.arg_utils import EngineArgs
 from grpo_cli.cli.app import run
-from grpo_cli.engines.vllm_terms import REFUSE_FLOAT16
+from grpo_cli.engines.vllm_params import REFUSE_FLOAT16
 
 def only_configure(model, **arguments):
     config = EngineArgs(model, **arguments).create_engine_config()

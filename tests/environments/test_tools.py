@@ -301,3 +301,9 @@ def test_an_mcp_servers_tools_are_called_and_its_death_is_no_score(transport, pl
     assert observations(rows[0]) == ["42"] and [row["tool_errors"] for row in rows] == [0, 1, 0]
     assert [row["reward"] for row in rows] == [1, 1, None] and "MCP server" in rows[2]["error"]
     assert not proxied
+
+
+def test_a_default_timeout_for_sockets_does_not_end_an_idle_host(play):
+    Path("own.py").write_text(f"import socket\nsocket.setdefaulttimeout(0.01)\n{TOOLS}")
+    [row] = play([[call("note", text="1"), "42"]], "tools=own.py:note")
+    assert row["correct"] and notes() == ["1"]

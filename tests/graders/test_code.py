@@ -106,13 +106,15 @@ def test_nothing_else_does(columns, text, cause):
     "test",
     [
         "class TestAdd:\n def test_it(self): assert add(1, 2) == 3",
+        "class TestAdd:\n def __init__(s): s.a = 1\n def setup_method(s): s.a += 1\n"
+        " def test_it(s): assert add(1, 1) == s.a",
         "async def test_it(): assert add(1, 2) == 3",
         "if __name__ == '__main__': assert add(1, 2) == 3",
         "import unittest\nclass T(unittest.TestCase):\n def test_a(s): s.assertEqual(add(1, 2), 3)\nunittest.main()",
         "import pytest\n@pytest.mark.parametrize('a', [0, 1])\ndef test_it(a): assert add(a, a) == 2 * a",
         "import pytest\n@pytest.fixture\ndef pair(): return 1, 2\ndef test_it(pair): assert add(*pair) == 3",
     ],
-    ids=["class", "async", "main", "unittest", "parameters", "fixture"],
+    ids=["class", "constructor", "async", "main", "unittest", "parameters", "fixture"],
 )
 def test_no_form_of_test_is_skipped(test):
     columns = {"test": f"assert add(0, 0) == 0\n{test}"}

@@ -9,7 +9,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from grpo_cli.commands.build import build_model as assemble_model
+from grpo_cli.commands.build import build_model
 from grpo_cli.config.compose import compose
 from grpo_cli.model.facts import read_model_facts
 from support.tiny import BOS, CPU, edit_json, peft_adapter, read_jsonl, variant, words
@@ -132,6 +132,6 @@ def test_an_adapter_of_a_gptq_base_trains_on_the_full_one(grpo, train, models, t
 def test_the_critic_starts_from_the_adapter(tiny, models):
     adapter = peft_adapter(models["qwen2"], "own")
     config = compose(["algo=ppo", f"model.adapter={adapter}"], [tiny])
-    critic = assemble_model(config, read_model_facts(config.model), CPU).weights("critic")
+    critic = build_model(config, read_model_facts(config.model), CPU).weights("critic")
     saved = load_file(adapter / "adapter_model.safetensors")
     assert saved and all(torch.equal(critic[name], tensor) for name, tensor in saved.items())

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from grpo_cli.commands.build import build_model as assemble_model
+from grpo_cli.commands.build import build_model
 from grpo_cli.config.compose import compose
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.protocol import Decoding, Request, generate_all
@@ -138,4 +138,4 @@ def test_a_run_exports_what_loads_on_the_checkpoints_own_class(name, train, grpo
 
 def load_trained(folder):
     config = compose([f"model.name={folder}", "model.adapter=run/checkpoints/step-1"])
-    return assemble_model(config, read_model_facts(config.model), CPU)
+    return build_model(config, read_model_facts(config.model), CPU)

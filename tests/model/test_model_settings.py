@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from grpo_cli.commands.build import build_model as assemble_model
+from grpo_cli.commands.build import build_model
 from grpo_cli.config.compose import compose
 from grpo_cli.model.facts import read_model_facts
 from grpo_cli.model.targets import layers_of
@@ -82,7 +82,7 @@ def test_an_adapter_from_a_multimodal_models_text_class_loads_on_its_own_class(m
     text_class.save_pretrained("adapter")
     assert not any("language_model" in name for name in load_file("adapter/adapter_model.safetensors"))
     config, each = compose([f"model.name={folder}", "model.adapter=adapter"]), TokenSequence.of(0, (1, 2, 3), (4, 5, 6))
-    found = assemble_model(config, read_model_facts(config.model), CPU).fixed_logprobs([each])
+    found = build_model(config, read_model_facts(config.model), CPU).fixed_logprobs([each])
     torch.testing.assert_close(found, stock_logprobs(text_class, each.prompt_ids, each.ids)[0], atol=5e-5, rtol=1e-5)
 
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
-from grpo_cli.commands.build import build_model as assemble_model
+from grpo_cli.commands.build import build_model
 from grpo_cli.config.compose import compose
 from grpo_cli.model.facts import read_model_facts
 from grpo_cli.system.ranks import Ranks
@@ -138,7 +138,7 @@ def two_tasks(tiny):
 def load(tiny, *overrides, ranks=CPU):
     """A config and its policy, with every adapter and the value head away from zero."""
     config = compose([str(override) for override in overrides], [tiny])
-    policy = assemble_model(config, read_model_facts(config.model), ranks)
+    policy = build_model(config, read_model_facts(config.model), ranks)
     generator = torch.Generator().manual_seed(1)
     for role in ("policy", "reference", "critic"):
         for name, weight in policy.weights(role).items():

@@ -29,6 +29,12 @@ from grpo_cli.system.ranks import Ranks, ending_together, join_ranks
 from grpo_cli.training.micro_batches import MicroBatcher
 
 log = logging.getLogger(__name__)
+_TO_SAVE_MEMORY = {
+    "auto": "With vLLM set sampler.vllm.sleep=true, and else lower sampler.max_rows. ",
+    "vllm": "Or set sampler.vllm.sleep=true. ",
+    "transformers": "Or lower sampler.max_rows. ",
+    "vllm_server": "",
+}
 
 
 @dataclass
@@ -69,8 +75,8 @@ class Session:
             except (RuntimeError, MemoryError) as error:
                 if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
                     raise RunError(
-                        "Out of memory. Lower train.micro_batch_tokens or sampler.max_rows, or set "
-                        "train.activation_checkpointing=true or sampler.vllm.sleep=true. A run can resume with these."
+                        "Out of memory. Lower train.micro_batch_tokens, or set train.activation_checkpointing=true. "
+                        f"{_TO_SAVE_MEMORY[self.config.sampler.engine]}A run can resume with these."
                     ) from None
                 raise
         ranks.gather(None)  # no rank leaves, and makes torchrun end rank 0, before all is written

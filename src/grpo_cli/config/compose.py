@@ -129,7 +129,6 @@ def _discard(section: str, level: Level) -> list[str]:
 
 def _apply_choices(levels: list[Level], configs: Configs) -> None:
     """Naming a preset discards what lower levels set in its group, and `~key` all that they set under the key."""
-    defaults, chosen = levels[0], dict[str, str | None](DEFAULT_PRESETS)
     for place, level in enumerate(levels):
         for key in level.deletions:
             discarded = [each for lower in levels[1:place] for each in _discard(key, lower)]
@@ -137,16 +136,16 @@ def _apply_choices(levels: list[Level], configs: Configs) -> None:
                 check_key(key, level.origin)
         for key, name in level.choices.items():
             for lower in levels[:place]:
-                if not lower.is_preset and (keys := _discard(_KEYS_OF.get(key, key), lower)):
+                is_anothers = not lower.is_preset and lower.origin != level.origin
+                if is_anothers and (keys := _discard(_KEYS_OF.get(key, key), lower)):
                     log.info("%s=%s discards %s from %s.", key, name, ", ".join(keys), lower.origin)
             if name and key not in GROUPS:
                 level.values = _preset_of_a_task(key, name, configs) | level.values
-        chosen |= level.choices
         for key, bound in level.at_most.items():
             for preset in levels:
                 if preset.is_preset and isinstance(preset.values.get(key), int | float):
                     preset.values[key] = min(preset.values[key], bound)
-    defaults.values["algo.name"] = chosen["algo"] or DEFAULT_PRESETS["algo"]
+    levels[0].values["algo.name"] = configs.chosen["algo"] or DEFAULT_PRESETS["algo"]
 
 
 def _preset_of_a_task(key: str, name: str, configs: Configs) -> Settings:

@@ -26,7 +26,7 @@ from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.settings import FREE_TEXT
 
-_ROOT = "grpo_root"
+_ROOT, _SELF = "grpo_root", "_self_"
 # Hydra's own groups are for its launchers and its logs, and would take a third of the time.
 _WITHOUT_HYDRAS_OWN = [
     {f"override hydra/{group}": None}
@@ -42,6 +42,7 @@ class Configs:
         self._levels: dict[str, Level] = {}
         self._folders: dict[str, Path] = {}  # of the added files, whose includes lie beside them
         self._packages: dict[str, str] = {}
+        self.chosen: dict[str, str | None] = {}  # each group's option, once `levels` has run
 
     def add(self, level: Level, folder: Path | None = None) -> str:
         """Gives a level a name, for a defaults list."""
@@ -56,6 +57,7 @@ class Configs:
         """The levels that a defaults list comes to, from the lowest up, with their values under their whole keys."""
         with self._hydra(defaults):
             found = GlobalHydra.instance().config_loader().compute_defaults_list(_ROOT, overrides, RunMode.RUN)
+        self.chosen = found.overrides.known_choices
         names = {
             str(each.config_path): each.package or "" for each in found.defaults if each.config_path in self._levels
         }
@@ -117,6 +119,15 @@ class Configs:
         if name.partition("/")[0] in self._folders:
             level.includes = [self._from_the_top(entry) for entry in level.includes]
         self._levels[name] = level
+        if any(entry != _SELF for entry in level.includes):
+            self._put_choices_in_their_places(level)
+
+    def _put_choices_in_their_places(self, level: Level) -> None:
+        """Makes each an include of its own. Hydra would let a file's choice beat that of an include after it."""
+        of_self = level.includes.index(_SELF) if _SELF in level.includes else None
+        places = {group: level.places.get(group, of_self) for group in level.choices if group in GROUPS}
+        for place, group in sorted(((at, group) for group, at in places.items() if at is not None), reverse=True):
+            level.includes.insert(place, "/" + self.add(Level(level.origin, choices={group: level.choices.pop(group)})))
 
     def _from_the_top(self, entry: Any) -> Any:
         """A --config file's entry for a group in a --config-dir, under the name by which an override knows it."""
@@ -135,7 +146,7 @@ class Configs:
         _Source.configs = self
         Plugins.instance().register(_Source)
         ConfigStore.instance().store(
-            _ROOT, {"defaults": ["_self_", *defaults, *_WITHOUT_HYDRAS_OWN], "hydra": {"searchpath": ["grpo://"]}}
+            _ROOT, {"defaults": [_SELF, *defaults, *_WITHOUT_HYDRAS_OWN], "hydra": {"searchpath": ["grpo://"]}}
         )
         try:
             with hydra.initialize(config_path=None, version_base="1.3"):

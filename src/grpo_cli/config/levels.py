@@ -39,6 +39,7 @@ class Level:
     package: str | None = GLOBAL  # Hydra's word for the section that it fills; None leaves that to Hydra
     includes: list[Any] = field(default_factory=list)  # the entries of its `defaults`, but for those in `choices`
     choices: dict[str, str | None] = field(default_factory=dict)  # of presets, by group or by a task's group
+    places: dict[str, int] = field(default_factory=dict)  # how many includes come before a choice in its `defaults`
     deletions: list[str] = field(default_factory=list)  # as ~key
     at_most: Settings = field(default_factory=dict)  # bounds on what the presets set, whichever are chosen
     group: str | None = None  # of ours, if it is one's option
@@ -93,6 +94,7 @@ def from_file(path: Path, is_preset: bool = False) -> Level:
             if isinstance(entry, dict) and group_of(group) and not is_preset:
                 level.values[group] = option
                 level.deletions += [group] if option is None else []
+                level.places[group] = len(level.includes)
             else:
                 level.includes.append({name: option} if isinstance(entry, dict) else entry)
     level.values |= flatten(tree)
@@ -222,9 +224,9 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_plain_integer
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def as_yaml(tree: dict[str, Any]) -> str:
+def as_yaml(tree: dict[str, Any], allow_unicode: bool = True) -> str:
     """Settings as a file that `from_file` reads back."""
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=allow_unicode)
 
 
 def _load_yaml(source: str | bytes, origin: str) -> Any:

@@ -4,7 +4,6 @@ import csv
 import datetime
 import itertools
 import logging
-import re
 import warnings
 import zipfile
 from collections import Counter
@@ -19,13 +18,12 @@ from grpo_cli.messages import first_line
 
 log = logging.getLogger(__name__)
 _DELIMITERS = ",;\t|"
-_CHARACTERS_TO_SNIFF = 1000
 _ROWS_TO_SEARCH = 100  # for the header
 
 
-def _records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _records(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
     """Rows that are not blank, each with the line where it starts."""
-    reader, start = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t"), 1
+    reader, start = csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=delimiter != "\t"), 1
     try:
         for cells in reader:
             if "".join(cells).strip():
@@ -35,34 +33,39 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[s
         raise csv.Error(start, str(error)) from None
 
 
-def _header_among(rows: list[list[str]], names: Collection[str]) -> int:
-    """The header's place: the row with most known names, which a title above it lacks, or the first with two cells."""
+def _header_scores(records: list[tuple[int, list[str]]], names: Collection[str]) -> dict[int, tuple[int, int]]:
+    """How like a header each row is: by its known names, which a title lacks, and then by the rows of its width."""
+    widths = Counter(len(cells) for _, cells in records)
+    scores = {}
+    for number, cells in records:
+        filled = [plain_name(cell) for cell in cells if cell.strip()]
+        scores[number] = len(set(filled).intersection(names)), widths[len(cells)] if len(filled) > 1 else 0
+    return scores
 
-    def likeness(place: int) -> tuple[int, int]:
-        cells = [plain_name(cell) for cell in rows[place] if cell.strip()]
-        return len(set(cells).intersection(names)), min(len(cells), 2)
 
-    return max(range(len(rows)), key=likeness, default=0)
-
-
-def _delimiter_of(header: str) -> str:
-    try:
-        return csv.Sniffer().sniff(header[:_CHARACTERS_TO_SNIFF], _DELIMITERS).delimiter
-    except csv.Error:  # a single column
-        return ","
+def _find_header(lines: list[str], names: Collection[str]) -> tuple[int, str]:
+    """Its line, and the delimiter under which it is found. `csv.Sniffer` alone takes any comma in a name for that."""
+    scores = {
+        (line, delimiter): score
+        for delimiter in _DELIMITERS
+        for line, score in _header_scores(list(_records(lines, delimiter, strict=False)), names).items()
+    }
+    return min(scores, key=lambda key: (-scores[key][0], -scores[key][1], key[0]), default=(1, ","))
 
 
 def csv_rows(path: Path, encoding: str, names: Collection[str]) -> Rows:
     """The rows under the header, numbered by their line. `names` are the column names that show the header."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = read_lines(path, encoding)
-    head = list(itertools.islice(lines, _ROWS_TO_SEARCH))
-    skipped = _header_among([re.split(f"[{_DELIMITERS}]", line.replace('"', "")) for line in head], names)
-    delimiter = _delimiter_of("".join(head[skipped : skipped + 1]))
+    head, skipped = list(itertools.islice(lines, _ROWS_TO_SEARCH)), 0
+    if "".join(head[:1]).startswith('{"'):
+        raise UsageError(f"{path} holds JSON, and its suffix says CSV. Rename it to .jsonl or .json.")
     try:
+        header_line, delimiter = _find_header(head, names)
+        skipped = header_line - 1
         if "".join(head[:skipped]).strip():
             log.info("%s: the header is row %d; the text above it is not read.", path, skipped + 1)
-        records = _records(itertools.chain(head[skipped:], lines), delimiter)
+        records = _records(itertools.chain(head[skipped:], lines), delimiter, strict=True)
         numbered = ((line + skipped, cells) for line, cells in records)
         advice = f"Put a cell with {delimiter!r} or a line break in double quotes"
         yield from rows_under_header(numbered, path, SemicolonRow if delimiter == ";" else SheetRow, advice)
@@ -107,7 +110,8 @@ def sheet_rows(path: Path, split: str, named: str | None, names: Collection[str]
         log.warning("%s, row %d holds a date. If that was a fraction, format its column as text.", path, dated[0])
     width = max((len(row) for _, row in values), default=0)
     records = [(number, [*map(_text, row), *[""] * (width - len(row))]) for number, row in values]
-    header = _header_among([cells for _, cells in records[:_ROWS_TO_SEARCH]], names)
+    scores = list(_header_scores(records[:_ROWS_TO_SEARCH], names).values())
+    header = scores.index(max(scores)) if scores else 0
     if header:
         log.info("%s: the header is row %d; the text above it is not read.", path, records[header][0])
     return rows_under_header(iter(records[header:]), path, SheetRow, "Give every column a name")

@@ -1,5 +1,6 @@
 """What the readers of data share: the kinds of rows, the limit on one, and the opening of a text file."""
 
+import codecs
 import gzip
 import io
 import logging
@@ -51,9 +52,12 @@ def detect_encoding(path: Path) -> str:
     if not (raw.isascii() or encoding.lower().startswith("utf")):
         as_utf8 = raw.decode(errors="replace")
         row = as_utf8.partition("\ufffd")[0].count("\n") + 1
-        if len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) >= 2 * as_utf8.count("\ufffd"):
+        broken = as_utf8.count("\ufffd")
+        sound = len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) - broken
+        # Other scripts' bytes are UTF-8 here and there by chance.
+        if sound >= (1 if codecs.lookup(encoding).name == "cp1252" else broken):
             raise UsageError(
-                f"{path}, row {row} is not UTF-8, though much of the file is.\n"
+                f"{path}, row {row} is not UTF-8, though other parts of the file are.\n"
                 "Save the file as UTF-8, or name its encoding, as in data.encoding=gbk."
             )
         log.warning("%s is not UTF-8 (row %d), so it is read as %s. data.encoding names another.", path, row, encoding)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -11,19 +12,21 @@ from typing import Any, TypeVar
 
 import openai
 import torch
-from httpx2 import RequestError, Response
+from httpx2 import Request, RequestError, Response
 from torch import Tensor
 
 from grpo_cli.engines.settings import ServerSettings
 from grpo_cli.engines.stepped import Sample
 from grpo_cli.engines.vllm_params import FINISHES, serve_command, server_address
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.messages import first_line, shorten
+from grpo_cli.messages import first_line, shorten, warn_once
 from grpo_cli.records import TokenSequence
 from grpo_cli.system.concurrency import EventLoop
 from grpo_cli.system.http import openai_client, proxy_advice
 from grpo_cli.system.ranks import Ranks
 
+log = logging.getLogger(__name__)
+_REPEATS = 3  # of a teacher's request whose reply cannot be read
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)  # from reading a reply of another form
 T = TypeVar("T")
 
@@ -152,7 +155,13 @@ class ServedTeacher:
     def __init__(self, url: str, settings: ServerSettings, ranks: Ranks) -> None:
         self.url, self.settings, self.ranks = server_address(url, "algo.teacher"), settings, ranks
         self._loop, self._places = EventLoop(), asyncio.Semaphore(settings.concurrency)
-        self._client = openai_client(f"{self.url}/v1", settings.api_key_env, settings.timeout, settings.retries)
+        self._client = openai_client(
+            f"{self.url}/v1",
+            settings.api_key_env,
+            settings.timeout,
+            settings.retries,
+            event_hooks={"request": [self._tell_of_a_retry]},
+        )
         # Without retries, since at the start a wrong address is likelier than a restart.
         listing = partial(self._client.get, "models", options={"max_retries": 0})
         self.name, self.source, self.context = self._loop.run(self._ask(listing, base_model))
@@ -179,15 +188,20 @@ class ServedTeacher:
         body = {"model": self.name, "prompt": sequence.prompt_ids + sequence.ids, "max_tokens": 1, "prompt_logprobs": 0}
         return await self._ask(partial(self._client.post, "completions", body=body), partial(_at_targets, sequence))
 
+    async def _tell_of_a_retry(self, request: Request) -> None:
+        if request.headers.get("x-stainless-retry-count", "0") != "0":
+            warn_once(log, f"The teacher at {self.url} does not answer. Retrying.")
+
     async def _ask(self, request: Callable[..., Awaitable[Response]], read: Callable[[Any], T]) -> T:
+        """The client tries a failed request again. We ask again after a reply that cannot be read."""
         try:
-            async with self._places:
-                with as_our_errors(self.url, self.settings.api_key_env):
-                    reply = await request(cast_to=Response)
-            try:
-                return read(reply.json())
-            except UNREADABLE:
-                raise TransientError(f"its reply is not what vLLM gives: {shorten(reply.text, 200)}") from None
+            for _ in range(1 + min(self.settings.retries, _REPEATS)):
+                async with self._places:
+                    with as_our_errors(self.url, self.settings.api_key_env):
+                        reply = await request(cast_to=Response)
+                with contextlib.suppress(*UNREADABLE):
+                    return read(reply.json())
+            raise TransientError(f"its reply is not vLLM's, with finite log-probs: {shorten(reply.text, 200)}")
         except TransientError as error:
             raise RunError(
                 f"The teacher at {self.url} does not answer: {first_line(error)}{proxy_advice(self.url)}\n"
@@ -200,5 +214,5 @@ def _at_targets(sequence: TokenSequence, reply: Any) -> list[float]:
     entries = reply["choices"][0]["prompt_logprobs"][len(sequence.prompt_ids) :]
     logprobs = [entries[place][str(sequence.ids[place])]["logprob"] for place in sequence.targets]
     if not all(-math.inf < logprob <= 1e-3 for logprob in logprobs):
-        raise TransientError("its reply lacks a finite log-prob for each token")
+        raise ValueError(logprobs)
     return logprobs

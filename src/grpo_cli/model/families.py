@@ -19,9 +19,9 @@ _ATTENTION_LAYER_TYPES = ("full_attention", "sliding_attention")
 class Trait(StrEnum):
     """What a model may have beyond dense layers in which every token attends to all earlier ones."""
 
-    WINDOW = "a sliding window"  # kernels/scores.py
-    SOFTCAP = "soft-capped logits"  # kernels/scores.py and kernels/head.py
-    SINKS = "attention sinks"  # kernels/scores.py
+    WINDOW = "a sliding window"  # kernels/attention.py
+    SOFTCAP = "soft-capped logits"  # kernels/attention.py and kernels/head.py
+    SINKS = "attention sinks"  # kernels/attention.py
     EXPERTS = "experts"  # they treat each token alone, so they need only the right layers adapted: targets.py
     RECURRENCE = "recurrent layers"  # kernels/recurrent.py
 

@@ -1,4 +1,4 @@
-"""Builds the Policy: loads the base, adds the adapters, shards it if asked, and proves the fast path."""
+"""Builds the Model: loads the base, adds the adapters, shards it if asked, and proves the fast path."""
 
 import copy
 import warnings

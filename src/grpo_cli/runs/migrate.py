@@ -3,8 +3,8 @@
 A run is migrated in memory as it is read, so that `eval`, `report` and `export` change nothing. A resume then writes
 its run.json and config.yaml anew. Checkpoints are never rewritten.
 
-Format 1 has two dialects. Those runs whose run.json has `reading: 2` read their data as this release does. The others,
-here called early, were read by rules that have since been corrected.
+Format 1 has two dialects. Those runs whose run.json lacks `reading: 2`, here called early, had their data read by rules
+that have since been corrected.
 """
 
 import contextlib

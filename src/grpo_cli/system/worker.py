@@ -17,7 +17,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
-from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 import psutil
@@ -83,7 +82,8 @@ class Worker:
         ours, theirs = Pipe()
         with theirs:
             try:
-                send_handle(self._connection, theirs.fileno(), self._pid)
+                with _socket_of(self._connection) as end:
+                    socket.send_fds(end, [b"."], [theirs.fileno()])
             except OSError:
                 raise WorkerLost("the process that hosts it is gone") from None
         self._forks.add(fork := Worker(ours))
@@ -178,8 +178,15 @@ class Worker:
                 self._descendants = psutil.Process(self._process.pid).children(recursive=True)
 
     def _hang_up(self) -> None:
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as end:
+        with contextlib.suppress(OSError), _socket_of(self._connection) as end:
             end.shutdown(socket.SHUT_WR)
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    """One that blocks, whatever default timeout users' code has set."""
+    end = socket.socket(fileno=os.dup(connection.fileno()))
+    end.setblocking(True)
+    return end
 
 
 def serve(answer_all: Callable[[Connection], None]) -> None:
@@ -196,13 +203,15 @@ def serve_forks(connection: Connection, answer_all: Callable[[Connection], None]
     """Forks for each `Worker.fork`. A fork ends when `answer_all` does, with whatever it has left running."""
     sys.stdout.flush()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork is left a zombie
-    while True:
-        with Connection(recv_handle(connection)) as own:
+    end = _socket_of(connection)
+    while descriptors := socket.recv_fds(end, 1, 1)[1]:
+        with Connection(descriptors[0]) as own:
             os.set_inheritable(own.fileno(), False)
             if os.fork() == 0:
                 os.setpgid(0, 0)
                 try:
                     connection.close()
+                    end.close()
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     for number in STOP_SIGNALS:  # a fork has the usual handlers again
                         signal.signal(number, lambda *_: None)

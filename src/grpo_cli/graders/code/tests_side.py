@@ -140,6 +140,13 @@ def _run_with_pytest(names: dict[str, Any], script: str) -> None:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     import pytest
 
+    constructors = {}  # pytest would pass over the tests of a class that has one, and a wrong program would pass
+    for name, kind in list(names.items()):
+        is_plain_class = inspect.isclass(kind) and not issubclass(kind, unittest.TestCase)
+        if name.startswith("Test") and is_plain_class and inspect.isfunction(kind.__init__):
+            names[name] = type(name, (kind,), {"__init__": object.__init__})
+            constructors[names[name]] = kind.__init__
+
     class Plugin:
         def pytest_pycollect_makeitem(self, name: str, obj: Any) -> list[Any] | None:
             """A function with parameters that the script calls itself is a helper."""
@@ -147,6 +154,11 @@ def _run_with_pytest(names: dict[str, Any], script: str) -> None:
                 inspect.isfunction(obj) and "." not in obj.__qualname__ and inspect.signature(obj).parameters
             )
             return [] if has_parameters and len(re.findall(rf"\b{name}\(", script)) > 1 else None
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_runtest_setup(self, item: Any) -> None:
+            if item.cls in constructors:
+                constructors[item.cls](item.instance)
 
         @pytest.hookimpl(tryfirst=True)
         def pytest_pyfunc_call(self, pyfuncitem: Any) -> None:
