@@ -182,6 +182,7 @@ def test_every_file_that_the_architecture_names_exists():
 @pytest.mark.parametrize("algo", presets("algo"))
 def test_an_algorithm_has_a_section_with_its_presets_paper_and_every_seed_in_the_evidence(algo):
     page = (ROOT / "docs/algorithms.md").read_text()
+    assert f"[`{algo}`](#" in page, "The table in docs/algorithms.md needs a row that links to its section."
     [anchor] = re.findall(rf"\[`{algo}`\]\(#([\w-]+)\)", page)
     [section] = [each for each in re.split(r"\n##+ ", page) if anchor_of(each.partition("\n")[0]) == anchor]
     [paper] = re.findall(r"(?<=arXiv:)[\d.]+\d|645, 633", presets("algo")[algo].read_text())

@@ -12,7 +12,7 @@ A tag on a whole section holds for each of its keys. This module is light, since
 import enum
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, ClassVar, TypeVar, cast, dataclass_transform, get_type_hints
 
 from annotated_types import Ge, Gt, Interval, MinLen
@@ -132,15 +132,18 @@ def with_settings_of(parts: dict[str, Any], chosen_by: str) -> Callable[[S], S]:
     """Adds the parts' fields to a section. Each acts only while `chosen_by` names a part that has it."""
 
     def extend(section: S) -> S:
-        annotations, defaults, owners = {}, {}, dict[str, type]()
+        annotations, defaults, owners = {}, {}, dict[str, Any]()
         for part in parts.values():
             for own in fields(part):
-                readers = tuple(name for name, other in parts.items() if own.name in other.__dataclass_fields__)
+                first = owners.setdefault(own.name, part).__dataclass_fields__[own.name]
+                if own is not first or own.name in cast(Any, section).__dataclass_fields__:
+                    raise TypeError(f"{part.__name__}.{own.name} is declared elsewhere too. Inherit it, or rename it.")
                 hint = get_type_hints(part, include_extras=True)[own.name]
+                if own.default is MISSING and not is_dataclass(hint):
+                    raise TypeError(f"{part.__name__}.{own.name} needs a default, for runs that do not use that part.")
+                readers = tuple(name for name, other in parts.items() if own.name in other.__dataclass_fields__)
                 annotations[own.name] = Annotated[hint, ReadBy(chosen_by, readers)]
-                defaults[own.name] = field(
-                    default=own.default, metadata={"declared_by": owners.setdefault(own.name, part)}
-                )
+                defaults[own.name] = field(default=own.default, metadata={"declared_by": owners[own.name]})
         namespace = {"__annotations__": annotations, "__module__": section.__module__, **defaults}
         return type(section)(section.__name__, (section,), namespace)
 

@@ -136,6 +136,8 @@ def test_sweeps_take_these_forms():
     jobs = sweep.expand(["+experiment=base,wide", "seed=1", "~data.eval", "algo.clip={low:0.1,high:0.3}", "seed=2"])
     assert [job.name for job in jobs] == ["experiment=base", "experiment=wide"]
     assert jobs[1].arguments == ["+experiment=wide", "~data.eval", "algo.clip={low:0.1,high:0.3}", "seed=2"]
+    with pytest.raises(UsageError, match="List the options"):
+        sweep.expand(["+experiment=glob(*)"])
 
 
 def test_cfg_job_prints_settings_that_give_the_same_again(grpo):
@@ -157,7 +159,7 @@ def test_cfg_job_keeps_a_text_whole_where_stdout_is_ascii():
 @pytest.mark.parametrize(
     ("arguments", "text", "message"),
     [
-        ("+experiment=narrow", "", "experiment/narrow.*\\s+Available options.*\\s+base\\s+idle\\s+wide"),
+        ("+experiment=narrow", "", "experiment/narrow.*\\s+Available options.*\\s+base\\s+headless\\s+idle\\s+wide"),
         ("experiment=wide", "", r"use \+experiment=wide"),
         ("", "defaults: [absent]", "own.yaml.*absent"),
         ("", "defaults: [own]", "circle"),
@@ -167,10 +169,13 @@ def test_cfg_job_keeps_a_text_whole_where_stdout_is_ascii():
         ("run.dir=${", "", "run.dir cannot be resolved"),
         ("+experiment=base", "defaults: [{experiment: base}]", "more than once"),
         ("+train=typo", "", "typo.yaml: there is no setting train.stepz"),
+        ("+experiment=headless", "", "headless.yaml: .*@package _global_"),
+        ("~train.steps=9", "", "Write ~train.steps"),
         ("+experiment=idle", "", "idle.yaml sets rollout.max_turns"),
     ],
 )
 def test_a_mistake_names_its_file(arguments, text, message):
+    write("mine/experiment/headless.yaml", "train: {steps: 1}")
     write("mine/train/typo.yaml", "stepz: 1")
     write("mine/experiment/idle.yaml", "# @package _global_\nrollout: {max_turns: 2}")
     with pytest.raises(UsageError, match=message) as error:

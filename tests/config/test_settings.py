@@ -14,6 +14,7 @@ import grpo_cli
 from grpo_cli.config.compose import compose
 from grpo_cli.config.keys import flatten, nest
 from grpo_cli.config.presets import CONF
+from grpo_cli.settings import Section, with_settings_of
 
 NEW_OBJECTIVE = '''
 
@@ -106,3 +107,28 @@ def test_a_config_file_is_read_in_the_encoding_that_it_was_saved_in(encoding):
 
 def test_whether_a_setting_acts_follows_from_typed_values():
     assert compose(["algo.mismatch.reuse_logprobs=n", "algo.mismatch.cap=3"]).algo.mismatch.cap == 3
+
+
+def test_a_part_cannot_take_over_a_setting_or_leave_it_without_a_default():
+    class Base(Section):
+        entropy: float = 0.0
+
+    class First(Section):
+        shift: float = 0.2
+
+    class Heir(First):
+        pass
+
+    class Rival(Section):
+        shift: float = 5.0
+
+    class Usurper(Section):
+        entropy: float = 0.5
+
+    class Bare(Section):
+        needle: str
+
+    assert with_settings_of({"first": First, "heir": Heir}, "part")(Base)().shift == 0.2
+    for part, message in (Rival, "elsewhere"), (Usurper, "elsewhere"), (Bare, "needs a default"):
+        with pytest.raises(TypeError, match=message):
+            with_settings_of({"first": First, "other": part}, "part")(Base)

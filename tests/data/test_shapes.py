@@ -118,6 +118,13 @@ def test_options_are_shown_with_letters(cells, answers):
     assert pairs(file) == [(SHOWN, letter) for letter in "ABC"]
 
 
+@pytest.mark.parametrize("named", [{}, {"prompt_column": "question.stem"}])
+def test_options_beside_a_nested_question_are_shown(named):
+    choices = [{"label": label, "text": text} for label, text in zip("ABC", COLOURS, strict=True)]
+    file = write_jsonl("a.jsonl", [{"question": {"stem": "Q", "choices": choices}, "answerKey": "B"}])
+    assert pairs(file, **named) == [(SHOWN, "B")]
+
+
 def test_options_that_a_question_lists_itself_are_not_repeated_and_a_value_is_no_index(train):
     file = write_jsonl("a.jsonl", [{"question": "Q (A) red (B) green (C) blue", "choices": COLOURS, "answer": 0}])
     assert pairs(file) == [("Q (A) red (B) green (C) blue", "0")] and pairs(file, letters=True)[0][1] == "A"

@@ -24,7 +24,7 @@ from support.plain import PlainModel
 from support.processes import GRPO, started, steps_done, wait_until
 from support.proxy import proxy_to
 from support.runs import POOL, assert_ends_at_stop_strings, assert_pool_was_sound, assert_same_step, copies
-from support.tiny import CPU, STOPS, build_model, load, peft_adapter, read_jsonl, tokenizer, two_tasks, variant, words
+from support.tiny import CPU, STOPS, load, peft_adapter, random_model, read_jsonl, tokenizer, two_tasks, variant, words
 
 KEY = "a-test-key"
 
@@ -181,7 +181,7 @@ def test_two_ranks_play_a_standing_pool_of_episodes(server, tiny):
 
 def test_a_wrong_key_or_another_model_is_refused(server, train, models, monkeypatch):
     train(*server.options, f"model.name={models['qwen3']}").refused("could not load the adapter")
-    other = build_model(Path("other"), "qwen2", rms_norm_eps=1.0)
+    other = random_model(Path("other"), "qwen2", rms_norm_eps=1.0)
     train(*server.options, f"model.name={other}").refused("does not follow the trainer", code=1)
     monkeypatch.setenv("VLLM_API_KEY", "another")
     train(*server.options).refused("refused the API key")

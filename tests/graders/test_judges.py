@@ -47,7 +47,7 @@ def test_a_judge_gets_nothing_that_was_meant_for_openai(monkeypatch):
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: for-openai")
     with serving_judge(lambda said: (200, "Score: 10")) as judge:
         assert scores(["Hello"], "reward=judge", *judge.options)[0].reward == 1
-    assert "for-openai" not in str(judge.requests[0][0]) and "Authorization" not in judge.requests[0][0]
+    assert "for-openai" not in str(judge.requests[0][0])
 
 
 def test_a_judge_is_left_alone_for_as_long_as_it_asks():

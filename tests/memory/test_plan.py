@@ -17,7 +17,7 @@ from grpo_cli.memory.plan import engine_dtype
 from grpo_cli.records import TokenSequence
 from grpo_cli.training.micro_batches import MicroBatcher
 from support.processes import TESTS
-from support.tiny import CPU, build_model, load, write_jsonl
+from support.tiny import CPU, load, random_model, write_jsonl
 
 # On a T4, an RTX 4090, a 40 GB A100 and an H100.
 EXPECTED = {
@@ -189,7 +189,7 @@ def test_the_dry_run_plans_for_a_named_card(train):
 )
 def test_the_estimate_of_an_update_bounds_its_real_peak(dtype, packed, checkpointing, tiny, tmp_path):
     """The model has Qwen's proportions."""
-    folder = build_model(tmp_path / "model", "qwen2", intermediate_size=348, num_hidden_layers=6, vocab_size=1000)
+    folder = random_model(tmp_path / "model", "qwen2", intermediate_size=348, num_hidden_layers=6, vocab_size=1000)
     settings = f"model.dtype={dtype}", f"model.fast_path={packed}", f"train.activation_checkpointing={checkpointing}"
     _, policy = load(tiny, f"model.name={folder}", *settings)
     footprint = Footprint(Shape.of(policy.base.config), policy.dtype, 4, checkpointing=checkpointing, packed=packed)

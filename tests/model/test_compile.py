@@ -11,7 +11,7 @@ SCRIPT = """
 import functools, json, sys, torch
 from dataclasses import asdict
 from pathlib import Path
-from grpo_cli.doctor.bench import Fixture
+from grpo_cli.doctor.fixture import Fixture
 from grpo_cli.doctor.trainer import check_compile
 from support import plain
 from support.tiny import load

@@ -23,7 +23,7 @@ from grpo_cli.records import TokenSequence
 from grpo_cli.training.credit import Teacher
 from grpo_cli.training.micro_batches import MicroBatcher, Tally
 from support import plain
-from support.tiny import CPU, VOCABULARY, build_model, load, tokenizer
+from support.tiny import CPU, VOCABULARY, load, random_model, tokenizer
 
 
 def sequences_of(rollout):
@@ -147,7 +147,7 @@ def test_the_plain_path_trains_alike(tiny, models):
 def test_the_plain_path_pads_responses_into_one_pass_where_that_is_exact(rope, passes, tiny, tmp_path):
     factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "original_max_position_embeddings": 4}
     changes = {"rope_parameters": {"rope_type": rope, "rope_theta": 1e4} | (factors if rope != "default" else {})}
-    folder = build_model(tmp_path / rope, "mistral", sliding_window=3, **changes)
+    folder = random_model(tmp_path / rope, "mistral", sliding_window=3, **changes)
     _, policy = load(tiny, f"model.name={folder}", "model.fast_path=false")
     sequences, calls = (
         [
@@ -192,7 +192,7 @@ def test_the_head_frees_each_chunk_before_the_next(monkeypatch):
 
 
 def test_large_key_biases_widen_the_bfloat16_tolerance_and_a_fault_still_shows(tiny, tmp_path, monkeypatch):
-    folder = build_model(tmp_path / "biased", "qwen2", num_hidden_layers=6)
+    folder = random_model(tmp_path / "biased", "qwen2", num_hidden_layers=6)
     weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
     for name in [name for name in weights if name.endswith("k_proj.bias")]:
         weights[name] = 300 * torch.randn(weights[name].shape, generator=generator)
@@ -248,7 +248,7 @@ def test_bfloat16_keeps_adapters_and_logprobs_in_float32(tiny):
     [("starcoder2", {"sliding_window": 4}, "sliding window"), ("vaultgemma", {}, "soft-capped logits")],
 )
 def test_a_model_that_does_not_fit_takes_the_plain_path(kind, changes, reason, tiny, tmp_path, caplog, train):
-    folder = build_model(tmp_path / kind, kind, **changes)
+    folder = random_model(tmp_path / kind, kind, **changes)
     _, policy = load(tiny, f"model.name={folder}")
     assert policy.layout is None and reason in caplog.text
     assert reason in train(f"model.name={folder}", "train.steps=1").ok().err

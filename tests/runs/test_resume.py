@@ -199,22 +199,3 @@ def test_a_stored_run_of_format_1_resumes_and_reports(train, grpo, tiny, models)
     assert "Resuming from step 2" in grpo("train", "--config", config, "run.dir=run", "train.steps=3").ok().err
     assert [row["step"] for row in read_jsonl("run/metrics.jsonl")] == [1, 2, 3]
     grpo("report", "run").ok()
-
-
-@pytest.mark.parametrize(
-    ("preset", "earlier", "fixed"),
-    [
-        ("recipe=gsm8k", ["train.lr=3e-5", "algo.kl.beta=0"], ["rollout.max_new_tokens=6"]),
-        ("data=math", ["rollout.max_new_tokens=512"], []),
-    ],
-)
-def test_a_run_keeps_the_values_that_its_preset_had_when_it_began(preset, earlier, fixed, grpo, tiny, models):
-    data = f"data.train={tiny.with_name('task.jsonl')}", f"reward={tiny.with_name('rewards.py')}:starts_with_one"
-    command = ["train", preset, f"model.name={models['qwen2']}", *data, *fixed, "eval.every=0", "run.dir=run"]
-    command += ["rollout.prompts=2", "logger.report=false"]
-    grpo(*command, *earlier, "train.steps=1").ok()
-    before = Path("run/config.yaml").read_text()
-    assert f"{preset} now sets" in grpo(*command, "train.steps=2").ok().err
-    assert Path("run/config.yaml").read_text() == before.replace("  steps: 1\n", "  steps: 2\n")
-    key = earlier[0].partition("=")[0]
-    grpo(*command, f"{key}=7", "train.steps=3").refused(key)

@@ -52,7 +52,7 @@ def tokenizer(bos=False, template=True):
     )
 
 
-def build_model(folder, kind, **changes):
+def random_model(folder, kind, **changes):
     """Random, but leaning toward a few tokens, so that it stops by itself and is right some of the time."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
@@ -86,7 +86,7 @@ class Models:
 
     def __getitem__(self, kind):
         folder = self.root / kind
-        return folder if folder.exists() else build_model(folder, kind)
+        return folder if folder.exists() else random_model(folder, kind)
 
     @property
     def teacher(self):

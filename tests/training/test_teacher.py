@@ -8,7 +8,7 @@ from peft import PeftModel
 
 from support.plain import PlainModel
 from support.runs import assert_identical
-from support.tiny import build_model, peft_adapter, read_jsonl, variant, words, write_jsonl
+from support.tiny import peft_adapter, random_model, read_jsonl, variant, words, write_jsonl
 
 
 @pytest.mark.parametrize("kind", ["model", "adapter"])
@@ -73,7 +73,7 @@ def test_a_teacher_that_cannot_teach_is_refused_by_a_dry_run(train, models):
 
 
 def test_the_memory_plan_leaves_room_for_the_teacher(train, models):
-    wide = build_model(Path("wide"), "qwen2", intermediate_size=30_000)
+    wide = random_model(Path("wide"), "qwen2", intermediate_size=30_000)
     plans = [
         train(*own, "--dry-run", "--card", "a100-80", "--json").ok().json["gpu"]
         for own in ([], ["algo=distill", f"algo.teacher={wide}"])

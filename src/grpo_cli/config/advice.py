@@ -49,6 +49,8 @@ def _suggestion(key: str) -> str:
         return "Write reward.args.LABEL.NAME=VALUE, where LABEL is the name of the reward's function."
     if "chat_template_kwargs" in key or key.endswith("enable_thinking"):
         return "Write data.chat_template_kwargs.NAME=VALUE, as in data.chat_template_kwargs.enable_thinking=false."
+    if "." in (below := key.partition(".")[2]) and below in SETTINGS and not _is_verls(key):
+        return f"If it is {below} in a file of a group, begin that file with the line `# @package _global_`."
     if of_task := TASK_KEY.fullmatch(key):
         known = {f"tasks.{of_task['task']}.{own}": setting for own, setting in TASK_SETTINGS.items()}
     elif key.partition(".")[0] == "tasks":

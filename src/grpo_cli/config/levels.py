@@ -62,7 +62,8 @@ class Level:
             else:
                 known = presets(group, config_dirs)
                 raise UsageError(
-                    f"{key}={value} is no preset. {nearest(str(value), known)}\nThe choices are: {', '.join(known)}."
+                    f"{key}={value} is no preset. {nearest(str(value), known)}\n"
+                    f"The choices are: {', '.join(known)}. --config-dir adds your own."
                 )
         if str(name := self.values.get("algo.name")) in presets("algo", config_dirs):
             self.choices.setdefault("algo", name)
@@ -111,6 +112,8 @@ def from_arguments(arguments: Sequence[str], config_dirs: Sequence[Path]) -> tup
         ):
             of_groups[key] = argument.replace("++", "+", 1)
         elif argument.startswith("~"):
+            if text and not group_of(key):
+                raise UsageError(f"{argument}: a key is removed whatever its value. Write ~{key}")
             level.values = {other: value for other, value in level.values.items() if not is_under(other, key)}
             level.values |= {key: None} if key in GROUPS else {}
             level.deletions.append(key)

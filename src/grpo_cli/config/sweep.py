@@ -40,6 +40,8 @@ def expand(arguments: Sequence[str]) -> list[Job]:
 def _choices(key: str, text: str) -> list[str]:
     if has_tag(key, FREE_TEXT):
         return [text]
+    if text.startswith("glob("):
+        raise UsageError(f"{key}={text}: glob() is not supported. List the options, as in {key}=a,b")
     if not re.fullmatch(r"(range|choice)\(.*\)", text):
         return list(dict.fromkeys(split_commas(text))) or [text]
     try:

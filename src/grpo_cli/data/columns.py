@@ -144,7 +144,8 @@ class ColumnFinder:
         taken = [_resolve(self.row, self.settings.answer_column or "")]
         prompts = self._find("prompt", self.settings.prompt_column, (PROMPT_NAMES, _LAST_PROMPT_NAMES), taken)
         context = _resolve(self.row, "input") if prompts and plain_name(prompts[-1][0]) == "instruction" else None
-        return [path for path in prompts if path != context], context
+        stems = ((path, _resolve(value_at(self.row, path), "stem")) for path in prompts if path != context)
+        return [path + (stem or ()) for path, stem in stems], context  # as in CommonsenseQA's and ARC's own files
 
     def _template_fields(self) -> tuple[tuple[str, Keys], ...]:
         if (template := self.settings.prompt_template) is None:
@@ -172,7 +173,8 @@ class ColumnFinder:
         def first(*names: str, taken: Sequence[Keys] = columns.paths) -> Keys | None:
             return next((path for name in names if (path := _resolve(self.row, name)) and path not in taken), None)
 
-        together = first("options", "choices", taken=[columns.answer] if columns.answer else [])
+        beside_the_prompt = (".".join((*columns.prompt[:-1], name)) for name in ("options", "choices"))
+        together = first(*beside_the_prompt, "options", "choices", taken=[columns.answer] if columns.answer else [])
         options: tuple[Keys, ...] = (together,) if together and shown(value_at(self.row, together)) else ()
         for prefix in ("", "option_", "choice_", "op") if not options else ():
             paths = (_resolve(self.row, prefix + letter) for letter in ascii_uppercase)

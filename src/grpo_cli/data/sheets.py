@@ -58,8 +58,6 @@ def csv_rows(path: Path, encoding: str, names: Collection[str]) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = read_lines(path, encoding)
     head, skipped = list(itertools.islice(lines, _ROWS_TO_SEARCH)), 0
-    if "".join(head[:1]).startswith('{"'):
-        raise UsageError(f"{path} holds JSON, and its suffix says CSV. Rename it to .jsonl or .json.")
     try:
         header_line, delimiter = _find_header(head, names)
         skipped = header_line - 1

@@ -71,7 +71,9 @@ def _file_rows(path: Path, split: str, encoding: str | None, names: Collection[s
     """The suffix picks the reader."""
     suffix = format_suffix(path)
     try:
-        if path.stat().st_size < 200 and path.read_bytes().startswith(b"version https://git-lfs"):
+        with path.open("rb") as file:
+            start = file.read(100)
+        if start.startswith(b"version https://git-lfs"):
             raise UsageError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
         if suffix == ".parquet":
             yield from parquet_rows(path, repeats)
@@ -80,6 +82,8 @@ def _file_rows(path: Path, split: str, encoding: str | None, names: Collection[s
         elif suffix in JSON_SUFFIXES:
             yield from json_rows(path, encoding or detect_encoding(path), is_a_document=suffix == ".json")
         elif suffix in (*CSV_SUFFIXES, ".txt"):  # as which Excel saves its tab-separated text
+            if start.startswith((b"PK\x03\x04", b'{"')):
+                raise UsageError(f"{path} is a spreadsheet or JSON, and no CSV. Rename it to .jsonl, .json or .xlsx.")
             yield from csv_rows(path, encoding or detect_encoding(path), names)
         else:
             raise UsageError(

@@ -47,7 +47,7 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
 
 def detect_encoding(path: Path) -> str:
     with _opened(path) as file:
-        raw = file.read()
+        raw = file.read().replace(b"\b", b" ")  # what is left of a \boxed would make a short file look binary
     encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     if not (raw.isascii() or encoding.lower().startswith("utf")):
         as_utf8 = raw.decode(errors="replace")

@@ -22,13 +22,12 @@ def openai_client(
     key = os.environ.get(key_variable, "").strip()
     ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
     headers: dict[str, Any] = dict.fromkeys([*ambient, "OpenAI-Organization", "OpenAI-Project"], openai.omit)
-    headers["Authorization"] = f"Bearer {key}" if key else openai.omit
     kinds: Any = (
         (openai.AsyncOpenAI, openai.DefaultAsyncHttpxClient) if is_async else (openai.OpenAI, openai.DefaultHttpxClient)
     )
     return kinds[0](
         base_url=base_url,
-        api_key="unused",
+        api_key=key or "EMPTY",  # as vLLM's own examples have it
         admin_api_key="",
         default_headers=headers,
         timeout=httpx2.Timeout(seconds, connect=min(seconds, 10)),
