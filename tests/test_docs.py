@@ -18,7 +18,7 @@ import settings_reference
 import worked_example
 
 from grpo_cli.config.compose import compose
-from grpo_cli.config.keys import SETTINGS
+from grpo_cli.config.keys import SETTINGS, is_under
 from grpo_cli.config.presets import GROUPS, presets
 from support.judge import serving_judge
 from support.processes import TESTS
@@ -200,7 +200,7 @@ def test_documented_keys_exist(page):
         for key in re.findall(
             r"[` '](?:((?:algo|model|data|reward|sampler|sandbox|rollout|train|eval|logger)\.[a-z_.]+))[`=]", text
         ):
-            assert key in SETTINGS or key.startswith(
+            assert any(is_under(setting, key) for setting in SETTINGS) or key.startswith(
                 (
                     "reward.args.",
                     "data.chat_template_kwargs.",

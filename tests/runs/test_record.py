@@ -323,7 +323,7 @@ def test_a_scratch_folder_is_abandoned_only_once_its_owner_is_gone(tmp_path):
     (tmp_path / "grpo-mine").mkdir()
     scratch = ScratchFolder(tmp_path, "grpo-")
     assert abandoned(tmp_path, "grpo-") == []
-    scratch._lock.close()
+    scratch._lock.release()
     assert abandoned(tmp_path, "grpo-") == [scratch.path]
 
 

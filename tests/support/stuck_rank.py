@@ -14,9 +14,10 @@ exiting.EXIT_SECONDS = 1
 
 
 def work():
+    folder = RunFolder(Path("run"))
     with join_ranks() as ranks:
         try:
-            with ending_together(RunFolder(Path("run")), ranks):
+            with ending_together(folder.path, ranks, lambda error: folder.update_info(status="failed", error=error)):
                 if ranks.is_main:
                     signal.signal(signal.SIGTERM, signal.SIG_IGN)
                     ranks.gather(None)

@@ -85,20 +85,26 @@ def test_top_level_keys_are_each_tasks_defaults(caplog):
         "tasks.b.reward.fn",
     ]
     assert compose(["reward.timeout=9"], [Path("saved.yaml")]).tasks["b"].reward.timeout == 9
-    assert compose([*arguments, "data.train=x.csv"]).data.train is None and "x.csv is not read" in caplog.text
+    Path("idle.yaml").write_text("data: x.csv")
+    assert compose(arguments, [Path("idle.yaml")]).data.train is None and "x.csv is not read" in caplog.text
+    for idle in "data.train=x.csv", "data.train=b.csv":
+        with pytest.raises(UsageError, match=r"Set tasks\.a\.data\.train"):
+            compose([*arguments, idle])
 
 
 def test_a_task_takes_only_the_defaults_that_fit_its_rewards():
     top = ["reward.fn=[regex,f.py:judge]", "reward.pattern=a", "reward.correct=judge", "reward.args.judge.n=1"]
+    heir = "tasks.heir.weight=1"
+    top.append(heir)
     tasks = compose(
         [*top, "tasks.a.reward.fn=exact", "tasks.b.reward.fn=f.py:judge", "tasks.b.reward.args.judge.m=2"]
     ).tasks
     assert (tasks["a"].reward.pattern, tasks["a"].reward.correct, tasks["a"].reward.args) == (None, "first", {})
     assert (tasks["b"].reward.correct, tasks["b"].reward.args) == ("judge", {"judge": {"n": 1, "m": 2}})
-    tasks = compose(["reward=length", "tasks.a.reward=math", "tasks.b.reward.fn=f.py:style"]).tasks
+    tasks = compose(["reward=length", heir, "tasks.a.reward=math", "tasks.b.reward.fn=f.py:style"]).tasks
     assert (tasks["a"].reward.correct, tasks["b"].reward.correct) == ("first", None)
     assert (
-        compose(["reward=r1", "reward.correct=1", "tasks.a.reward.fn=[exact,length]"]).tasks["a"].reward.correct
+        compose(["reward=r1", "reward.correct=1", heir, "tasks.a.reward.fn=[exact,length]"]).tasks["a"].reward.correct
         == "first"
     )
 

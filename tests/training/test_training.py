@@ -64,7 +64,7 @@ def test_the_run_folder(train, grpo, models):
     assert [line.split()[1] for line in ran.err.splitlines() if line.startswith("step ")] == ["1/2", "2/2"]
     assert "\x1b" not in ran.err
     info = json.loads(Path("run/run.json").read_text())
-    assert (info["status"], info["format_version"]) == ("finished", 1) and "torch" in info["packages"]
+    assert (info["status"], info["format_version"]) == ("finished", 2) and "torch" in info["packages"]
     samples = [read_jsonl(f"run/samples/step-{step}.jsonl") for step in (1, 2)]
     assert [row["step"] for row in metrics()] == [1, 2]
     assert metrics()[-1]["num_tokens"] == sum(len(row["completion_ids"]) for rows in samples for row in rows)

@@ -248,11 +248,12 @@ def _check_top_level_of_a_mix(settings: Settings, command_line: Level) -> None:
         return
     full = tasks.expanded(settings)
     for key in [*command_line.values, *(["reward.fn"] if "reward" in command_line.choices else [])]:
-        is_idle = all(full.get(f"tasks.{name}.{key}") != settings.get(key) for name in names)
+        is_taken = any(full.get(f"tasks.{name}.{key}") == settings.get(key) for name in names)
+        is_idle = has_tag(key, OWN_TO_A_TASK) or not is_taken
         if key in TASK_SETTINGS and is_idle and settings.get(key) is not None:
             raise UsageError(
                 f"{key} would not be read beside tasks: no task takes it from the top level. "
-                f"Set tasks.{names[0]}.{key}=..."
+                f"Set tasks.{min(names)}.{key}=..."
             )
     for key, value in settings.items():
         if value is not None and key in SETTINGS and has_tag(key, OWN_TO_A_TASK):
