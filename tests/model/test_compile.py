@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 from support import processes
 from support.tiny import load
@@ -35,7 +36,7 @@ print(json.dumps({"compiles": policy.compiles, "graphs": graphs, "doctor": asdic
 
 def test_the_compiled_pass_gives_the_plain_gradient_for_any_shape_and_the_doctor_times_it(tiny):
     environment = {name: value for name, value in os.environ.items() if name != "TORCHDYNAMO_DISABLE"}
-    environment["PYTHONPATH"] = str(processes.TESTS)
+    environment["PYTHONPATH"] = f"{processes.TESTS}:{Path(__file__).parent}"
     found = json.loads(processes.run([sys.executable, "-c", SCRIPT, tiny], env=environment).stdout)
     assert found["compiles"] and found["graphs"][0] == found["graphs"][1] >= 5
     assert found["doctor"]["status"] == "ok" and found["doctor"]["figures"]["gain"] > 0

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from grpo_cli.rollout.scheduler import InFlight
 
 T = TypeVar("T")
-PATIENCE_SECONDS = 2.0  # that a wave waits for its next answer
+PATIENCE_SECONDS = 2.0  # without any answer, after which a wave goes on
 _NAP_SECONDS = 0.02
 _NEWS_SECONDS = 0.1  # how often a rank with no news for a batch rule asks for the others'
 # How long a rank samples before it reports to a standing pool: alone, and where every report is a collective call.
@@ -90,8 +90,8 @@ class Lockstep(FreeRunning):
         while self._asked:
             await self.engine.idle()
             if not (wave := self._asked.keys() - late):
-                _wait_for_one(late, _NAP_SECONDS)
-            while wave and _wait_for_one(wave, PATIENCE_SECONDS):
+                _any_came(late, _NAP_SECONDS)
+            while wave and _any_came(wave, PATIENCE_SECONDS):
                 wave = {answer for answer in wave if not answer.done()}
             for answer in [answer for answer in self._asked if answer.done()]:
                 self._asked.pop(answer).set()
@@ -116,6 +116,7 @@ class Lockstep(FreeRunning):
         return own.wait_for_scores()
 
 
-def _wait_for_one(answers: Collection[concurrent.futures.Future[Any]], seconds: float) -> bool:
+def _any_came(answers: Collection[concurrent.futures.Future[Any]], seconds: float) -> bool:
+    """Waits for all of them, for these seconds at most. Waking for each would take quadratic time."""
     signals.raise_if_signalled()
-    return bool(concurrent.futures.wait(answers, seconds, concurrent.futures.FIRST_COMPLETED).done)
+    return bool(concurrent.futures.wait(answers, seconds).done)

@@ -91,7 +91,7 @@ class Background:
 
         self._closers: list[Callable[[float], Awaitable[None]]] = []
         self._thread = start_blocking_portal()
-        self._portal = self._thread.__enter__()
+        self._loop = self._thread.__enter__().call(asyncio.get_running_loop)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -102,7 +102,7 @@ class Background:
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Starts the work, from any other thread."""
-        return self._portal.start_task_soon(lambda: work)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)  # far quicker than the portal's own way
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         return self.submit(work).result()

@@ -6,6 +6,7 @@ closed, and when this process dies, even by SIGKILL.
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -48,6 +49,7 @@ class Worker:
         self._sending: Future[None] | None = None
         self._forks: set[Worker] = set()
         self._descendants: list[psutil.Process] = []
+        self._timer: asyncio.TimerHandle | None = None
         self._watch: asyncio.Task[None] | None = None
         self._lost: asyncio.Future[str] = self._loop.create_future()  # with the cause
         self._loop.add_reader(connection, self._receive)
@@ -105,13 +107,17 @@ class Worker:
             self._send(number, message)
             self._last_progress = time.monotonic()
         self._waiting[number] = reply, seconds
-        while not reply.done():
+        self._timer = self._timer or self._loop.call_later(min(seconds, 1), self._check_progress)
+        return await asyncio.shield(reply)
+
+    def _check_progress(self) -> None:
+        self._timer = None
+        if self._waiting:
             patience = max(limit for _, limit in self._waiting.values())
             if (left := self._last_progress + patience - time.monotonic()) > 0:
-                await asyncio.wait([reply], timeout=left)
+                self._timer = self._loop.call_later(min(left, 1), self._check_progress)
             else:
-                self.kill(f"it took over {seconds:g} s", timed_out=True)
-        return reply.result()
+                self.kill(f"it took over {patience:g} s", timed_out=True)
 
     async def close(self, seconds: float) -> None:
         """Lets the worker and its forks end as a script does, running their exit handlers, and then kills them."""
@@ -138,8 +144,8 @@ class Worker:
             with contextlib.suppress(psutil.Error):
                 descendant.kill()
         self._loop.remove_reader(self._connection)
-        self._hang_up()
         if self._sending:  # the sender may still be at the connection
+            self._hang_up()
             self._sender.submit(self._connection.close)
         else:
             self._connection.close()
@@ -202,6 +208,7 @@ def serve(answer_all: Callable[[Connection], None]) -> None:
 def serve_forks(connection: Connection, answer_all: Callable[[Connection], None]) -> None:
     """Forks for each `Worker.fork`. A fork ends when `answer_all` does, with whatever it has left running."""
     sys.stdout.flush()
+    gc.freeze()  # or a fork's first collection would copy every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no fork is left a zombie
     end = _socket_of(connection)
     while descriptors := socket.recv_fds(end, 1, 1)[1]:
