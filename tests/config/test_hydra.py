@@ -68,8 +68,8 @@ def test_we_give_what_stock_hydra_gives(overrides):
 
 
 def test_a_file_includes_those_beside_it_in_any_of_our_forms():
-    write("shared.yaml", "train.warmup_steps: 1")
-    write("a/base.yaml", "defaults: [../shared]\nalgo: dapo\ndata: own.csv\nseed: 1\ndata.system_prompt: ${x")
+    write("team.yaml", "train.warmup_steps: 1")
+    write("a/base.yaml", "defaults: [../team]\nalgo: dapo\ndata: own.csv\nseed: 1\ndata.system_prompt: ${x")
     write("b/base.yaml", "eval: {every: 9}")
     first = write("a/my run.yml", "defaults: [base, _self_]\nseed: 2\nalgo: {clip: {low: 0.1}}")
     config = compose(files=[first, write("b/other.yaml", "defaults: [base]")])
