@@ -27,21 +27,14 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
-@pytest.mark.parametrize(
-    "algorithms, playing",
-    [(["grpo", "t_ppo"], ["gspo", "t_ppo"]), (ALGORITHMS, ALGORITHMS)],
-    ids=["some", "all"],
-)
-def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(
-    algorithms, playing, grpo, tiny, models, wandb_home
-):
+def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, tiny, models, wandb_home):
     """Three prompts, so the ranks' work is unequal; and one prompt, so that a rank has none."""
-    cases = {algo: [f"algo={algo}", "rollout.prompts=3"] for algo in algorithms}
+    cases = {algo: [f"algo={algo}", "rollout.prompts=3"] for algo in ALGORITHMS}
     cases["distill"] = ["algo=distill", "rollout.prompts=3", f"algo.teacher={models.teacher}"]
     cases["idle"] = ["algo=ppo", "rollout.prompts=1", "algo.kl.beta=0.1"]
     cases["mix"] = ["algo=dapo", "rollout.prompts=3", "rollout.group_size=3", *two_tasks(tiny)]
-    for algo in playing:
-        cases[f"{algo}+game"] = [*cases.get(algo, [f"algo={algo}", "rollout.prompts=3"]), *GAME]
+    for algo in ALGORITHMS:
+        cases[f"{algo}+game"] = [*cases[algo], *GAME]
     # T-PPO has no gradient until a rewarded sequence has finished, which takes three windows.
     steps, on_two = dict.fromkeys(cases, 2) | {"t_ppo": 4, "t_ppo+game": 4}, []
     for name, options in cases.items():
