@@ -107,6 +107,13 @@ def test_the_last_choice_in_a_defaults_list_is_the_algorithm_that_runs_and_is_na
         )
 
 
+def test_own_data_takes_nothing_from_the_preset_of_a_recipe_that_includes_another():
+    write("mine/recipe/longer.yaml", "defaults: [quickstart, {data: gsm8k}]")
+    assert compose(["recipe=longer"], [], MINE).data.instruction
+    data = compose(["recipe=longer", "data.train=own.csv"], [], MINE).data
+    assert (data.instruction, data.eval) == (None, None)
+
+
 def test_a_files_own_choice_discards_none_of_its_keys():
     file = write("own.yaml", "defaults: [_self_, common, {algo: dapo}]\nalgo: {clip: {low: 0.1}}")
     assert compose([], [file], MINE).algo.clip.low == 0.1

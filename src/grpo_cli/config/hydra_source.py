@@ -127,7 +127,8 @@ class Configs:
         of_self = level.includes.index(_SELF) if _SELF in level.includes else None
         places = {group: level.places.get(group, of_self) for group in level.choices if group in GROUPS}
         for place, group in sorted(((at, group) for group, at in places.items() if at is not None), reverse=True):
-            level.includes.insert(place, "/" + self.add(Level(level.origin, choices={group: level.choices.pop(group)})))
+            choice = Level(level.origin, choices={group: level.choices.pop(group)}, group=level.group)
+            level.includes.insert(place, f"/{self.add(choice)}")
 
     def _from_the_top(self, entry: Any) -> Any:
         """A --config file's entry for a group in a --config-dir, under the name by which an override knows it."""
