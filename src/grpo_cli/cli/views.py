@@ -34,7 +34,7 @@ def render(command: str, result: dict[str, Any]) -> str:
     if "jobs" in result:
         return "\n".join(_sweep(command, result))
     if result.get("status") == "config":
-        return as_yaml(result["config"], allow_unicode=sys.stdout.encoding.lower() == "utf-8").rstrip("\n")
+        return as_yaml(result["config"], allow_unicode=(sys.stdout.encoding or "utf-8").lower() == "utf-8").rstrip("\n")
     if result.get("status") == "dry_run":
         return "\n".join(_plan(result))
     if result.get("status") not in ("finished", "below_min_accuracy"):

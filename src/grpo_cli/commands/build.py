@@ -1,6 +1,5 @@
 """Builds the parts of a run from its config: the model, the engine, the batch rule, the trainer and the evaluator."""
 
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -35,8 +34,6 @@ from grpo_cli.training.optimiser import Optimiser
 from grpo_cli.training.settings import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings, Plugin, TrainSettings
 from grpo_cli.training.trainer import Trainer
 from grpo_cli.training.user_code import UsersAdvantage, UsersFunction, UsersObjective
-
-log = logging.getLogger(__name__)
 
 
 def build_model(config: Config, facts: ModelFacts, ranks: Ranks, training: bool = True) -> Model:

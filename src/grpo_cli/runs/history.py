@@ -11,7 +11,6 @@ from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.settings import EvalSettings
 from grpo_cli.messages import warn_once
 from grpo_cli.records import TaskName
-from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.integrity import check_checkpoint, foreign_files
 from grpo_cli.system import files
@@ -126,7 +125,7 @@ def prune(folder: RunFolder, keep: int) -> None:
 
 def roll_back(folder: RunFolder, step: int) -> None:
     """Call it before the config is written again, since what is set aside was made under the stored one."""
-    rows = history.metrics(folder)
+    rows = metrics(folder)
     kept = [row for row in rows if row["step"] <= step]
     later = [
         folder.path / subfolder / f"step-{number}{suffix}"
