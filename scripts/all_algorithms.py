@@ -22,10 +22,10 @@ from grpo_cli.config.presets import presets
 from grpo_cli.system.files import read_rows
 
 SEEDS = 0, 1, 2
-WITH_ALL_SEEDS = "grpo", "dr_grpo", "dapo", "cispo", "ppo", "vapo"  # the others have the first
+WITH_ALL_SEEDS = "grpo", "dr_grpo", "dapo", "cispo", "ppo", "vapo", "t_ppo"  # the others have the first
 TARGET, BUDGET = 0.6, 11_520  # an accuracy to reach, and the tokens that the recipe's 30 steps of GRPO sample
 # T-PPO samples a third of a response in each step, so three times the steps give it the same tokens.
-T_PPO = "train.steps=90", "algo.critic.pretrain_steps=18", "eval.every=18"
+T_PPO = "train.steps=90", "eval.every=18"
 # The policy stands still, so that the critic has a fixed return to learn.
 CRITIC_ALONE = (
     "algo=vc_ppo",
@@ -76,14 +76,17 @@ def preset_runs(root: Path) -> dict[str, list[Run]]:
 
 
 def follow_ups(root: Path, critic: Run) -> tuple[Run, dict[str, Run]]:
-    """The trained critic on prompts that it has never seen, and two runs that ask why T-PPO collapses."""
+    """The trained critic on unseen prompts, and three runs that ask when T-PPO's windows can be trusted."""
     trained = f"algo.critic.init={critic.folder / 'checkpoints/step-60'}"
     held_out = f"data.train={critic.folder / 'eval/step-0.jsonl'}", "data.chat_template=false"
     columns = "data.prompt_column=prompt", "data.answer_column=answer"
     sizes = "rollout.prompts=100", "rollout.group_size=4", "train.steps=1", "eval.every=0"
-    with_critic = "algo=t_ppo", trained, "algo.critic.pretrain_steps=0", "train.steps=90", "eval.every=18"
+    with_critic = "algo=t_ppo", trained, "algo.critic.pretrain_steps=0", *T_PPO, "algo.critic.trusted_at=null"
     return Run(root, "critic-unseen", 0, ("algo=vc_ppo", trained, *held_out, *columns, *sizes)), {
-        "Starting from the trained critic": Run(root, "t_ppo-with-critic", 0, with_critic),
+        "Every window trains at once (`algo.critic.trusted_at=null`)": Run(
+            root, "t_ppo-always", 0, ("algo=t_ppo", *T_PPO, "algo.critic.trusted_at=null")
+        ),
+        "The same, starting from the trained critic": Run(root, "t_ppo-with-critic", 0, with_critic),
         "Responses end at their first line, and windows have 4 tokens": Run(
             root, "t_ppo-varied", 0, ("algo=t_ppo", "algo.window=4", r"rollout.stop=\n")
         ),

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
-import mpmath
-
+from grpo_cli.evaluation.statistics import student
 from grpo_cli.system.files import read_rows
 
 
@@ -57,9 +56,5 @@ def interval(values: list[float]) -> tuple[float, float, float]:
     mean, seeds = fmean(values), len(values)
     if seeds < 2:
         return mean, math.nan, math.nan
-
-    def beyond(t: float) -> float:
-        return mpmath.betainc((seeds - 1) / 2, 0.5, 0, (seeds - 1) / (seeds - 1 + t * t), regularized=True) - 0.05
-
-    margin = float(mpmath.findroot(beyond, (1.9, 13), solver="bisect", tol=1e-8)) * stdev(values) / math.sqrt(seeds)
+    margin = student(seeds - 1) * stdev(values) / math.sqrt(seeds)
     return mean, mean - margin, mean + margin

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from grpo_cli.commands.build import build_feed
-from grpo_cli.commands.scorers import failure_watch
+from grpo_cli.commands.scorers import grading_watch
 from grpo_cli.config.root import Config
 from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
 from grpo_cli.memory.plan import VLLM_PASS_TOKENS
@@ -113,7 +113,7 @@ def replayed(
     """The function that samples a step of a run with this config, from its start or from a checkpoint's progress."""
     tasks = {None: task_of(engine.groups)}
     with Background() as background:
-        scheduler = Scheduler(engine, background, tasks, failure_watch(config), Ranks(torch.device("cpu")))
+        scheduler = Scheduler(engine, background, tasks, grading_watch(config), Ranks(torch.device("cpu")))
         feed = build_feed(config, scheduler, progress or Progress())
 
         def sample(step: int) -> tuple[Batch, Position]:

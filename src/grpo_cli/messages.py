@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from grpo_cli.redaction import scrubbed
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 NO_VALUE = ("none", "None", "NONE", "no", "off", "false", "False")  # what people type for null
 already_said: set[str] = set()
@@ -39,7 +41,8 @@ def printable(text: str) -> str:
 
 
 def shorten(text: str, limit: int = 80) -> str:
-    """The text without its middle, if it is over the limit."""
+    """The text without its middle, if it is over the limit. Half a secret could no longer be found."""
+    text = scrubbed(text)
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 

@@ -16,7 +16,7 @@ TokenIds = tuple[int, ...]
 TaskName = str | None  # None is the one task of a run without `tasks`
 # Why sampling ended: at a stop token, at the length limit, or for now, to be continued in a later turn.
 Finish = Literal["stop", "length", "paused"]
-Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_out", "failed"]
+Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_out", "failed", "too_long"]
 LOOP_RUNS = range(8, 65)  # the lengths of a run of tokens whose repetition makes a loop
 SOURCE_NAMES = ("data_source", "datasource", "source")
 GAP = "sampling/sampling_logp_difference/mean"  # between the sampler's log-probs and the trainer's
@@ -135,9 +135,15 @@ class Score:
     strict: bool | None = None  # whether that answer is right and marked as the answer
     lenient: bool | None = None  # whether it is right, marked or not
     logged: dict[str, Any] = field(default_factory=dict)  # what the rewards asked to record
-    error: str | None = None  # why there is no reward
+    error: str | None = None  # how its grading has failed. It then has a reward only if it was to blame
+    doubt: str | None = None  # why nobody can say whether it is correct
     retried: str | None = None  # why a reward was called again for this episode
     stalled: str | None = None  # how the episode defeated a built-in reward, which then gave it 0
+
+    @property
+    def is_ungraded(self) -> bool:
+        """Whether a machine or a service has failed it, so that it must count neither as right nor as wrong."""
+        return self.error is not None and self.reward is None
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,9 +155,15 @@ class EnvOutcome:
     reward: float | None = None  # the sum of the environment's rewards; None if it gives none
     calls: int = 0  # of tools
     failed_calls: int = 0
+    cut_observations: int = 0
     out_of_turns: bool = False
-    failure: str | None = None  # how the environment crashed, which leaves the episode without a score
-    state: bytes | None = None  # the environment, pickled: to go on after a pause, or at the end for a reward to read
+    worst_turn: float = 0.0  # the lowest reward of one turn, or 0
+    forfeit: float | None = None  # if it ran out of tokens: the penalties, in `reward`, of the turns that it left
+    failure: str | None = None  # how the environment failed
+    is_to_blame: bool = False  # whether the policy's message made it fail
+    rank: int | None = None  # while it is paused: whose process holds the environment
+    ticket: str | None = None  # by which that rank finds it. It is never stored
+    snapshot: bytes | None = None  # of the environment at its end, for a reward to read. It is never stored
 
 
 @dataclass(frozen=True)
@@ -162,7 +174,7 @@ class Episode:
     finish: Finish = "paused"
     text: str = ""  # the policy's last message, which rewards read
     messages: Messages = field(default_factory=list)  # the exchange that came before that message
-    trained_turns: int = 0  # the turns that an earlier step has trained on, which are now only context
+    earlier_turns: int = 0  # those of earlier steps' windows
     score: Score = field(default_factory=Score)
     penalty: float = 0.0  # for its length
     looped: bool = False  # whether it was cut off before the limit, since it repeated itself
@@ -180,7 +192,8 @@ class Episode:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.env_outcome and self.env_outcome.failure)
+        """Whether its environment has failed, through no fault of its own."""
+        return bool(self.env_outcome and self.env_outcome.failure and not self.env_outcome.is_to_blame)
 
     @property
     def finished(self) -> bool:
@@ -203,16 +216,16 @@ class Episode:
 
     @property
     def fresh_turns(self) -> list[Turn]:
-        """The sampled turns that no step has trained on yet."""
-        return [turn for turn in self.turns[self.trained_turns :] if turn.is_sampled]
+        """The turns that were sampled for this step."""
+        return [turn for turn in self.turns[self.earlier_turns :] if turn.is_sampled]
 
-    def sampled_places(self, first_turn: int = 0) -> tuple[int, ...]:
-        """The places in `ids` of the tokens that the policy sampled, from a turn on."""
+    @property
+    def sampled_places(self) -> tuple[int, ...]:
+        """The places in `ids` of the tokens that the policy sampled."""
         places: list[int] = []
         start = 0
-        for number, turn in enumerate(self.turns):
-            if turn.is_sampled and number >= first_turn:
-                places += range(start, start + len(turn.ids))
+        for turn in self.turns:
+            places += range(start, start + len(turn.ids)) if turn.is_sampled else ()
             start += len(turn.ids)
         return tuple(places)
 
@@ -245,6 +258,11 @@ class Group:
         """Whether all rewards are equal, so that a baseline from the group leaves no advantage."""
         return len({episode.reward for episode in self.scored}) < 2
 
+    @property
+    def rewards_vary(self) -> bool:
+        """Whether the task's own rewards differ, without the length penalty."""
+        return len({episode.score.reward for episode in self.scored}) > 1
+
     @cached_property
     def outcome(self) -> Literal["mixed", "all_right", "all_wrong", "tied"]:
         """Whether the episodes differ in correctness, or where that is not judged, in the task's reward.
@@ -254,7 +272,7 @@ class Group:
         verdicts = {episode.score.correct for episode in self.scored} - {None}
         if len(verdicts) == 1:
             return "all_right" if True in verdicts else "all_wrong"
-        return "mixed" if verdicts or len({episode.score.reward for episode in self.scored}) > 1 else "tied"
+        return "mixed" if verdicts or self.rewards_vary else "tied"
 
 
 def by_task(groups: Iterable[Group]) -> dict[TaskName, list[Group]]:

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_cli.commands.build import build_rule
-from grpo_cli.commands.scorers import failure_watch
+from grpo_cli.commands.scorers import grading_watch
 from grpo_cli.config.compose import compose
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.protocol import Decoding
@@ -101,7 +101,7 @@ def test_a_rule_gives_the_batches_of_plain_rounds_whatever_finishes_first(rule, 
 
 def scheduler_for(config, grader, engine):
     tasks = {None: Task(None, 1, Chat(tokenizer(), config.data), grader.scorers[None], PROBLEMS, [])}
-    return Scheduler(engine, grader.background, tasks, failure_watch(config), CPU), Selector(tasks.values(), 0, {})
+    return Scheduler(engine, grader.background, tasks, grading_watch(config), CPU), Selector(tasks.values(), 0, {})
 
 
 class HeldEngine(EmbeddedEngine):

@@ -140,7 +140,7 @@ def as_batch(rollout):
             logprobs = tuple(c.logprobs[t] if c.logprobs else -1.0 for t in places)
             turns.append(Turn(tuple(c.ids[t] for t in places), *(() if observed else (logprobs, 0))))
             trained += old
-        return Episode(tuple(turns), c.finish, trained_turns=trained, score=Score(c.reward, c.correct, parts=c.parts))
+        return Episode(tuple(turns), c.finish, earlier_turns=trained, score=Score(c.reward, c.correct, parts=c.parts))
 
     groups = tuple(
         Group(g.id, Problem("q", "1", {}, "made up", g.id), tuple(g.prompt_ids), tuple(map(episode, g.completions)))

@@ -17,15 +17,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def generalised_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: float, finished: bool = True) -> Tensor:
+def generalised_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: float, ahead: float = 0.0) -> Tensor:
     """Each token's advantage by GAE (Schulman et al., 2016, arXiv:1506.02438).
 
     A token's TD error is how much better the episode looks after it than before. Its advantage is the sum of its own
-    and all later errors, discounted by gamma x lambda. Nothing follows a finished episode. After the edge of a T-PPO
-    window, the last value seen stands for the next one.
+    and all later errors, discounted by gamma x lambda. `ahead` is the value after the last token: 0 for a finished
+    episode, and the critic's estimate at the edge of a T-PPO window.
     """
     next_values = values.roll(-1)
-    next_values[-1] = 0.0 if finished else values[-1]
+    next_values[-1] = ahead
     errors = rewards + gamma * next_values - values
     advantages, running = [], 0.0
     for error in reversed(errors.tolist()):
@@ -62,9 +62,9 @@ class Gae(Section):
             return self.lam
         return max(self.lam, 1 - 1 / (self.length_alpha * length))
 
-    def advantages(self, rewards: Tensor, values: Tensor, finished: bool) -> Tensor:
+    def advantages(self, rewards: Tensor, values: Tensor, ahead: float = 0.0) -> Tensor:
         """The policy's advantage at each token."""
-        return generalised_advantages(rewards, values, self.gamma, self.policy_lambda(len(values)), finished)
+        return generalised_advantages(rewards, values, self.gamma, self.policy_lambda(len(values)), ahead)
 
     def returns(self, rewards: Tensor) -> Tensor:
         """The discounted sum of a finished episode's rewards from each token on, which owes nothing to the critic."""

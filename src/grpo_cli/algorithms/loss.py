@@ -92,11 +92,18 @@ class Overlong(Section):
             return 0.0
         return self.factor * (start - length) / (limit - start)
 
-    def penalised(self, episode: Episode, limit: int) -> Episode:
-        """A scored episode with its penalty. One that was ended in a loop would have run to the limit."""
-        if episode.reward is None:
-            return episode
-        return replace(episode, penalty=self.penalty(limit if episode.looped else episode.length, limit))
+    def penalised(self, group: list[Episode], limit: int) -> tuple[Episode, ...]:
+        """A group's episodes, the scored ones with their penalties.
+
+        One that was ended in a loop would have run to the limit. One that made its grading fail must stay the lowest.
+        """
+        penalties = [
+            0.0 if each.reward is None else self.penalty(limit if each.looped else each.length, limit) for each in group
+        ]
+        return tuple(
+            each if each.reward is None else replace(each, penalty=min(penalties) if each.score.error else penalty)
+            for each, penalty in zip(group, penalties, strict=True)
+        )
 
     def is_trainable(self, episode: Episode) -> bool:
         """Whether an episode enters the loss. One that does not is also left out of the counts that divide the loss.

@@ -77,6 +77,7 @@ Index = Annotated[
     int | None, typer.Option(min=0, metavar="N", help="With -m: run only this combination, counted from 0.")
 ]
 Nproc = Annotated[int, typer.Option(min=1, metavar="N", help="The number of GPUs to use, with one process for each.")]
+Public = Annotated[bool, typer.Option("--public", help="Make a new repository public, or push to one that is.")]
 Checkpoint = Annotated[
     str | None, typer.Option(metavar="last|best|N", help="Which of RUN's checkpoints. [default: last]")
 ]
@@ -180,7 +181,7 @@ def evaluate(
     index: Index = None,
     nproc: Nproc = 1,
 ) -> int:
-    """Measure a model's accuracy on held-out problems.
+    """Measure a model's accuracy.
 
     With eval.samples=N it also gives pass@k, the chance that one of k responses is right, and the accuracy of a
     majority vote. Each figure has a 95% interval.
@@ -222,9 +223,7 @@ def export(
     push: Annotated[
         str | None, typer.Option(metavar="OWNER/NAME", help="Also upload it to this Hugging Face repository.")
     ] = None,
-    public: Annotated[
-        bool, typer.Option("--public", help="Make a new repository public, or push to one that is.")
-    ] = False,
+    public: Public = False,
     as_json: Json = False,
 ) -> int:
     """Write a trained model for vLLM or transformers to load."""
@@ -233,9 +232,26 @@ def export(
     def work() -> dict[str, Any]:
         stored_runs.check_push(push, public)
         result = stored_runs.export(run, checkpoint, to, merge, dtype, base)
-        return stored_runs.pushed(result, push, public) if push else result
+        return result | stored_runs.push(to, push, public) if push else result
 
     return outcome.respond("export", work, as_json)
+
+
+@app.command()
+def push(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `grpo export` has written.")],
+    repository: Annotated[str, typer.Argument(metavar="OWNER/NAME", help="A repository on the Hugging Face hub.")],
+    public: Public = False,
+    as_json: Json = False,
+) -> int:
+    """Upload an export, as `export --push` does."""
+    from grpo_cli.cli import outcome, stored_runs
+
+    def work() -> dict[str, Any]:
+        stored_runs.check_push(repository, public)
+        return stored_runs.push(folder, repository, public)
+
+    return outcome.respond("push", work, as_json)
 
 
 @app.command()

@@ -13,15 +13,16 @@ from grpo_cli.cli import launch, outcome
 from grpo_cli.cli.outcome import Result
 from grpo_cli.cli.stored_runs import checkpoint_level
 from grpo_cli.config import sweep
-from grpo_cli.config.checks import check_evaluation, check_training
+from grpo_cli.config.checks import SCHEMA, check_evaluation, check_training, only_read
 from grpo_cli.config.compose import compose, resolved_settings
-from grpo_cli.config.keys import nest
+from grpo_cli.config.keys import flatten, may_hold_a_secret, nest
 from grpo_cli.config.levels import Level, split_argument
 from grpo_cli.config.root import Config
 from grpo_cli.errors import UsageError
+from grpo_cli.redaction import is_masked
 from grpo_cli.runs import migrate
 from grpo_cli.runs.folder import RunFolder, choose_run_dir, copy_of
-from grpo_cli.runs.resuming import stored_level
+from grpo_cli.runs.resuming import adapter_of_resumed, stored_level
 
 
 @dataclass(frozen=True)
@@ -83,16 +84,25 @@ class Invocation:
         if run:
             base = stored_level(run) if self.completions else checkpoint_level(run, self.checkpoint)
         files = list(map(_file_or_runs_level, self.files))
-        config = compose(self._overrides, files, self.config_dirs, base, self.config_name, upgrade=migrate.level)
+        config = compose(
+            self._overrides,
+            files,
+            self.config_dirs,
+            base,
+            self.config_name,
+            migrate.level,
+            self.command == "eval",
+            adapter_of_resumed if self.command == "train" else lambda _: None,
+        )
         if self.cfg:
             return config
         check_evaluation(config)
         if self.command == "train":
             check_training(config)
-        if self.min_accuracy is not None and not any(task.judges_correctness for task in config.mix.values()):
-            raise UsageError(
-                "--min-accuracy needs a reward that decides what is correct. Set reward.fn and reward.correct."
-            )
+        _check_no_secret_is_masked(config, self.command)
+        deciding = [task.correctness(name) for name, task in config.mix.items()]
+        if self.min_accuracy is not None and all(each.doubt for each in deciding):
+            raise UsageError(f"--min-accuracy needs a reward that decides what is correct. {deciding[0].doubt}")
         if run and not self.completions and config.model.adapter is None:
             raise UsageError("model= discards the run's checkpoint. Use model.name for its base, or leave RUN out.")
         return config
@@ -118,9 +128,17 @@ class Invocation:
         return job(config, dry_run, self._run_folder)
 
     def _gate(self, result: Result) -> Result:
-        if self.min_accuracy is None or result.get("accuracy", 1) >= self.min_accuracy:
-            return result  # a dry run has no accuracy, nor has any rank but the first
-        message = f"The accuracy, {result['accuracy']:.4f}, is below --min-accuracy {self.min_accuracy}."
+        """Passes only on an accuracy that is known, and that would hold if all the rows left out were wrong."""
+        if self.min_accuracy is None or "accuracy" not in result:
+            return result  # a dry run has none, nor has any rank but the first
+        if result["accuracy"] is None:
+            message = f"There is no accuracy for --min-accuracy to go by. {result['no_accuracy']}"
+            return result | {"status": "failed", "error": message, "exit_code": 1 if result["ungraded"] else 2}
+        judged, left_out = result["judged_problems"], sum(result.get("left_out", {}).values())
+        if (least := result["accuracy"] * (judged / (judged + left_out))) >= self.min_accuracy:
+            return result
+        counting = f" with the {left_out} rows that were left out counted as wrong" if left_out else ""
+        message = f"The accuracy, {least:.4f}{counting}, is below --min-accuracy {self.min_accuracy}."
         return result | {"status": "below_min_accuracy", "error": message, "exit_code": 3}
 
     def _sweep(self) -> Result:
@@ -161,6 +179,14 @@ class Invocation:
         if self.dry_run:
             given.append("--dry-run")
         return [self.command, *self.arguments, *given]
+
+
+def _check_no_secret_is_masked(config: Config, command: str) -> None:
+    """A run's config.yaml has a mask in place of any secret that was typed."""
+    for key, value in only_read(flatten(SCHEMA.dump_python(config))).items():
+        is_used = command == "train" or not key.startswith("algo.")
+        if is_used and may_hold_a_secret(key, value) and is_masked(key.rpartition(".")[2], value):
+            raise UsageError(f"{key} held a secret, which was not stored. Give it again, best as ${{oc.env:NAME}}.")
 
 
 @contextmanager

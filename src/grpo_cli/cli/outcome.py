@@ -1,7 +1,6 @@
 """Runs a command and reports how it ended: text or one JSON object on stdout, and the exit code."""
 
 import contextlib
-import json
 import logging
 import os
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 from grpo_cli.cli import views
 from grpo_cli.errors import Interrupted, PeerFailed, RunError, UsageError
 from grpo_cli.messages import printable
+from grpo_cli.redaction import scrubbed_message
 from grpo_cli.reporting.console import start_logging
 from grpo_cli.system import exiting, files, signals
 from grpo_cli.system.packages import how_to_install, missing_package
@@ -70,6 +70,7 @@ def _is_main() -> bool:
 def _report(command: str, result: Result, as_json: bool, is_effect: bool = False) -> int:
     """Gives the result to the user, or to the launcher. `is_effect` marks a failure that another rank caused."""
     is_main = _is_main()
+    result |= {name: scrubbed_message(result[name]) for name in ("error", "traceback") if name in result}
     if results_folder := os.environ.get(RESULTS_FOLDER):
         report = {"result": result, "is_effect": is_effect}
         files.write_json(Path(results_folder, f"{os.environ['RANK']}.json"), report)
@@ -79,7 +80,7 @@ def _report(command: str, result: Result, as_json: bool, is_effect: bool = False
         log.log(level, "%s", result.pop("traceback", result["error"]))
     text = ""
     if is_main:
-        text = json.dumps(result, default=str) if as_json else printable(views.render(command, result))
+        text = files.json_line(result).rstrip() if as_json else printable(views.render(command, result))
     encoding = sys.stdout.encoding or "utf-8"
     try:
         if text:

@@ -1,16 +1,20 @@
-"""The commands that take no settings, since they read them from run folders: `export` and `report`."""
+"""The commands that take no settings, since they read them from run folders: `export`, `push` and `report`."""
 
 import logging
 from pathlib import Path
 
 from grpo_cli.cli.outcome import Result
 from grpo_cli.config.compose import compose
+from grpo_cli.config.keys import has_tag
 from grpo_cli.config.levels import Level
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
+from grpo_cli.redaction import MASK
 from grpo_cli.runs.folder import RunFolder
-from grpo_cli.runs.history import find_checkpoint
+from grpo_cli.runs.history import collapse, find_checkpoint
 from grpo_cli.runs.resuming import stored_level
+from grpo_cli.settings import FREE_TEXT
+from grpo_cli.system import files
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +30,10 @@ def checkpoint_level(run: RunFolder, checkpoint: str | None) -> Level:
 
 def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype: str, base: str | None) -> Result:
     run, stored = RunFolder.of_training(path), {}
+    if checkpoint is None and (fall := collapse(run)):
+        raise UsageError(
+            f"{run.path} ends worse than it has been. {fall}\nSay which to export: --checkpoint best, or last."
+        )
     try:
         stored = run.settings()
     except UsageError as error:
@@ -36,6 +44,11 @@ def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype:
         level = checkpoint_level(run, checkpoint)
     if base:
         level.values |= {"model.name": base, "model.revision": None}
+    # No reward or server is called, so none of their secrets need be at hand.
+    level.values = {
+        key: MASK if "${oc.env:" in str(value) and not has_tag(key, FREE_TEXT) else value
+        for key, value in level.values.items()
+    }
     config = compose(base=level)
     from grpo_cli.commands.export import export
 
@@ -51,10 +64,11 @@ def check_push(repository: str | None, public: bool) -> None:
         raise UsageError("--public is for a repository on the hub. Add --push OWNER/NAME.")
 
 
-def pushed(exported: Result, repository: str, public: bool) -> Result:
+def push(folder: Path, repository: str, public: bool) -> Result:
     from grpo_cli.commands.publish import push
 
-    return exported | {"pushed_to": push(Path(exported["path"]), repository, public)}
+    folder = folder.expanduser().absolute()
+    return {"status": "finished", "path": str(folder), "pushed_to": push(folder, repository, public)}
 
 
 def report(paths: list[Path], target: Path | None) -> Result:
@@ -68,7 +82,9 @@ def report(paths: list[Path], target: Path | None) -> Result:
     target = (target or default).expanduser().absolute()
     try:
         return write_report(folders, target / "report.html" if target.is_dir() else target)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+    except OSError as error:
+        if files.is_out_of_space(error):
+            raise
         raise UsageError(f"{target} cannot be written: {error.strerror}. Name another file with --to.") from None
 
 

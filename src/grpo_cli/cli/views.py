@@ -12,7 +12,8 @@ from typing import Any
 from grpo_cli.config.levels import as_yaml
 from grpo_cli.messages import counted, shorten
 from grpo_cli.records import message_text, prompt_text
-from grpo_cli.reporting.comparison import as_table
+from grpo_cli.reporting.comparison import as_table, notes_on
+from grpo_cli.reporting.console import basis_of
 from grpo_cli.rewards.diagnosis import is_limit_too_low
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
@@ -44,6 +45,7 @@ def render(command: str, result: dict[str, Any]) -> str:
         "rollout": _rollout,
         "eval": _eval,
         "export": _export,
+        "push": lambda result: iter([f"Pushed to {result['pushed_to']}"]),
         "report": _report,
         "fetch": _fetch,
         "doctor": _doctor,
@@ -85,8 +87,11 @@ def _scores(summaries: dict[str, dict[str, Any]]) -> Lines:
     for label in last.get("rewards", {}) if len(last.get("rewards", {})) > 1 and "tasks" not in last else ():
         means = [summary.get("rewards", {}).get(label) for summary in summaries.values()]
         rows.append([f"reward {label}", *("" if mean is None else f"{mean:.3f}" for mean in means)])
-    yield f"{counted(last['problems'], 'problem')}, {counted(last['samples'], 'response')} each, with 95% intervals"
+    problems, *basis = basis_of(last)
+    yield "; ".join([f"{problems}, {counted(last['samples'], 'response')} each, with 95% intervals", *basis])
     yield from filter(None, _table(rows))
+    if last.get("no_accuracy"):
+        yield f"There is no accuracy. {last['no_accuracy']}"
     for task in last.get("tasks", {}):
         yield f"\nTask {task}"
         yield from _scores(
@@ -111,7 +116,10 @@ def _train(result: dict[str, Any]) -> Lines:
         yield "It stopped early, since the evaluations showed no gain. --checkpoint best names the best one."
     if (folder.path / "report.html").exists():
         yield f"The report is {folder.path / 'report.html'}"
-    yield f"Next:\n  grpo eval {path} eval.samples=8\n  grpo export {path} --to exported"
+    if result["collapse"]:
+        yield f"The last checkpoint is not the one to use. {result['collapse']}"
+    best = " --checkpoint best" if result["collapse"] else ""
+    yield f"Next:\n  grpo eval {path}{best} eval.samples=8\n  grpo export {path}{best} --to exported"
 
 
 def _rollout(result: dict[str, Any]) -> Lines:
@@ -130,8 +138,11 @@ def _rollout(result: dict[str, Any]) -> Lines:
             table += [[f"  {reward}", advantage, verdict, first], *(["", "", "", line] for line in later)]
         yield from _table(table)
         yield ""
-    if rates := [f"{rate:.0%}" for rate in result["pass_rates"] if rate is not None]:
-        yield f"Pass rate per prompt: {' '.join(rates)}"
+    if result["no_accuracy"]:
+        yield f"There is no accuracy. {result['no_accuracy']}"
+    else:
+        rates = " ".join(f"{rate:.0%}" for rate in result["pass_rates"] if rate is not None)
+        yield f"Pass rate per prompt: {rates}\nThe reward {result['decided_by']} decides what is correct."
     for task, own in result.get("tasks", {}).items():
         reward = "no reward" if own["reward"] is None else f"reward {own['reward']:.3f}"
         yield f"Task {task}: {own['problems']} groups, {own['shares']['mixed']:.0%} mixed; {reward}."
@@ -152,13 +163,15 @@ def _rollout(result: dict[str, Any]) -> Lines:
     elif shares["useful"] is not None:
         yield f"{shares['useful']:.0%} of groups give a gradient, so training can work."
     if shares["all_wrong"] == 1 and any(len({row["reward"] for row in rows}) > 1 for rows in groups):
-        yield "Rewards vary but none reaches 1. If yours has no notion of correctness, set reward.correct=null."
+        yield "Rewards vary but none is correct. Check reward.correct and reward.correct_at."
     yield f"Every response is in {samples}"
 
 
 def _eval(result: dict[str, Any]) -> Lines:
     if "model" in result:
         yield f"{result['model']} with {result['adapter'] or 'no adapter'}"
+    if "first_prompt" in result:
+        yield f"The first prompt, as the model saw it:\n\n{shorten(result['first_prompt'], 2000)}\n"
     yield from _scores({"": result})
     if len(result["by_source"]) > 1:
         yield ""
@@ -235,6 +248,12 @@ def _task_rows(task: dict[str, Any]) -> list[list[str]]:
         ["Not read", _one_line(", ".join(data["unread"]), 400) or "nothing"],
         ["Prompt tokens", f"{lengths['min']} to {lengths['max']}, median {lengths['median']:g} (of {lengths['of']})"],
         ["Reward", tried if trial["parts"] else "none"],
+        [
+            "Correct",
+            f"if the reward {trial['decided_by']} gives {trial['correct_at']:g} or more"
+            if trial["decided_by"]
+            else f"unknown. {trial['no_accuracy']}",
+        ],
         *([["Episodes", task["episodes"]["summary"]]] if task.get("episodes") else []),
     ]
 
@@ -261,6 +280,8 @@ def _export(result: dict[str, Any]) -> Lines:
             if prompting[name]:
                 on_task = f" on the task {task}" if task else ""
                 yield f"It was trained{on_task} with this {name.replace('_', ' ')}: {prompting[name]}"
+    if not result["chat_template"]:
+        yield "It was trained with data.chat_template=false, so give it plain text. Its template only joins messages."
     if result["stop"]:
         strings = json.dumps(result["stop"], ensure_ascii=False)
         yield f"Its responses were ended at these strings. Send them to vLLM as `stop`: {strings}"
@@ -275,7 +296,7 @@ def _report(result: dict[str, Any]) -> Lines:
     for task, rows in result.get("tasks", {}).items():
         yield f"\nTask {task}"
         yield from _table(as_table(rows))
-    yield "Brackets are 95% intervals over problems; differences are in points, paired on the same problems."
+    yield from notes_on(result["runs"])
     yield f"The page is {result['report']}"
 
 

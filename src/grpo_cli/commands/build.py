@@ -7,6 +7,7 @@ from typing import Any
 from grpo_cli.algorithms.advantages import GroupAdvantage
 from grpo_cli.algorithms.loss import PolicyLoss
 from grpo_cli.algorithms.objectives import Objective
+from grpo_cli.commands.preflight import Prepared
 from grpo_cli.config.root import Config
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.protocol import Decoding, Engine, Repetition
@@ -16,6 +17,7 @@ from grpo_cli.memory.plan import MemoryPlan
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.loading import ModelOptions, load_model
 from grpo_cli.model.model import Model, Role
+from grpo_cli.records import TaskName
 from grpo_cli.rewards.loading import weights_by_label
 from grpo_cli.rollout.episode import Sampling
 from grpo_cli.rollout.feeds import BatchFeed, Feed, PoolFeed
@@ -77,7 +79,12 @@ def training_sampling(config: Config) -> Sampling:
         config.algo.overlong,
         stop=config.stop_strings,
         repetition=Repetition(config.rollout.max_repeats) if config.rollout.max_repeats else None,
+        own_limits=_own_limits(config),
     )
+
+
+def _own_limits(config: Config) -> dict[TaskName, int]:
+    return {name: task.max_new_tokens for name, task in config.mix.items() if task.max_new_tokens}
 
 
 def build_prompts(config: Config, selector: Selector) -> Prompts:
@@ -97,7 +104,14 @@ def build_rule(config: Config, selector: Selector, saved: dict[str, Any]) -> Bat
         case "budget":
             return TokenBudget(prompts, algo.budget, algo.rounds.max, config.updates, algo.overlong, saved)
         case "windowed":
-            return Windowed(prompts, algo.window or math.ceil(config.rollout.max_new_tokens / 3), saved)
+            return Windowed(prompts, _window(config), saved)
+
+
+def _window(config: Config) -> int:
+    """T-PPO's, or 0 for another collector."""
+    if config.algo.collector != "windowed":
+        return 0
+    return config.algo.window or math.ceil(config.max_new_tokens / 3)
 
 
 def build_feed(config: Config, scheduler: Scheduler, progress: Progress) -> Feed:
@@ -156,7 +170,7 @@ def build_trainer(
         baseline = teacher
     else:
         baseline = _critic(algo, train, batcher, head_rate)
-    return Trainer(algo, actor, baseline, config.updates, config.rollout.max_new_tokens, config.seed)
+    return Trainer(algo, actor, baseline, config.updates, config.rollout.max_new_tokens, config.seed, _window(config))
 
 
 def critic_head_rate(config: Config, batcher: MicroBatcher, run: dict[str, Any]) -> float | None:
@@ -172,10 +186,19 @@ def critic_head_rate(config: Config, batcher: MicroBatcher, run: dict[str, Any])
 def _critic(algo: AlgoSettings, train: TrainSettings, batcher: MicroBatcher, head_rate: float | None) -> Critic:
     rate = algo.critic.lr or train.lr
     optimiser = Optimiser(batcher.model, "critic", batcher.ranks, train, rate, algo.critic.max_grad_norm, head_rate)
-    return Critic(batcher, algo.gae, optimiser, algo.critic.clip, algo.pretrain_steps)
+    return Critic(batcher, algo.gae, optimiser, algo.critic.clip, algo.pretrain_steps, algo.critic.trusted_at)
 
 
-def build_evaluator(config: Config, scheduler: Scheduler) -> Evaluator:
+def build_evaluator(config: Config, prepared: Prepared, scheduler: Scheduler) -> Evaluator:
     decoding = Decoding(config.eval_temperature, config.eval.top_p, config.eval.top_k)
-    sampling = Sampling(decoding, config.eval_max_new_tokens, stop=config.stop_strings)
-    return Evaluator(scheduler, sampling, config.eval.samples, config.seed, config.judged_tasks)
+    limit, own_limits = (
+        (config.eval.max_new_tokens, {})
+        if config.eval.max_new_tokens
+        else (config.rollout.max_new_tokens, _own_limits(config))
+    )
+    sampling = Sampling(decoding, limit, stop=config.stop_strings, own_limits=own_limits)
+    facts = {
+        name: {"trained_on": prepared.overlap[name], "left_out": task.left_out_of_the_test}
+        for name, task in prepared.tasks.items()
+    }
+    return Evaluator(scheduler, sampling, config.eval.samples, config.seed, facts)

@@ -38,9 +38,9 @@ def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -
     }
 
 
-def _task_plan(task: LoadedTask, overlap: int, command: str, config: Config) -> dict[str, Any]:
+def _task_plan(task: LoadedTask, overlap: int | None, command: str, config: Config) -> dict[str, Any]:
     source, lengths, trial = task.sources[0], task.prompt_lengths, task.trial
-    first = source.problems[0]
+    first, no_accuracy = source.problems[0], task.scorer.correctness.why_no_accuracy
     share = task.weight / (sum(each.weight for each in config.mix.values()) or 1)
     draws = config.train.steps * config.rollout.prompts * share
     return {
@@ -57,15 +57,18 @@ def _task_plan(task: LoadedTask, overlap: int, command: str, config: Config) -> 
             "answer_column": ".".join(source.columns.answer or ()) or None,
             "unread": task.unread,
             "left_out": dict(source.left_out),
-            "overlap": overlap,
+            "overlap": overlap or 0,
             "example": {"prompt": task.chat.text(task.as_opened(first)), "answer": first.answer},
             "prompt_tokens": {"min": min(lengths), "median": median(lengths), "max": max(lengths), "of": len(lengths)},
         },
         "reward": {
             "response": trial.response,
             "reward": trial.score.reward,
-            "correct": trial.score.correct,
+            "correct": None if no_accuracy else trial.score.correct,
             "parts": trial.score.parts,
+            "decided_by": None if no_accuracy else trial.score.decided_by or task.scorer.correctness.order[0],
+            "correct_at": 1 if task.scorer.correctness.at is None else task.scorer.correctness.at,
+            "no_accuracy": no_accuracy,
         },
         "episodes": _episodes(task.multi_turn, first) if task.multi_turn else None,
     }
@@ -73,7 +76,8 @@ def _task_plan(task: LoadedTask, overlap: int, command: str, config: Config) -> 
 
 def _episodes(multi_turn: MultiTurn, problem: Problem) -> dict[str, Any]:
     environment, dialogue = multi_turn.environment, multi_turn.dialogue
-    summary = f"up to {multi_turn.max_turns} turns, with observations of up to {dialogue.observation_tokens} tokens"
+    limit = f"of up to {dialogue.observation_tokens} tokens" if dialogue.observation_tokens else "as long as they fit"
+    summary = f"up to {multi_turn.max_turns} turns, with observations {limit}"
     if environment.schemas:
         shown_by = "the chat template" if dialogue.chat.toolset.is_native else "grpo, as the chat template knows none"
         summary += f"; the tools {', '.join(environment.schemas)}, described by {shown_by}"
@@ -118,7 +122,7 @@ def _batch_sentence(command: str, config: Config, prepared: Prepared, micro_batc
         return f"{sum(len(task.eval) for task in prepared.tasks.values())} problems x {responses}."
     sampling = (
         f"{rollout.prompts} prompts x {rollout.group_size} = {rollout.prompts * rollout.group_size} responses "
-        f"of up to {rollout.max_new_tokens} tokens"
+        f"of up to {config.max_new_tokens} tokens"
     )
     if command == "rollout":
         return f"{sampling}."
@@ -130,5 +134,6 @@ def _batch_sentence(command: str, config: Config, prepared: Prepared, micro_batc
     return (
         f"Each of {steps} steps samples {sampling} and takes {config.updates} updates, in passes of up to "
         f"{micro_batch_tokens} tokens or one whole response: "
-        f"{steps * rollout.prompts / len(prepared.train):,.2f} epochs without resampling.{stale}"
+        f"{steps * rollout.prompts / sum(len(task.train) for task in prepared.tasks.values()):,.2f} epochs "
+        f"without resampling.{stale}"
     )

@@ -12,6 +12,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer, GenerationConfig
 
+from grpo_cli.commands.exported_text import as_trained_template, write_merged_config, write_text_side
 from grpo_cli.commands.publish import model_card
 from grpo_cli.config.keys import Settings
 from grpo_cli.config.root import Config
@@ -27,7 +28,7 @@ from grpo_cli.model.adapters import (
     with_adapter,
     write_for_vllm,
 )
-from grpo_cli.model.facts import ModelFacts, file_of, load_as, load_base
+from grpo_cli.model.facts import ModelFacts, load_as, load_base
 from grpo_cli.model.families import auto_class, is_multimodal
 from grpo_cli.model.quantisation import stored_bits
 from grpo_cli.model.settings import ModelSettings
@@ -41,9 +42,7 @@ from grpo_cli.system.files import ScratchFolder, abandoned
 log = logging.getLogger(__name__)
 
 _PROBE = "What is 12 + 7? The answer is 19."
-# Of the largest logit. bfloat16 keeps about three digits of each weight.
-_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
-_PROCESSORS_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TOLERANCE = 1e-3  # of the largest logit
 _PARTIAL, _MOVED = ".partial-", "moved.json"
 
 
@@ -66,9 +65,11 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
     else:
         check_same_base(info, facts, is_named=False)
     adapter_shapes(config.model, facts)
-    has_own_prompting = _set_template_defaults(facts.tokenizer, config) or facts.has_adapters_tokenizer
+    template = as_trained_template(facts.tokenizer, config, info)
+    has_own_prompting = template != facts.tokenizer.chat_template or facts.has_adapters_tokenizer
+    facts.tokenizer.chat_template = template
     with _proven_before_it_appears(target) as partial:
-        _write_text_side(partial, facts, config)
+        write_text_side(partial, facts, config.stop_strings)
         error, change = _write_weights(partial, facts, config.model, merge, dtype)
         step = int(checkpoint.name.removeprefix("step-"))
         card = model_card(
@@ -90,7 +91,8 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
     else:
         serve += ["--revision", facts.revision] if facts.revision else []
         serve += ["--enable-lora", "--max-lora-rank", str(served_rank(largest_rank(config.model)))]
-        serve += ["--generation-config", "vllm", "--lora-modules", f"policy={target}"]
+        # Only so does it stop at the adapter's stop tokens, and leave out the base's sampling defaults.
+        serve += ["--generation-config", str(target), "--lora-modules", f"policy={target}"]
         serve += ["--tokenizer", str(target)] if has_own_prompting else []
     serve += ["--trust-remote-code"] if facts.trust_remote_code else []
     if (count := len(config.stop_strings)) > MOST_STOP_STRINGS:
@@ -104,6 +106,7 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
         "logit_error": error,
         "logit_change": change,
         **_prompting(config.data),
+        "chat_template": any(task.data.chat_template for task in config.trained_tasks.values()),
         **(by_task if config.tasks else {}),
         "stop": list(config.stop_strings),
         "serve": shlex.join(serve),
@@ -151,13 +154,20 @@ def _write_weights(
         {name.replace(".weight", ".default.weight"): each for name, each in matrices.items()}, strict=False
     )
     trained_logits = _logits(model, ids)
+    expected = trained_logits
     if merge:
-        merged = model.merge_and_unload().to(getattr(torch, dtype))
+        is_untied = _untie_if_adapted(model)
+        merged = model.merge_and_unload()
+        _check_equal(_logits(merged, ids), trained_logits, "Merged")  # before rounding, which would hide a fault
+        for parameter in merged.parameters():
+            parameter.data = parameter.data.to(getattr(torch, dtype)).float()
+        expected = _logits(merged, ids)
         merged.generation_config = GenerationConfig.from_pretrained(folder)
-        merged.save_pretrained(folder)
+        merged.to(getattr(torch, dtype)).save_pretrained(folder)
         del model, merged
-        for file in filter(None, (file_of(facts.name, name, facts.revision) for name in _PROCESSORS_FILES)):
-            shutil.copyfile(file, folder / file.name)
+        write_merged_config(folder, facts, dtype, is_untied)
+        for file in folder.glob("*.safetensors"):
+            shutil.copymode(folder / "config.json", file)
         again = load_as(facts, folder, dtype=torch.float32)
     else:
         described = model.peft_config["default"]
@@ -165,15 +175,26 @@ def _write_weights(
         write_for_vllm(folder, model, matrices)
         del model
         again = PeftModel.from_pretrained(_full_base(facts), str(folder), torch_device="cpu")
-    error = float((_logits(again, ids) - trained_logits).abs().max())
+    _check_equal(logits := _logits(again, ids), expected, "Loaded again")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=facts.trust_remote_code)
-    if tokenizer.encode(_PROBE) != ids[0].tolist() or not error <= _TOLERANCE[dtype] * float(
-        trained_logits.abs().max()
-    ):
-        raise RunError(
-            f"Loaded again, the export differs from the policy (logits by {error:.2g}). Nothing was written."
-        )
-    return error, float((trained_logits - base_logits).abs().max())
+    if (tokenizer.encode(_PROBE), tokenizer.chat_template) != (ids[0].tolist(), facts.tokenizer.chat_template):
+        raise RunError("Loaded again, the export's tokenizer differs from the policy's. Nothing was written.")
+    return float((logits - trained_logits).abs().max()), float((trained_logits - base_logits).abs().max())
+
+
+def _check_equal(logits: torch.Tensor, expected: torch.Tensor, when: str) -> None:
+    if not (error := float((logits - expected).abs().max())) <= _TOLERANCE * float(expected.abs().max()):
+        raise RunError(f"{when}, the export differs from the policy (logits by {error:.2g}). Nothing was written.")
+
+
+def _untie_if_adapted(model: Any) -> bool:
+    """Gives an adapted output layer weights of its own, or merging would change the embeddings too."""
+    head = getattr(model.get_output_embeddings(), "base_layer", None)
+    if head is None or head.weight is not model.get_input_embeddings().weight:
+        return False
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return True
 
 
 def _full_base(facts: ModelFacts) -> Any:
@@ -185,37 +206,13 @@ def _full_base(facts: ModelFacts) -> Any:
     return unpacked
 
 
-def _write_text_side(folder: Path, facts: ModelFacts, config: Config) -> None:
-    """The tokenizer, and what ends a response. The base's sampling defaults stay out: the policy trained under none."""
-    facts.tokenizer.save_pretrained(folder)
-    stops = {"eos_token_id": facts.stop_ids, "stop_strings": list(config.stop_strings) or None}
-    GenerationConfig(**stops, pad_token_id=facts.tokenizer.pad_token_id).save_pretrained(folder)
-
-
-def _set_template_defaults(tokenizer: Any, config: Config) -> bool:
-    """Makes the keywords that all trained tasks gave the chat template its defaults. False if there are none."""
-    first, *others = [task.data.chat_template_kwargs for task in config.trained_tasks.values()]
-    shared = {name: value for name, value in first.items() if all(own.get(name) == value for own in others)}
-    defaults = "".join(
-        f"{{%- set {name} = {value!r} if {name} is not defined or {name} is none else {name} %}}"
-        for name, value in shared.items()
-        if name.isidentifier()
-    )
-    if not defaults or not tokenizer.chat_template:
-        return False
-    if isinstance(tokenizer.chat_template, dict):
-        tokenizer.chat_template = {name: f"{defaults}\n{text}" for name, text in tokenizer.chat_template.items()}
-    else:
-        tokenizer.chat_template = f"{defaults}\n{tokenizer.chat_template}"  # the template engine drops that line break
-    return True
-
-
 def _prompting(data: DataSettings) -> dict[str, Any]:
     """What must be done with a question for the model to see it as it did in training."""
     return {
         "system_prompt": data.system_prompt,
         "instruction": data.instruction,
         "prompt_template": data.prompt_template and with_line_breaks(data.prompt_template),
+        "chat_template": data.chat_template,
         "chat_template_kwargs": data.chat_template_kwargs,
     }
 

@@ -7,27 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from grpo_cli.columns import value_at
-from grpo_cli.commands.scorers import failure_watch, start_scorers
+from grpo_cli.commands.scorers import grading_watch, start_scorers
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.root import Config
 from grpo_cli.data import options
 from grpo_cli.data.answers import final_gold, with_decimal_points
 from grpo_cli.data.cells import RowReader
 from grpo_cli.data.columns import PROMPT_NAMES, ColumnFinder, Columns, header_names
-from grpo_cli.data.problems import fingerprint
+from grpo_cli.data.problems import ProblemSet, finder_for_a_test, fingerprint
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import read_rows
 from grpo_cli.data.text import SemicolonRow
-from grpo_cli.errors import UsageError
+from grpo_cli.errors import RunError, UsageError
 from grpo_cli.evaluation.evaluator import summarise
 from grpo_cli.graders.base import Response
 from grpo_cli.records import EnvOutcome, Episode, Group, Problem, Score, TaskName, Turn, prompt_text
-from grpo_cli.rewards.diagnosis import check_any_was_graded
-from grpo_cli.rewards.scorer import ENV_FAILURE, Scorer
+from grpo_cli.rewards.combination import ENV_FAILURE
+from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.rewards.settings import ENV
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.runs.samples import is_omitted, sample_rows, stored_cell
 from grpo_cli.system.concurrency import Background
+from grpo_cli.tasks.screening import doubts_about_rewards
 
 log = logging.getLogger(__name__)
 _ROWS_IN_A_CALL = 8
@@ -60,12 +61,17 @@ def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
         with folder.locked():
             folder.check_free_for("eval")
             with folder.running("eval", to_yaml(config), data_fingerprint=content):
+                _try_reference_answers(rows, scorers, background)
                 by_problem = _scored(_by_problem(rows), scorers, background)
                 in_order = sorted((each for own in by_problem for each in own), key=lambda each: each.problem.row)
-                failure_watch(config).observe(in_order)
-                check_any_was_graded(in_order)
+                grading_watch(config, scorers).observe(in_order)
+                if all(errors := [each.episodes[0].score.error for each in in_order]):  # too few for the watch
+                    raise RunError(
+                        f"Grading failed for every response. Mend the reward. At {in_order[0].problem.place}: "
+                        f"{errors[0]}"
+                    )
                 groups = [replace(own[0], episodes=tuple(each.episodes[0] for each in own)) for own in by_problem]
-                summary = summarise(groups, config.judged_tasks)
+                summary = summarise(groups, scorers)
                 folder.write_result(summary, [row | {"logprobs": []} for row in sample_rows(in_order, {})])
     return {"status": "finished", "run_dir": str(folder.path)} | summary
 
@@ -91,12 +97,32 @@ def _scored(problems: list[list[SavedResponse]], scorers: Scorers, background: B
             calls[-1] += rows
         else:
             calls.append(list(rows))
-    scoring = [
-        background.submit(scorers[rows[0].response.problem.task].score_responses([row.response for row in rows]))
-        for rows in calls
-    ]
-    scores = (score for call in scoring for score in call.result())
-    return [[_as_group(row, next(scores)) for row in rows] for rows in problems]
+
+    def scores_of(calls: list[list[SavedResponse]]) -> list[list[Score]]:
+        scoring = [
+            background.submit(scorers[rows[0].response.problem.task].score_responses([row.response for row in rows]))
+            for rows in calls
+        ]
+        return [call.result() for call in scoring]
+
+    found = scores_of(calls)
+    # Once more: an outage may be over by now, and a reward has shown what it can grade.
+    again = [place for place, scores in enumerate(found) if any(score.reward is None for score in scores)]
+    for place, scores in zip(again, scores_of([calls[place] for place in again]), strict=True):
+        found[place] = scores
+    in_turn = (score for scores in found for score in scores)
+    return [[_as_group(row, next(in_turn)) for row in rows] for rows in problems]
+
+
+def _try_reference_answers(rows: list[SavedResponse], scorers: Scorers, background: Background) -> None:
+    """As a run does at its start. A file of wrong responses would not show that a right one earns more than 1."""
+    for task, scorer in scorers.items():
+        own = (row.response for row in rows if row.response.problem.task == task)
+        first = next((each for each in own if each.problem.answer is not None and not each.env_outcome), None)
+        if first and scorer.users_rewards.keys() & scorer.correctness.order and not scorer.correctness.doubt:
+            right = replace(first, text=str(first.problem.answer), finish="stop")
+            [score] = background.run(scorer.score_responses([right], retry=False))
+            scorer.correctness.learn_from_trial(score, has_answer=True)
 
 
 def _may_share_a_call(earlier: list[SavedResponse], rows: list[SavedResponse], scorers: Scorers) -> bool:
@@ -123,7 +149,9 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
     saved = {}
     for task, rows in by_task.items():
         scorer = scorers[task]
-        problems = _problems(rows, str(file), config.mix[task].data, task)
+        source = _problems(rows, str(file), config.mix[task].data, task)
+        source.doubts += doubts_about_rewards(problems := source.problems, scorer, config.mix[task].data)
+        source.settle_doubts()
         # Beside rows with an answer, one without may be for a reward of the user's that needs none.
         may_lack = scorer.users_rewards and any(p.answer is not None for p in problems)
         for (number, row), problem in zip(rows.items(), problems, strict=True):
@@ -133,7 +161,7 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
                 problem,
                 row["completion"],
                 tuple(row["completion_ids"]) if isinstance(row.get("completion_ids"), list) else (),
-                "length" if row.get("finish") == "length" else "stop",
+                "length" if "length" in (row.get("finish"), row.get("finish_reason")) else "stop",
                 scorer.limits.max_new_tokens,
                 # No tokenizer is loaded here, so it is not in the model's chat template.
                 rendered_prompt=prompt_text(problem.prompt) + ("\n<think>" if row.get("thinking_opened") else "\n"),
@@ -148,7 +176,9 @@ def _env_outcome_of(row: dict[str, Any]) -> EnvOutcome:
     """What a saved episode's environment gave. That is not played again."""
     error = row.get("error") or ""
     failure = error.removeprefix(ENV_FAILURE) if error.startswith(ENV_FAILURE) else None
-    return EnvOutcome(reward=row["rewards"].get(ENV), failure=failure)
+    return EnvOutcome(
+        reward=row["rewards"].get(ENV), failure=failure, is_to_blame=bool(failure) and row.get("reward") is not None
+    )
 
 
 def _task_of(row: dict[str, Any], place: str, scorers: Scorers) -> TaskName:
@@ -160,32 +190,36 @@ def _task_of(row: dict[str, Any], place: str, scorers: Scorers) -> TaskName:
     return task
 
 
-def _problems(rows: dict[int, Any], file: str, settings: DataSettings, task: TaskName) -> list[Problem]:
+def _problems(rows: dict[int, Any], file: str, settings: DataSettings, task: TaskName) -> ProblemSet:
     """The rows' problems, by the columns that training would choose. Here a row needs no prompt."""
     first = next(iter(rows.values()))
     if isinstance(first.get("columns"), dict):
         data: dict[str, dict[int, Any]] = {}
-        return [_from_sample(row, number, file, settings, task, data) for number, row in rows.items()]
+        return ProblemSet(
+            file, problems=[_from_sample(row, number, file, settings, task, data) for number, row in rows.items()]
+        )
     columns = _columns(list(rows.values()), file, settings)
     reader = RowReader(file, columns, replace(settings, last_assistant=settings.last_assistant or "prefill"), task)
     problems = [reader.problem(number, row, type(row)) for number, row in rows.items()]
+    doubt = None
     if settings.raw_answer:
-        return problems
+        return ProblemSet(file, problems=problems)
     if columns.options and columns.answer:
         cells = [(problem, value_at(problem.columns, columns.answer)) for problem in problems]
         questions = [
             (options.read_options(columns.options_in(problem.columns)), cell if type(cell) is int else problem.answer)
             for problem, cell in cells
         ]
-        letters = options.as_letters(questions, file)
+        letters, doubt = options.as_letters(questions, settings.option_answers, columns.are_mmlus)
         problems = [replace(each, answer=letter or each.answer) for each, letter in zip(problems, letters, strict=True)]
-    return with_decimal_points(problems, settings.decimal_comma, isinstance(first, SemicolonRow))
+    problems, of_commas = with_decimal_points(problems, settings.decimal_comma, isinstance(first, SemicolonRow))
+    return ProblemSet(file, problems=problems, doubts=list(filter(None, [doubt, of_commas])))
 
 
 def _columns(rows: list[dict[str, Any]], file: str, settings: DataSettings) -> Columns:
     """Where the prompt cannot be built as in training, it is the first column of a usual name, if there is one."""
+    answer = next(iter(finder_for_a_test(rows, file, settings, [settings.answer_column]).answers()), None)
     finder = ColumnFinder(rows, file, settings, lenient=True)
-    answer = next(iter(finder.answers()), None)
     try:
         return replace(finder.choose(needs_answer=False), answer=answer)
     except UsageError:

@@ -15,13 +15,12 @@ from grpo_cli.engines.checks import check_installed
 from grpo_cli.engines.vllm_params import HIGHEST_TEMPERATURE, REFUSE_FLOAT16, server_address
 from grpo_cli.errors import UsageError
 from grpo_cli.graders.classifier import footprint
-from grpo_cli.graders.reward_model import RewardModel
 from grpo_cli.memory.cards import CUDA_CONTEXT, Card, card_of, named_card
 from grpo_cli.memory.footprint import Footprint, Shape
 from grpo_cli.memory.plan import EngineName, MemoryPlan, Workload, _need, plan_memory
 from grpo_cli.messages import warn_once
 from grpo_cli.model.adapters import largest_rank
-from grpo_cli.model.facts import ModelFacts, fault_in_weights
+from grpo_cli.model.facts import ModelFacts, fault_in_names, fault_in_weights
 from grpo_cli.model.loading import base_dtype, why_plain
 from grpo_cli.model.quantisation import quantised_bits
 from grpo_cli.rollout.rules import MAX_ROUND
@@ -99,8 +98,10 @@ def _check_model(command: str, config: Config, prepared: Prepared, ranks: int, d
             "A server with the full base samples from a slightly different model than the quantised one that is "
             "trained. That is corrected only in part. Use sampler=transformers to avoid it."
         )
-    if dry and (fault := fault_in_weights(prepared.facts)):
-        log.warning("%s A dry run needs no weights, but the run itself would be refused.", fault)
+    if dry and (fault := fault_in_weights(prepared.facts) or fault_in_names(prepared.facts)):
+        if not dry.card:
+            raise UsageError(fault)
+        log.warning("%s A plan for another machine needs no weights, but the run itself would be refused.", fault)
 
 
 def plan_for(
@@ -128,9 +129,10 @@ def plan_for(
 
 def reward_models_bytes(config: Config, card: Card, are_loaded: bool) -> int:
     """What they will still take from the card. Each has a process of its own, which starts before the plan."""
-    names = {vars(task.reward)["model"] for task in config.mix.values() if RewardModel.name in task.reward.fn}
-    longest = _longest_prompt_allowed(config) + config.longest_response + config.observed_tokens
-    sizes = (footprint(name, config.model.trust_remote_code, card.has_bfloat16, longest) for name in names)
+    longest = _longest_prompt_allowed(config) + config.longest_response + config.usual_observed_tokens
+    sizes = (
+        footprint(name, config.model.trust_remote_code, card.has_bfloat16, longest) for name in config.reward_models
+    )
     return sum(one_pass if are_loaded else one_pass + weights + CUDA_CONTEXT for weights, one_pass in sizes)
 
 
@@ -152,19 +154,19 @@ def _workload(command: str, config: Config, facts: ModelFacts, demand: Demand, r
         rows, group_size, limit = (
             per_rank(rollout.prompts, rollout.group_size),
             rollout.group_size,
-            rollout.max_new_tokens,
+            config.max_new_tokens,
         )
         most_rows = max(per_rank(MAX_ROUND * rollout.prompts, group_size) if grows else rows, evaluated)
         if is_pooled:  # one step's rows would save few passes where most responses come near the limit
             most_rows = max(most_rows, 2 * rows)
-    prompt_limit = _longest_prompt_allowed(config)
+    prompt_limit = max(_longest_prompt_allowed(config), demand.longest_prompt)  # an evaluation takes any that fits
     return Workload(
         rows=rows,
         most_rows=max(most_rows, 4),  # the start-up check samples four
         group_size=group_size,
         mean_prompt=demand.mean_prompt,
         longest_prompt=demand.longest_prompt,
-        response_limit=limit + config.observed_tokens,
+        response_limit=limit + config.usual_observed_tokens,
         sequence_limit=min(prompt_limit + config.longest_response + config.observed_tokens + 1, facts.context),
         is_pooled=is_pooled,
     )
@@ -221,14 +223,14 @@ def check_servers(command: str, config: Config, prepared: Prepared, ranks: Ranks
     """Refuses a server that could not hold the run's sequences."""
     if config.sampler.engine != "vllm_server":
         return
-    limits = [config.rollout.max_new_tokens] if command != "eval" else []
+    limits = [config.max_new_tokens] if command != "eval" else []
     response = max(limits + [config.eval_max_new_tokens] * evaluates(config, command))
     tasks = prepared.tasks.values()
     # What an environment adds to a prompt, or answers, is only bounded, and few episodes come near the bound.
     known = max(max(each.prompt_lengths) if each.trial.opening else each.longest_prompt for each in tasks)
     possible = max(each.longest_prompt for each in tasks) + config.observed_tokens
     sequence, episode = (min(prompt + response, prepared.facts.context) for prompt in (known, possible))
-    key = "rollout.max_new_tokens" if response == config.rollout.max_new_tokens else "eval.max_new_tokens"
+    key = "rollout.max_new_tokens" if response == config.max_new_tokens else "eval.max_new_tokens"
     ranks.on_main(lambda: _check_limits_of_servers(config, sequence, episode, key))
 
 
@@ -249,5 +251,5 @@ def _check_limits_of_servers(config: Config, longest_sequence: int, longest_epis
                 f"Raise its --max-model-len, or lower {length_key} or data.max_prompt_tokens."
             )
         if limit < longest_episode:
-            way_out = f"--max-model-len {longest_episode} holds any"
+            way_out = f"--max-model-len {longest_episode} holds any, and rollout.max_observation_tokens bounds them"
             warn_once(log, f"{takes}. An episode that grows longer stops the run: {way_out}.")

@@ -2,19 +2,20 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 
 from grpo_cli.config.root import Config
-from grpo_cli.data.problems import prompt_key
+from grpo_cli.data.problems import question_hash
 from grpo_cli.errors import UsageError, naming_task
 from grpo_cli.model.adapters import Shapes, adapter_shapes
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.records import Problem, TaskName
 from grpo_cli.rewards.scorer import Scorer
+from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.identity import check_origin, facts_for
-from grpo_cli.runs.resuming import stored_split
+from grpo_cli.runs.resuming import accepted_splits, stored_split
 from grpo_cli.system.concurrency import Background
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.loading import EpisodeLimits, LoadedTask, Purpose, load_task
@@ -27,7 +28,7 @@ class Prepared:
     facts: ModelFacts
     adapter_shapes: Shapes
     tasks: dict[TaskName, LoadedTask]
-    overlap: dict[TaskName, int] = field(default_factory=dict)  # each one's evaluation prompts that are trained on
+    trained_before: frozenset[str] | None  # the questions that the adapter has been trained on, if a run has kept them
 
     @property
     def fingerprint(self) -> str:
@@ -37,21 +38,21 @@ class Prepared:
             return main[0].fingerprint
         return hashlib.sha256(" ".join(task.fingerprint for task in main).encode()).hexdigest()[:16]
 
-    @property
-    def train(self) -> list[Problem]:
-        return [problem for task in self.tasks.values() for problem in task.train]
+    @cached_property
+    def trained_questions(self) -> frozenset[str] | None:
+        """Those of this command and of all earlier training; None if that is unknown."""
+        own = [task.questions for task in self.tasks.values() if task.train]
+        return (self.trained_before or frozenset()).union(*own) if own else self.trained_before
 
-    def with_overlap(self, train: list[Problem]) -> "Prepared":
-        """Counts each task's evaluation prompts that are among these, and warns of them."""
-        trained = set(map(prompt_key, train)) if any(task.eval for task in self.tasks.values()) else set()
-        overlap = {name: len(trained.intersection(map(prompt_key, task.eval))) for name, task in self.tasks.items()}
-        for name, count in overlap.items():
-            if count:
-                whose = f" of the task {name}" if name else ""
-                log.warning(
-                    "%d evaluation prompts%s overlap with the training set, which flatters the score.", count, whose
-                )
-        return replace(self, overlap=overlap)
+    @cached_property
+    def overlap(self) -> dict[TaskName, int | None]:
+        """How many of each task's evaluation problems are among those."""
+
+        def count(test: list[Problem]) -> int | None:
+            trained = self.trained_questions if test else frozenset()
+            return None if trained is None else sum(question_hash(each.prompt, each.setup) in trained for each in test)
+
+        return {name: count(task.eval) for name, task in self.tasks.items()}
 
 
 def evaluates(config: Config, command: str) -> bool:
@@ -78,7 +79,8 @@ def prepare(
         rollout.tool_timeout,
         rollout.env_concurrency,
         config.sandbox,
-        paused_by=_why_paused(config) if command == "train" else None,
+        rollout.mcp_variables,
+        sum(task.has_turns for task in config.mix.values()),
     )
     purpose = Purpose(
         trains=command != "eval",
@@ -94,18 +96,50 @@ def prepare(
         ranks=ranks,
         background=background,
     )
-    tasks = {}
+    tasks, splits = {}, {}
     for name, settings in (config.mix if purpose.evaluates else config.trained_tasks).items():
-        stored = stored_split(run, name, config) if run else None
+        splits[name] = stored_split(run, name, config) if run else None
         with naming_task(name):
-            tasks[name] = load_task(name, settings, scorers[name], purpose, stored)
+            accepted = accepted_splits(run, name, config) if run else ()
+            tasks[name] = load_task(name, settings, scorers[name], purpose, splits[name], accepted)
+        for summary in list(history.evaluations(run, name).values())[-1:] if run else ():
+            scorers[name].correctness.learn_from_run(summary.get("no_accuracy"))
     if not run:
         check_origin(config.model.adapter, model())
-    prepared = Prepared(model(), adapter_shapes(config.model, model()), tasks)
-    return prepared.with_overlap(prepared.train)
+    test = {question_hash(each.prompt, each.setup) for task in tasks.values() for each in task.eval}
+    for name, task in tasks.items():
+        if task.train:
+            tasks[name] = task.without(stored.in_the_test if (stored := splits[name]) else _to_leave_out(task, test))
+    origin = run or RunFolder.of_checkpoint(config.model.adapter)
+    prepared = Prepared(
+        model(), adapter_shapes(config.model, model()), tasks, origin.trained_questions() if origin else None
+    )
+    _describe_tests(prepared)
+    return prepared
 
 
-def _why_paused(config: Config) -> str | None:
-    if config.algo.collector == "windowed":
-        return "algo.collector=windowed"
-    return "rollout.staleness (pace=fast)" if config.has_pool else None
+def _to_leave_out(task: LoadedTask, test: set[str]) -> set[str]:
+    """The task's questions that are in a test too. If that is most of them, the user means to test on training data."""
+    shared = test.intersection(task.questions) if test else set()
+    if not shared or 2 * len(shared) > len(set(task.questions)):
+        return set()
+    log.warning("%d prompts of %s overlap with the test, and are not trained on.", len(shared), task.sources[0].source)
+    return shared
+
+
+def _describe_tests(prepared: Prepared) -> None:
+    for name, task in prepared.tasks.items():
+        whose, prefix = (f" of the task {name}", f"tasks.{name}.") if name else ("", "")
+        if count := prepared.overlap[name]:
+            log.warning(
+                "%d evaluation prompts%s overlap with the training set, which flatters the score.", count, whose
+            )
+        elif task.eval and task.chat.settings.eval is None:
+            log.info(
+                "There is no %sdata.eval, so evaluation uses %d problems held out of data.train.",
+                prefix,
+                len(task.eval),
+            )
+        correctness = task.scorer.correctness
+        if correctness.order and correctness.why_no_accuracy:
+            log.warning("There is no accuracy. %s", correctness.why_no_accuracy)

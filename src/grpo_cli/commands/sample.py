@@ -2,18 +2,16 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from grpo_cli.commands import dry_run
 from grpo_cli.commands.build import build_evaluator, build_group_baseline, build_prompts, training_sampling
 from grpo_cli.commands.planning import DryRun, plan_command
-from grpo_cli.commands.preflight import Prepared, prepare
-from grpo_cli.commands.scorers import start_scorers
+from grpo_cli.commands.preflight import Prepared
 from grpo_cli.commands.session import Session, open_session
-from grpo_cli.config.compose import compose
+from grpo_cli.config import tasks
+from grpo_cli.config.keys import DEFAULTS
 from grpo_cli.config.root import Config
-from grpo_cli.data.settings import DataSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.evaluator import summarise
 from grpo_cli.records import Group, by_task, mean
@@ -22,10 +20,8 @@ from grpo_cli.rollout.rules import Plain
 from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.identity import check_same_base
-from grpo_cli.runs.resuming import stored_level
+from grpo_cli.runs.resuming import stored_level, stored_split
 from grpo_cli.runs.samples import sample_rows
-from grpo_cli.system.concurrency import Background
-from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.selection import Selector
 from grpo_cli.training.settings import AlgoSettings
 
@@ -47,7 +43,7 @@ def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = N
                 log.warning("%s", doubt)
             baseline = build_group_baseline(config)
             advantages = baseline.advantages(groups) if baseline else {}
-            summary = summarise(groups, config.judged_tasks) | _prospects(groups, config.algo)
+            summary = summarise(groups, session.scorers) | _prospects(groups, config.algo)
             for task, own in summary.get("tasks", {}).items():
                 own |= _prospects(by_task(groups)[task], config.algo)
             return summary, sample_rows(groups, advantages)
@@ -57,7 +53,7 @@ def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = N
 
 def _prospects(groups: Sequence[Group], algo: AlgoSettings) -> dict[str, Any]:
     """What the groups say of training. `useful` is the share that would give a gradient, where not all do."""
-    useful = mean(group.outcome == "mixed" if algo.collector == "dynamic" else not group.tied for group in groups)
+    useful = mean(group.rewards_vary if algo.collector == "dynamic" else not group.tied for group in groups)
     return {
         "shares": outcome_shares(groups) | {"useful": useful if algo.compares_responses else None},
         "pass_rates": [mean(episode.score.correct for episode in group.episodes) for group in groups],
@@ -69,11 +65,13 @@ def eval_model(config: Config, dry: DryRun | None = None, run: RunFolder | None 
     with open_session("eval", config, dry) as session:
         prepared = _prepare(session, run)
         if run:
-            prepared = _checked_against_training(run, session, prepared)
+            _check_names_a_test(run, config, prepared)
 
         def evaluate(scheduler: Scheduler) -> Found:
-            summary, groups = build_evaluator(config, scheduler).evaluate()
-            return summary, sample_rows(groups, {})
+            summary, groups = build_evaluator(config, prepared, scheduler).evaluate()
+            first = next((group for group in groups if group.prompt_ids), groups[0])
+            shown = prepared.tasks[first.problem.task].chat.decode_all(first.prompt_ids_of(first.episodes[0]))
+            return summary | {"first_prompt": shown}, sample_rows(groups, {})
 
         return _run(session, prepared, evaluate, dry)
 
@@ -82,50 +80,23 @@ def _prepare(session: Session, run: RunFolder | None) -> Prepared:
     """With a run, its base is checked too."""
     config, prepared = session.config, session.prepare(run)
     if run:
-        own = _run_config(run, config.model.adapter).model
-        is_named = (config.model.name, config.model.revision) != (own.name, own.revision)
+        own = stored_level(run).values
+        is_named = (config.model.name, config.model.revision) != (own["model.name"], own.get("model.revision"))
         session.ranks.on_main(lambda: check_same_base(run.info_if_readable(), prepared.facts, is_named))
     return prepared
 
 
-def _run_config(run: RunFolder, adapter: str | None) -> Config:
-    """The run's own settings, with this adapter. The one that it began from may be gone."""
-    level = stored_level(run)
-    level.values["model.adapter"] = adapter
-    return compose(base=level)
-
-
-def _checked_against_training(run: RunFolder, session: Session, prepared: Prepared) -> Prepared:
-    """Where a test is not the run's own, counts how much of it the run was trained on."""
-    config = session.config
-    trained_with, info, is_own_test = _run_config(run, config.model.adapter), run.info_if_readable(), True
+def _check_names_a_test(run: RunFolder, config: Config, prepared: Prepared) -> None:
+    """Refuses other training data, of which only a held-out tenth would be evaluated."""
+    before = tasks.expanded(DEFAULTS | stored_level(run).values)
     for name, task in config.mix.items():
-        stored = info if name is None else info.get("tasks", {}).get(name, {})
-        data, before = task.data, trained_with.mix[name].data if name in trained_with.mix else DataSettings()
-        own = prepared.tasks[name]
-        same_problems = data.eval is None and (own.is_reread or own.fingerprint == stored.get("data_fingerprint"))
-        if before.train and data.train != before.train and data.eval == before.eval and not same_problems:
-            section = f"tasks.{name}.data" if name else "data"
+        section, data, own = f"tasks.{name}.data" if name else "data", task.data, prepared.tasks[name]
+        train, stored = before.get(f"{section}.train"), stored_split(run, name, config)
+        same_problems = data.eval is None and (own.is_reread or (stored and stored.is_of(own.fingerprint)))
+        if train and data.train != train and data.eval == before.get(f"{section}.eval") and not same_problems:
             raise UsageError(
                 f"{section}.train names training data. To evaluate the run on it, write {section}.eval={data.train}"
             )
-        if data.eval is None and not same_problems and stored.get("data_fingerprint"):
-            log.warning(
-                "The problems of %s differ from the run's, so the run may have trained on those held out now.",
-                data.train,
-            )
-        same_test = (data.eval, data.seed, data.holdout) == (before.eval, before.seed, before.holdout)
-        is_own_test &= same_test and (data.eval is not None or stored.get("held_out", False))
-    if is_own_test:
-        return prepared
-    try:
-        with Background() as background:
-            scorers, alone = start_scorers(trained_with, background), Ranks(session.ranks.device)
-            trained = prepare("rollout", replace(trained_with, model=config.model), scorers, background, alone, run)
-        return prepared.with_overlap(trained.train)
-    except UsageError:
-        log.warning("The run's training data cannot be read here, so its overlap with this test is unknown.")
-        return prepared
 
 
 def _run(
@@ -136,7 +107,7 @@ def _run(
     session.lock_folder(dry)
     if dry:
         return dry_run.plan(session.command, config, prepared, plan)
-    with session.running(data_fingerprint=prepared.fingerprint):
+    with session.running(config, data_fingerprint=prepared.fingerprint):
         scheduler = session.start_model(prepared, plan)[1]
         scheduler.sync_weights(version=0)
         summary, samples = work(scheduler)

@@ -3,7 +3,7 @@
 from grpo_cli.config.root import Config
 from grpo_cli.errors import naming_task
 from grpo_cli.records import TaskName
-from grpo_cli.rewards.diagnosis import FailureWatch
+from grpo_cli.rewards.diagnosis import GradingWatch
 from grpo_cli.rewards.loading import ScorerBuilder, check_reward_arguments
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.rewards.settings import labels_of
@@ -15,13 +15,13 @@ def start_scorers(config: Config, background: Background) -> dict[TaskName, Scor
     check_reward_arguments(
         config.reward, {label for task in config.mix.values() for label in labels_of(task.reward.fn)}
     )
-    builder = ScorerBuilder(
-        config.sandbox, config.rollout.max_new_tokens, config.train.steps, config.model.trust_remote_code
-    )
+    builder = ScorerBuilder(config.sandbox, config.train.steps, config.model.trust_remote_code)
     scorers = {}
     for name, task in config.mix.items():
         with naming_task(name):
-            scorers[name] = builder.build(task.reward, task.has_turns)
+            scorers[name] = builder.build(
+                task.reward, task.has_turns, task.correctness(name), config.length_limit(name)
+            )
     for workers in builder.workers:
         background.close_at_exit(workers.close)
     for opening in [background.submit(workers.open()) for workers in builder.workers]:
@@ -29,5 +29,8 @@ def start_scorers(config: Config, background: Background) -> dict[TaskName, Scor
     return scorers
 
 
-def failure_watch(config: Config) -> FailureWatch:
-    return FailureWatch({name: task.reward.max_failure_rate for name, task in config.mix.items()})
+def grading_watch(config: Config, scorers: dict[TaskName, Scorer], trains: bool = False) -> GradingWatch:
+    rates = {name: task.reward.max_failure_rate for name, task in config.mix.items()}
+    return GradingWatch(
+        rates, {name: scorer.correctness for name, scorer in scorers.items()}, trains and config.algo.nll > 0
+    )

@@ -11,7 +11,7 @@ import torch
 from grpo_cli.commands.build import build_engine, build_model
 from grpo_cli.commands.planning import DryRun, check_servers
 from grpo_cli.commands.preflight import Prepared, prepare
-from grpo_cli.commands.scorers import failure_watch, start_scorers
+from grpo_cli.commands.scorers import grading_watch, start_scorers
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.root import Config
 from grpo_cli.engines.checks import check_adapter_reaches
@@ -62,10 +62,10 @@ class Session:
         self.ranks.on_main(lambda: self.folder.check_free_for(self.command))
 
     @contextmanager
-    def running(self, **facts: Any) -> Iterator[None]:
-        """Keeps the folder's status true on rank 0, and ends all ranks together if one of them fails."""
+    def running(self, config: Config, **facts: Any) -> Iterator[None]:
+        """Stores the config, keeps the folder's status true on rank 0, and ends all ranks together if one fails."""
         folder, ranks = self.folder, self.ranks
-        status = folder.running(self.command, to_yaml(self.config), **facts) if ranks.is_main else nullcontext()
+        status = folder.running(self.command, to_yaml(config), **facts) if ranks.is_main else nullcontext()
         with (
             status,
             ending_together(folder.path, ranks, lambda error: folder.update_info(status="failed", error=error)),
@@ -107,7 +107,7 @@ class Session:
         check_servers(self.command, config, prepared, ranks)  # again, for one that was still starting
         ranks.gather(None)  # no rank replaces the test adapter while another still samples from it
         on_progress = self.cleanup.enter_context(sampling_bar(ranks.is_main))
-        watch, tokens = failure_watch(config), plan.micro_batch_tokens
+        watch, tokens = grading_watch(config, self.scorers, self.command == "train"), plan.micro_batch_tokens
         scheduler = Scheduler(engine, self.background, prepared.tasks, watch, ranks.with_own_channel(), on_progress)
         return MicroBatcher(model, ranks, tokens, plan.footprint.plain_tokens(tokens)), scheduler
 

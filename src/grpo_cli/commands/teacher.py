@@ -15,7 +15,7 @@ from grpo_cli.model.adapters import adapter_shapes, base_of
 from grpo_cli.model.facts import ModelFacts, file_of
 from grpo_cli.model.loading import ModelOptions, base_dtype, load_model, why_plain
 from grpo_cli.model.quantisation import quantised_bits
-from grpo_cli.model.settings import LoraSettings, ModelSettings
+from grpo_cli.model.settings import LoraSettings, ModelSettings, adapter_inside
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.identity import base_record, check_origin, facts_for
 from grpo_cli.runs.integrity import ADAPTER
@@ -46,7 +46,7 @@ def find_teacher(
     """`run` is the run.json that is taken up. A dry run asks no server, and so finds no teacher on one."""
     if not (config.algo.has_teacher and config.algo.teacher):
         return None
-    longest = max(each.longest_prompt for each in prepared.tasks.values()) + config.rollout.max_new_tokens
+    longest = max(each.longest_prompt for each in prepared.tasks.values()) + config.max_new_tokens
     if config.observed_tokens:
         longest = min(longest + config.observed_tokens, prepared.facts.context)
     if not config.algo.teacher_is_served:
@@ -124,6 +124,8 @@ def _in_process(config: Config, student: ModelFacts, longest: int, stored: dict[
         config.model, name=name, revision=None, adapter=None, quantization=None, lora=LoraSettings(rank=1)
     )
     try:
+        if inside := adapter_inside(name):
+            raise UsageError(f"It holds an adapter, which would be passed over. For both, set algo.teacher={inside}")
         if base := base_of(name):
             settings = replace(settings, **base, adapter=name)
         facts = facts_for(settings, {"base_model": stored})

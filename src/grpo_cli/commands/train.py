@@ -2,10 +2,12 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from grpo_cli.commands import dry_run
@@ -25,11 +27,11 @@ from grpo_cli.config.checks import warn_of_too_few_steps
 from grpo_cli.config.compose import resolved_settings
 from grpo_cli.config.root import Config
 from grpo_cli.environments.protocol import is_users_code
-from grpo_cli.errors import Interrupted
+from grpo_cli.errors import Interrupted, RunError, UsageError
 from grpo_cli.graders.builtin import BUILT_IN
 from grpo_cli.memory.plan import MemoryPlan
 from grpo_cli.messages import counted
-from grpo_cli.model.facts import ModelFacts
+from grpo_cli.model.facts import ModelFacts, weights_hash
 from grpo_cli.reporting.dashboards import Dashboard, TensorBoardLog, WandbLog
 from grpo_cli.reporting.health import Circumstances, Health
 from grpo_cli.reporting.recorder import Recorder
@@ -37,7 +39,7 @@ from grpo_cli.runs import checkpoints, history
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.history import roll_back
 from grpo_cli.runs.identity import base_record, code_record, data_record
-from grpo_cli.runs.integrity import ADAPTER
+from grpo_cli.runs.integrity import ADAPTER, mark_in_use
 from grpo_cli.runs.resuming import ResumePoint, resume_point
 from grpo_cli.system.signals import stop_before_errors
 from grpo_cli.training.loop import Loop, Progress
@@ -52,8 +54,18 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
     with ExitStack() as outermost, open_session("train", config, dry) as session:
         folder, ranks = session.folder, session.ranks
         stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
+        if (
+            stored
+            and config.model.adapter
+            and os.path.isabs(config.model.adapter)
+            and not os.path.exists(config.model.adapter)
+        ):
+            # Its own checkpoint has all that it took from the adapter that it began with.
+            own = str(folder.checkpoint(folder.last_step()))
+            session.config = replace(config, model=replace(config.model, adapter=own))
         prepared = session.prepare(folder if stored else None)
-        config = session.config = _with_steps_of_epochs(config, prepared)
+        config = _with_steps_of_epochs(config, prepared)
+        session.config = replace(config, model=session.config.model)
         _check_parts(config, prepared, is_new=not stored)
         teacher = find_teacher(config, prepared, stored, ranks, session.cleanup, is_dry=bool(dry))
         session.lock_folder(dry)
@@ -61,18 +73,19 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
         facts = ranks.on_main(lambda: _identity(config, prepared, teacher)) if stored or not dry else {}
         start = ranks.on_main(lambda: resume_point(folder, config, facts, reread))
         if dry:
-            plan = plan_command("train", config, prepared, ranks, dry, teacher)
+            plan = plan_command("train", session.config, prepared, ranks, dry, teacher)
             return dry_run.plan("train", config, prepared, plan) | {"resumes_from": start.step or None}
 
         outermost.enter_context(_telling_a_stop_its_progress(folder, start.step))
         if start.is_finished:
             _say_how_to_extend(folder, config, start.step)
         else:
-            plan = plan_command("train", config, prepared, ranks, teacher=teacher)
+            plan = plan_command("train", session.config, prepared, ranks, teacher=teacher)
             _warn_of_a_new_decay(config, stored, start.step)
             ranks.on_main(lambda: roll_back(folder, start.step))
             stored |= {"reread_at": start.step} if reread else {}
-            with session.running(**facts, planned_steps=config.train.steps, reread_at=stored.get("reread_at")):
+            with session.running(config, **facts, planned_steps=config.train.steps, reread_at=stored.get("reread_at")):
+                ranks.on_main(lambda: _keep_origins(config, prepared, folder))
                 _run(session, prepared, plan, teacher, start.step, stored)
         return _conclusion(folder, config, start) if ranks.is_main else {}
 
@@ -90,7 +103,15 @@ def _identity(config: Config, prepared: Prepared, teacher: FoundTeacher | None) 
         **code_record([*rewards, *plugins, *filter(is_users_code, tools)], [prepared.tasks[name] for name in trained]),
         **({"teacher": teacher.record()} if teacher else {}),
         "base_model": base_record(prepared.facts),
+        "reward_models": {name: weights_hash(name) for name in config.reward_models},
     }
+
+
+def _keep_origins(config: Config, prepared: Prepared, folder: RunFolder) -> None:
+    """Records what the adapter is trained on, and keeps other runs from pruning the checkpoints that this one reads."""
+    folder.keep_trained_questions(prepared.trained_questions or ())
+    for checkpoint in filter(None, [config.model.adapter, config.algo.teacher]):
+        mark_in_use(Path(checkpoint))
 
 
 def _say_how_to_extend(folder: RunFolder, config: Config, step: int) -> None:
@@ -125,6 +146,12 @@ def _check_parts(config: Config, prepared: Prepared, is_new: bool) -> None:
         TensorBoardLog.check_installed()
     build_objective(algo)
     build_group_advantage(algo)
+    if is_new and config.train.needs_update and config.train.steps <= algo.pretrain_steps:
+        raise UsageError(
+            f"The policy would never train: the run's {config.train.steps} steps end within algo.critic.pretrain_steps="
+            f"{algo.pretrain_steps}.\nRaise train.steps, or lower that. To train only a critic, set "
+            "train.needs_update=false."
+        )
     if algo.critic.init and is_new:
         checkpoints.read_critic(algo.critic.init, prepared.adapter_shapes)
     if algo.collector == "windowed" and any(prepared.tasks[name].scorer.may_compare for name in config.trained_tasks):
@@ -171,11 +198,19 @@ def _run(
     def gives_up_at(step: int) -> bool:
         return ranks.on_main(lambda: history.is_out_of_patience(folder, step, config.eval, config.algo.pretrain_steps))
 
-    feed, evaluate = build_feed(config, scheduler, progress), build_evaluator(config, scheduler).evaluate
-    is_evaluated = ranks.on_main(lambda: bool(history.summary_at(folder, step) and history.verdicts_at(folder, step)))
-    with _recorder(config, folder, evaluates_at, trainer, prepared.facts) if ranks.is_main else nullcontext() as record:
+    feed, evaluate = build_feed(config, scheduler, progress), build_evaluator(config, prepared, scheduler).evaluate
+    is_evaluated = ranks.on_main(lambda: history.is_evaluated(folder, step))
+    with _recorder(session, evaluates_at, trainer, prepared.facts) if ranks.is_main else nullcontext() as record:
         loop = Loop(scheduler, feed, trainer, evaluate, record, config.train.steps, evaluates_at, gives_up_at)
         loop.run(progress, is_evaluated)
+        if config.train.needs_update and not trainer.actor.optimiser.has_had_a_gradient:
+            cause = "no group had rewards that vary. `grpo rollout` shows some"
+            if config.train.steps <= config.algo.pretrain_steps:
+                cause = "it has ended within algo.critic.pretrain_steps. Raise train.steps"
+            raise RunError(
+                f"The run has not updated the policy once, since {cause}.\nIf that is meant, set "
+                "train.needs_update=false."
+            )
 
 
 def _without_unfinished_groups(progress: Progress) -> Progress:
@@ -184,17 +219,15 @@ def _without_unfinished_groups(progress: Progress) -> Progress:
     return replace(progress, collector=kept)
 
 
-def _recorder(
-    config: Config, folder: RunFolder, evaluates_at: Callable[[int], bool], trainer: Trainer, facts: ModelFacts
-) -> Recorder:
+def _recorder(session: Session, evaluates_at: Callable[[int], bool], trainer: Trainer, facts: ModelFacts) -> Recorder:
+    config, folder = session.config, session.folder
     health = Health(Circumstances(config.algo.has_critic, config.algo.has_teacher), history.metrics(folder))
     dashboard = Dashboard()
     if config.logger.backend == "tensorboard":
         dashboard = TensorBoardLog(folder)
     elif config.logger.backend == "wandb":
         dashboard = WandbLog(config.logger.wandb, resolved_settings(config), folder)
-    tokenizer = facts.tokenizer if facts.has_adapters_tokenizer else None
-    return Recorder(folder, config.train, evaluates_at, trainer, health, dashboard, tokenizer)
+    return Recorder(folder, config.train, evaluates_at, trainer, health, dashboard, session.scorers, facts)
 
 
 def _has_its_report(folder: RunFolder) -> bool:
@@ -219,6 +252,8 @@ def _conclusion(folder: RunFolder, config: Config, start: ResumePoint) -> dict[s
         history.warn_if_nothing_was_gained(folder)
     if config.logger.report and not (start.is_finished and _has_its_report(folder)):
         _write_report(folder)
+    if collapse := history.collapse(folder):
+        log.warning("The run ends worse than it has been. %s", collapse)
     step, evaluations = folder.last_step(), history.evaluations(folder)
     result = {
         "status": "finished",
@@ -226,6 +261,7 @@ def _conclusion(folder: RunFolder, config: Config, start: ResumePoint) -> dict[s
         "stopped_early": step < config.train.steps,
         "checkpoint": str(folder.checkpoint(step)),
         "forward": folder.info().get("forward"),
+        "collapse": collapse,
     }
     return result | {
         name: evaluations[at] for name, at in (("eval_before", 0), ("eval_after", step)) if at in evaluations

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,16 +11,28 @@ from pydantic import TypeAdapter, ValidationError
 
 from grpo_cli.algorithms.objectives import Clipped, Objective
 from grpo_cli.config import tasks
-from grpo_cli.config.keys import DEFAULTS, PLUGIN_KEYS, SETTINGS, TASK_KEY, Settings, nest, setting_of
+from grpo_cli.config.keys import (
+    DEFAULTS,
+    PLUGIN_KEYS,
+    SETTINGS,
+    TASK_KEY,
+    Settings,
+    has_tag,
+    is_under,
+    nest,
+    setting_of,
+)
+from grpo_cli.config.levels import MOST_NESTING
 from grpo_cli.config.root import Config
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import NO_VALUE, nearest
 from grpo_cli.records import LOOP_RUNS, TaskName
-from grpo_cli.settings import ReadBy, ReadWhen, ReplacedBy, ScaledBy, as_list
+from grpo_cli.settings import FREE_TEXT, ReadBy, ReadWhen, ReplacedBy, ScaledBy, as_list
 from grpo_cli.training.settings import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings, Plugin
 
 log = logging.getLogger(__name__)
 SCHEMA = TypeAdapter(Config)
+_MOST_INTERPOLATIONS = 1000
 
 
 def validate(settings: Settings) -> Config:
@@ -73,9 +86,7 @@ def check_training(config: Config) -> None:
 def warn_of_too_few_steps(config: Config, steps: int) -> None:
     """Warns of each setting that would act only in a longer run."""
     train, waiting = config.train, config.algo.pretrain_steps
-    if waiting >= steps:
-        log.warning("Only the critic will train: the run ends within algo.critic.pretrain_steps.")
-    elif train.schedule != "constant" and steps <= waiting + train.warmup_steps + 1:
+    if train.schedule != "constant" and waiting < steps <= waiting + train.warmup_steps + 1:
         log.warning(
             "train.schedule=%s cannot act: the run ends with its warm-up. Lower train.warmup_steps.", train.schedule
         )
@@ -112,14 +123,15 @@ def _refusals(config: Config) -> Iterator[str]:
         yield "algo.rescale makes up for tied groups, which a critic does learn from. Set algo.rescale=false."
     if algo.rescale and algo.collector == "dynamic":
         yield "algo.rescale makes up for tied groups, and algo.collector=dynamic keeps none. Set algo.rescale=false."
-    if algo.collector == "windowed" and (algo.window or 0) >= rollout.max_new_tokens:
+    if algo.collector == "windowed" and (algo.window or 0) >= config.max_new_tokens:
         yield f"No sequence would outlast its window. Set algo.window below {rollout.max_new_tokens}."
     if algo.rescale and algo.whiten:
         yield "algo.whiten would undo algo.rescale. Turn one of them off."
     if algo.kl.is_in_reward and (not algo.has_critic or algo.collector == "windowed"):
         yield "A KL term in the reward needs a critic and whole responses. Set algo.kl.placement=loss."
-    if algo.nll and not any(task.judges_correctness for task in config.trained_tasks.values()):
-        yield "algo.nll trains on correct responses, but reward.correct is null. Name a reward, or set algo.nll=0."
+    deciding = [task.correctness(name) for name, task in config.trained_tasks.items()]
+    if algo.nll and all(each.doubt for each in deciding):
+        yield f"algo.nll trains on correct responses. {deciding[0].doubt} Or set algo.nll=0."
     if config.eval.patience and not config.eval.every:
         yield "eval.patience counts evaluations, and eval.every=0 makes none. Set eval.every above 0."
     if config.train.fsdp and config.sampler.engine != "vllm_server":
@@ -214,3 +226,26 @@ def _unmet(tags: Iterable[Any], settings: Settings) -> Iterator[str]:
                 yield f"It acts when {key} is above 0."
             case ReplacedBy(key, unless) if value_of(key) != unless:
                 yield f"{key}={settings[key]} takes its place. Set {key}={json.dumps(unless)} for it to act."
+
+
+def check_interpolations(given: Settings) -> None:
+    """Refuses `${...}` that multiply each other, which would take for ever to resolve."""
+    named = {
+        key: re.findall(r"\$\{\s*([\w.-]+)", str(value).replace("[", "."))
+        for key, value in given.items()
+        if "${" in str(value) and not has_tag(key, FREE_TEXT)
+    }
+
+    def targets(key: str, name: str) -> list[str]:
+        dots = len(name) - len(name.lstrip("."))
+        whole = ".".join([*key.split(".")[:-dots], name[dots:]]) if dots else name
+        return [other for other in named if is_under(other, whole) or (is_under(whole, other) and other != key)]
+
+    costs = dict.fromkeys(named, 0)
+    for _ in range(min(len(named), MOST_NESTING)):
+        costs = {
+            key: sum(1 + sum(costs[each] for each in targets(key, name)) for name in names)
+            for key, names in named.items()
+        }
+    if (key := max(costs, key=costs.__getitem__, default=None)) and costs[key] > _MOST_INTERPOLATIONS:
+        raise UsageError(f"{key} takes over {_MOST_INTERPOLATIONS:,} interpolations to resolve, which is the limit.")

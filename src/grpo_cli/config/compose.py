@@ -16,7 +16,7 @@ from typing import Any
 
 from grpo_cli.config import tasks
 from grpo_cli.config.advice import check_key
-from grpo_cli.config.checks import SCHEMA, only_read, validate, why_unread
+from grpo_cli.config.checks import SCHEMA, check_interpolations, only_read, validate, why_unread
 from grpo_cli.config.hydra_source import Configs
 from grpo_cli.config.keys import (
     ARGUMENT,
@@ -30,22 +30,27 @@ from grpo_cli.config.keys import (
     flatten,
     has_tag,
     is_under,
+    may_hold_a_secret,
     names_functions,
     nest,
     setting_of,
+    without_secrets,
 )
 from grpo_cli.config.levels import COMMAND_LINE, Level, as_yaml, from_arguments, from_file
 from grpo_cli.config.presets import DEFAULT_PRESETS, GROUPS
 from grpo_cli.config.root import Config
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.model.settings import ALL_LINEAR
+from grpo_cli.model.settings import ALL_LINEAR, adapter_inside, base_named_by
+from grpo_cli.redaction import learn_setting
 from grpo_cli.rewards.settings import left_behind
 from grpo_cli.settings import FREE_TEXT, OWN_TO_A_TASK, PATH, PATH_OR_HUB_ID
 
 log = logging.getLogger(__name__)
 
+_LIMIT = "rollout.max_new_tokens"
 _MISSING = "???"  # Hydra's mark for a value that a later level must give
+Resumed = Callable[[Settings], tuple[str | None, Path] | None]
 _KEYS_OF = {"pace": "rollout.staleness"}  # of a group that has no section of its name
 
 
@@ -56,10 +61,13 @@ def compose(
     base: Level | None = None,
     config_name: str | None = None,
     upgrade: Callable[[Level], None] = lambda level: None,
+    only_evaluates: bool = False,
+    resumed: Resumed = lambda settings: None,
 ) -> Config:
     """The config that a command line means.
 
     `base` is a run's own settings, below everything that the user gives. `upgrade` may rewrite a level as it is read.
+    `resumed` gives the adapter that the run in `run.dir` began from and its latest checkpoint, if it has one.
     """
     config_dirs = [folder.expanduser().resolve() for folder in config_dirs]
     for folder in config_dirs:
@@ -80,13 +88,13 @@ def compose(
         configs.add(command_line),
     ]
     levels = configs.levels(defaults, overrides)
-    _apply_choices(levels, configs)
-    _drop_unwanted_data_preset(levels, base)
+    _apply_choices(levels, configs, base)
+    _drop_unwanted_data_preset(levels, base, only_evaluates)
     unread = _apply_values(levels)
     settings = _with_absolute_paths(_composed(configs, levels, defaults, overrides))
 
-    _follow_adapter(settings, levels)
-    _check_top_level_of_a_mix(settings, command_line)
+    _follow_adapter(settings, levels, resumed)
+    _check_top_level_of_a_mix(settings, command_line, base)
     full = tasks.expanded(settings)
     config = validate(
         {key: value for key, value in full.items() if value is not None or not TEMPLATE_ARGUMENT.fullmatch(key)}
@@ -99,10 +107,10 @@ def compose(
 
 
 def resolved_settings(config: Config) -> Settings:
-    """The settings that are read, without run.dir: what a run stores as its config.yaml."""
+    """The settings that are read, without run.dir and secrets: what a run stores as its config.yaml."""
     settings = tasks.compacted(flatten(SCHEMA.dump_python(config))) | {"train.updates": config.updates}
     del settings["run.dir"]
-    return only_read(settings)
+    return without_secrets(only_read(settings))
 
 
 def to_yaml(config: Config) -> str:
@@ -127,8 +135,10 @@ def _discard(section: str, level: Level) -> list[str]:
     return keys
 
 
-def _apply_choices(levels: list[Level], configs: Configs) -> None:
+def _apply_choices(levels: list[Level], configs: Configs, base: Level | None) -> None:
     """Naming a preset discards what lower levels set in its group, and `~key` all that they set under the key."""
+    given = [level for level in levels if not level.is_preset and level is not base]
+    has_limit = _LIMIT in _merged(given)
     for place, level in enumerate(levels):
         for key in level.deletions:
             discarded = [each for lower in levels[1:place] for each in _discard(key, lower)]
@@ -140,7 +150,7 @@ def _apply_choices(levels: list[Level], configs: Configs) -> None:
                 if is_anothers and (keys := _discard(_KEYS_OF.get(key, key), lower)):
                     log.info("%s=%s discards %s from %s.", key, name, ", ".join(keys), lower.origin)
             if name and key not in GROUPS:
-                level.values = _preset_of_a_task(key, name, configs) | level.values
+                level.values = _preset_of_a_task(key, name, configs, has_limit) | level.values
         for key, bound in level.at_most.items():
             for preset in levels:
                 if preset.is_preset and isinstance(preset.values.get(key), int | float):
@@ -148,22 +158,26 @@ def _apply_choices(levels: list[Level], configs: Configs) -> None:
     levels[0].values["algo.name"] = configs.chosen["algo"] or DEFAULT_PRESETS["algo"]
 
 
-def _preset_of_a_task(key: str, name: str, configs: Configs) -> Settings:
-    """The keys that `tasks.NAME.data=PRESET` or `tasks.NAME.reward=PRESET` stands for."""
+def _preset_of_a_task(key: str, name: str, configs: Configs, has_limit: bool) -> Settings:
+    """The keys that `tasks.NAME.data=PRESET` or `tasks.NAME.reward=PRESET` stands for. A given length limit wins."""
     task, _, group = key.rpartition(".")
     values = {}
     for own, value in _merged(Configs(configs.config_dirs, configs.upgrade).levels([{group: name}], [])).items():
         if own in TASK_SETTINGS or ARGUMENT.fullmatch(own):
             values[f"{task}.{own}"] = value
-        else:
+        elif own != _LIMIT:
             log.warning("%s=%s does not set %s, which all tasks share. Its preset has %s.", key, name, own, value)
+        elif not has_limit:
+            values[f"{task}.max_new_tokens"] = value
     return values
 
 
-def _drop_unwanted_data_preset(levels: list[Level], base: Level | None) -> None:
+def _drop_unwanted_data_preset(levels: list[Level], base: Level | None, only_evaluates: bool) -> None:
     """Data of the user's own must not get another set's instruction or test."""
     given = [level for level in levels if not level.is_preset and level.group != "recipe"]
     has_own = any("data.train" in level.values for level in given) or any(map(TASK_KEY.fullmatch, _merged(levels)))
+    if only_evaluates and not any("data" in level.choices for level in levels):
+        has_own |= "data.eval" in _merged(given)
     if (base and "data.train" in base.values) or (has_own and not any("data" in level.choices for level in given)):
         for level in levels:
             if level.group == "data" and not any(map(TASK_KEY.fullmatch, level.values)):
@@ -201,7 +215,11 @@ def _composed(configs: Configs, levels: list[Level], defaults: list[Any], overri
     below, given = levels[0].values, _merged(levels[1:])
     is_needed = "${" in str(given)
     levels[0].values = {key: value for key, value in below.items() if is_needed and key not in given}
+    check_interpolations(given)
     settings = below | configs.composed(defaults, overrides)
+    for key, value in settings.items():
+        if may_hold_a_secret(key, value):
+            learn_setting(key.rpartition(".")[2], given.get(key), value)
     for key, value in given.items():
         if value == _MISSING and not has_tag(key, FREE_TEXT):
             raise UsageError(f"{key} is {_MISSING}, so it must be given. Add {key}=VALUE.")
@@ -242,8 +260,8 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     return {key: localised(key, value) for key, value in settings.items()}
 
 
-def _check_top_level_of_a_mix(settings: Settings, command_line: Level) -> None:
-    """In a mix a top-level key is only a default. A recipe or a shared file may hold an idle one, but a command not."""
+def _check_top_level_of_a_mix(settings: Settings, command_line: Level, base: Level | None) -> None:
+    """In a mix a top-level key is only a default. A shared file may hold an idle one, unless it names data."""
     if not (names := list(tasks.own_settings(settings))):
         return
     full = tasks.expanded(settings)
@@ -257,12 +275,14 @@ def _check_top_level_of_a_mix(settings: Settings, command_line: Level) -> None:
             )
     for key, value in settings.items():
         if value is not None and key in SETTINGS and has_tag(key, OWN_TO_A_TASK):
-            way_out = f"Each task names its own, as in tasks.{names[0]}.{key}=..."
-            log.warning("%s=%s is not read beside tasks. %s", key, value, way_out)
+            if not (base and base.values.get(key) == value):  # a run may be evaluated on tasks in place of its own
+                raise UsageError(
+                    f"{key}={value} would not be read beside tasks. Move it into one, as tasks.NAME.{key}."
+                )
             settings[key] = None
 
 
-def _follow_adapter(settings: Settings, levels: list[Level]) -> None:
+def _follow_adapter(settings: Settings, levels: list[Level], resumed: Resumed) -> None:
     """Takes the rank and alpha from the adapter that is named, and its base too unless one is named.
 
     A folder that holds a model and an adapter means the two together, as it does to transformers, unless the level
@@ -271,11 +291,19 @@ def _follow_adapter(settings: Settings, levels: list[Level]) -> None:
     given, folder = [level for level in levels if not level.is_preset], Path(str(settings["model.name"]))
     latest = next((level for level in reversed(given) if {"model.name", "model.adapter"} & level.values.keys()), None)
     holds_both = all((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
-    if holds_both and not settings["model.adapter"] and not (latest and "model.adapter" in latest.values):
+    is_decided = settings["model.adapter"] or (latest and "model.adapter" in latest.values)
+    if holds_both and not is_decided:
         settings["model.adapter"] = settings["model.name"]
+    elif not is_decided and (inside := adapter_inside(str(folder))) and not resumed(settings):
+        raise UsageError(
+            f"{folder} holds an adapter too. To use both, add model.adapter={inside}\n"
+            "If it is merged into the weights already, or is not wanted, add model.adapter=null."
+        )
     adapter = settings["model.adapter"]
     if not adapter:
         return
+    if not os.path.exists(adapter) and (run := resumed(settings)) and run[0] == os.path.abspath(adapter):
+        settings["model.adapter"], adapter = run[0], str(run[1])
     if not os.path.exists(adapter) and Path(adapter).parent.is_dir() and len(Path(adapter).parts) > 2:  # so no hub id
         beside = ", ".join(sorted(each.name for each in Path(adapter).parent.iterdir() if each.is_dir())[:10])
         raise UsageError(f"model.adapter={adapter}: there is no such folder. Beside it are: {beside or 'none'}.")
@@ -292,14 +320,22 @@ def _follow_adapter(settings: Settings, levels: list[Level]) -> None:
             f"model.adapter={adapter} is no PEFT LoRA adapter: {first_line(error)}\n"
             "Name a folder with an adapter_config.json, such as RUN/checkpoints/step-N."
         ) from None
+    if not all(isinstance(value, int | float) and value > 0 for value in own.values()):
+        raise UsageError(
+            f"{path} has r={stored['r']} and lora_alpha={stored['lora_alpha']}, with which the adapter would "
+            "do nothing. "
+            "Enter the values that it was trained with in that file."
+        )
     for key, value in own.items():
         if str(levels[-1].values.get(key, value)) != str(value):
             raise UsageError(f"The adapter {adapter} has {key}={value}, which cannot change. Leave {key} out.")
     if levels[-1].values.get("model.lora.targets", ALL_LINEAR) != ALL_LINEAR:
         raise UsageError(f"The adapter {adapter} brings its own layers. Leave model.lora.targets out.")
     named = any("model" in level.choices or "model.name" in level.values for level in given)
-    if not named and stored.get("base_model_name_or_path"):
-        own["model.name"] = stored["base_model_name_or_path"]
+    if not named:
+        if not (base := base_named_by(path, stored)):
+            raise UsageError(f"{path} does not say which base the adapter is for. Name it with model.name.")
+        own["model.name"] = base
         if not settings["model.revision"] and not os.path.isdir(own["model.name"]):
             own["model.revision"] = stored.get("revision")
     settings |= own

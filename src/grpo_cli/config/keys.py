@@ -10,7 +10,8 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from grpo_cli.config.root import Config
-from grpo_cli.settings import FUNCTION, HOUSEKEEPING, MAY_CHANGE, Section
+from grpo_cli.redaction import concealed
+from grpo_cli.settings import FREE_TEXT, FUNCTION, HOUSEKEEPING, MAY_CHANGE, Section
 from grpo_cli.tasks.settings import TaskSettings
 from grpo_cli.training.settings import Plugin
 
@@ -138,3 +139,17 @@ def nest(settings: Settings) -> dict[str, Any]:
 def is_under(key: str, section: str) -> bool:
     """Whether the key is the section's, or is the section itself."""
     return key == section or key.startswith(f"{section}.")
+
+
+def may_hold_a_secret(key: str, value: Any) -> bool:
+    """Whether it is an argument of a user's function, a server's address or its command."""
+    is_an_argument = REWARD_ARGUMENT.fullmatch(key) or (key.startswith(PLUGIN_KEYS) and not setting_of(key))
+    return bool(is_an_argument) or (not has_tag(key, FREE_TEXT) and bool(re.search("://|mcp:", str(value))))
+
+
+def without_secrets(settings: Settings) -> Settings:
+    """The settings in the only form in which they leave the process: for files, reports, dashboards and stdout."""
+    return {
+        key: concealed(key.rpartition(".")[2], value) if may_hold_a_secret(key, value) else value
+        for key, value in settings.items()
+    }

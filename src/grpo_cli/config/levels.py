@@ -27,6 +27,7 @@ from grpo_cli.settings import FREE_TEXT, as_list
 COMMAND_LINE, GLOBAL = "the command line", "_global_"
 _SHORT_FOR = {"model": "name", "data": "train", "reward": "fn"}  # the key that GROUP=VALUE sets, if VALUE is no preset
 _PACKAGE_HEADER = re.compile(r"(?:\s*#.*\n)*?\s*#\s*@package +(\S+)")
+MOST_VALUES, MOST_NESTING = 10_000, 32
 _NUMBER = r"-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 
 
@@ -205,6 +206,27 @@ def _several_values(key: str, text: str) -> UsageError:
 class _Loader(yaml.SafeLoader):
     """Reads 1e-5 as a number and 010 as text, and refuses a repeated key, of which YAML would keep the last."""
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases are counted as often as they are used, which takes no time if it stops at the limit."""
+        level, count = [node], 0
+        for _ in range(MOST_NESTING):
+            nested = [each for each in level if isinstance(each, yaml.CollectionNode)]
+            if not nested:
+                return super().construct_document(node)
+            if (count := count + sum(len(each.value) for each in nested)) > MOST_VALUES:
+                break
+            level = [item[1] if isinstance(item, tuple) else item for each in nested for item in each.value]
+            if any(
+                isinstance(item, tuple) and not isinstance(item[0], yaml.ScalarNode)
+                for each in nested
+                for item in each.value
+            ):
+                raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=node.start_mark)
+        raise UsageError(
+            f"has over {MOST_VALUES:,} values or {MOST_NESTING} levels once its aliases are written out, which is the "
+            "limit for a config. An alias may not refer to itself."
+        )
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -236,6 +258,8 @@ def _load_yaml(source: str | bytes, origin: str) -> Any:
     """From bytes, YAML reads UTF-8 and UTF-16, with or without UTF-8's byte-order mark."""
     try:
         return yaml.load(source, _Loader)
+    except UsageError as error:
+        raise UsageError(f"{origin} {error}") from None
     except yaml.reader.ReaderError as error:
         raise UsageError(f"{origin} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (yaml.YAMLError, RecursionError) as error:

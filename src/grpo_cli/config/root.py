@@ -9,6 +9,7 @@ from grpo_cli.engines.settings import SamplerSettings
 from grpo_cli.environments.protocol import PYTHON_TOOL
 from grpo_cli.evaluation.settings import EvalSettings
 from grpo_cli.graders.builtin import BUILT_IN
+from grpo_cli.graders.reward_model import RewardModel
 from grpo_cli.model.settings import ModelSettings
 from grpo_cli.records import TaskName
 from grpo_cli.reporting.settings import LoggerSettings
@@ -28,7 +29,8 @@ from grpo_cli.system.sandbox.running import Sandbox
 from grpo_cli.tasks.settings import TaskSettings, Tools
 from grpo_cli.training.settings import AlgoSettings, TrainSettings
 
-_AROUND_AN_OBSERVATION = 64  # tokens
+# In tokens: the template's words around one; its length as far as memory is planned for it; and all of an episode's.
+_AROUND_AN_OBSERVATION, _USUAL_OBSERVATION, _MOST_OBSERVED = 64, 256, 32_768
 
 
 def _runs_programs(value: Callable[[str], Any]) -> bool:
@@ -77,9 +79,8 @@ class Config(Section):
         return {name: task for name, task in self.mix.items() if task.weight > 0}
 
     @property
-    def judged_tasks(self) -> set[TaskName]:
-        """The tasks that have a reward which decides what is correct."""
-        return {name for name, task in self.mix.items() if task.judges_correctness}
+    def reward_models(self) -> set[str]:
+        return {vars(task.reward)["model"] for task in self.mix.values() if RewardModel.name in task.reward.fn}
 
     @property
     def updates(self) -> int:
@@ -105,18 +106,34 @@ class Config(Section):
         default = 0.0 if self.eval.samples == 1 else self.rollout.temperature
         return default if self.eval.temperature is None else self.eval.temperature
 
+    def length_limit(self, task: TaskName) -> int:
+        """Of a task's responses in training."""
+        return self.mix[task].max_new_tokens or self.rollout.max_new_tokens
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The highest of the trained tasks' length limits."""
+        return max(map(self.length_limit, self.trained_tasks), default=self.rollout.max_new_tokens)
+
     @property
     def eval_max_new_tokens(self) -> int:
-        return self.eval.max_new_tokens or self.rollout.max_new_tokens
+        return self.eval.max_new_tokens or max(map(self.length_limit, self.mix))
 
     @property
     def longest_response(self) -> int:
         """The larger of training's and evaluation's length limits."""
-        return max(self.rollout.max_new_tokens, self.eval_max_new_tokens)
+        return max(self.max_new_tokens, self.eval_max_new_tokens)
+
+    @property
+    def usual_observed_tokens(self) -> int:
+        """What memory is planned for: an episode's observations, with the template's words around them."""
+        if not any(task.has_turns for task in self.mix.values()):
+            return 0
+        each = self.rollout.max_observation_tokens or _USUAL_OBSERVATION
+        return (self.rollout.max_turns - 1) * (each + _AROUND_AN_OBSERVATION)
 
     @property
     def observed_tokens(self) -> int:
-        """Room for an episode's observations, with the template's words around them."""
-        if not any(task.has_turns for task in self.mix.values()):
-            return 0
-        return (self.rollout.max_turns - 1) * (self.rollout.max_observation_tokens + _AROUND_AN_OBSERVATION)
+        """The most that they may take, if the model's context has room."""
+        usual = self.usual_observed_tokens
+        return max(usual, _MOST_OBSERVED) if usual and not self.rollout.max_observation_tokens else usual

@@ -12,6 +12,7 @@ from grpo_cli.config.keys import has_tag
 from grpo_cli.config.levels import split_argument, split_commas
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
+from grpo_cli.redaction import concealed
 from grpo_cli.seeds import derive_seed
 from grpo_cli.settings import FREE_TEXT
 
@@ -33,7 +34,7 @@ def expand(arguments: Sequence[str]) -> list[Job]:
     jobs = []
     for chosen in itertools.product(*axes.values()):
         swept = [each.lstrip("+") for each, choices in zip(chosen, axes.values(), strict=True) if len(choices) > 1]
-        jobs.append(Job(_folder_name(",".join(swept) or "job"), list(chosen)))
+        jobs.append(Job(_folder_name(swept), list(chosen)))
     return jobs
 
 
@@ -50,7 +51,12 @@ def _choices(key: str, text: str) -> list[str]:
         raise UsageError(f"{key}={text} is no sweep: {first_line(error)}") from None
 
 
-def _folder_name(values: str) -> str:
-    safe = re.sub(r"[^\w=,.+-]", "_", values)
+def _folder_name(swept: list[str]) -> str:
+    shown = (concealed(key.rpartition(".")[2], text) for key, _, text in (each.partition("=") for each in swept))
+    values = ",".join(swept) or "job"
+    named = ",".join(
+        each.partition("=")[0] + "=" * ("=" in each) + text for each, text in zip(swept, shown, strict=True)
+    )
+    safe = re.sub(r"[^\w=,.+-]", "_", named or "job")
     # A name that had to change gets a hash, so that two values never share a folder.
     return safe if safe == values and len(safe) <= 120 else f"{safe[-120:]}-{derive_seed(values) % 16**6:06x}"

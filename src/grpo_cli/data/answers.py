@@ -42,8 +42,10 @@ def final_gold(value: Any) -> Any:
     return text or None
 
 
-def with_decimal_points(problems: list[Problem], decimal_comma: bool | None, has_semicolons: bool) -> list[Problem]:
-    """The problems with their answers in the usual spelling. Unless it is set, only clear evidence rewrites them."""
+def with_decimal_points(
+    problems: list[Problem], decimal_comma: bool | None, has_semicolons: bool
+) -> tuple[list[Problem], str | None]:
+    """The problems with their answers in the usual spelling, and any doubt. Only clear evidence rewrites them."""
     written = [each for each in problems if isinstance(each.answer, str) and not each.answer.isdigit()]
 
     def first_like(pattern: re.Pattern[str]) -> Problem | None:
@@ -60,13 +62,15 @@ def with_decimal_points(problems: list[Problem], decimal_comma: bool | None, has
                 proof.answer,
             )
         elif doubt := first_like(_NOT_THOUSANDS) or (first_like(_MAY_BE_THOUSANDS) if has_semicolons else None):
-            log.warning(
-                "%s: the comma in the answer %s is read as separating a list, or thousands. If it is a decimal comma, "
-                "set data.decimal_comma=true. If not, set it to false.",
-                doubt.place,
-                doubt.answer,
+            message = (
+                f"The comma in the answer {doubt.answer} (row {doubt.row}) may separate a list, or thousands. "
+                "If it is a "
+                "decimal comma, set data.decimal_comma=true. If not, set it to false."
             )
-    return [_with_point(each) for each in problems] if decimal_comma else problems
+            if has_semicolons:  # which is how spreadsheets save where commas are decimal
+                return problems, message
+            log.warning("%s: %s", doubt.file, message)
+    return [_with_point(each) for each in problems] if decimal_comma else problems, None
 
 
 def _with_point(problem: Problem) -> Problem:

@@ -52,6 +52,11 @@ class Columns:
         return [path for path in (*single, *others, *(() if self.fields else self.options)) if path]
 
     @property
+    def are_mmlus(self) -> bool:
+        """Whether they have its names, under which an answer counts the options from 0."""
+        return (self.options, self.answer) == ((("choices",),), ("answer",))
+
+    @property
     def prompt_name(self) -> str:
         return ", ".join(name for name, _ in self.fields) or ".".join(self.prompt)
 
@@ -124,6 +129,9 @@ class ColumnFinder:
                 "%s: data.prompt_template shows the model its answer, from %s.", self.file, ".".join(answer or ())
             )
         return self.with_further_parts(Columns(prompts[0], answer, context, fields, twins=tuple(twins)))
+
+    def lacks(self, name: str | None) -> bool:
+        return bool(name and not _resolve(self.row, name))
 
     def answers(self, taken: Sequence[Keys] = ()) -> list[Keys]:
         """The columns that could be the answer."""

@@ -1,14 +1,13 @@
 """A multiple-choice question's options: shows them with letters, and reads an answer that is an index as its letter."""
 
-import logging
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any
 
 from grpo_cli.columns import structured
+from grpo_cli.errors import UsageError
 
-log = logging.getLogger(__name__)
 Options = list[tuple[str, str]]  # each one's label in the data, which may be empty, and its text
 
 
@@ -50,17 +49,20 @@ def are_shown_in(question: str, cell: Any) -> bool:
     return bool(has_labels) and all(text in question for _, text in read_options(cell) or [("", shown(cell))])
 
 
-def as_letters(questions: Sequence[tuple[Options, Any]], source: str) -> list[str | None]:
+def as_letters(
+    questions: Sequence[tuple[Options, Any]], meaning: str | None, is_mmlu: bool = False
+) -> tuple[list[str | None], str | None]:
     """For each question, the letter that its answer stands for as an index or a label, or else None.
 
-    One row cannot tell an index from an option that is a number, nor whether it counts from 0. All rows together do.
+    One row cannot tell an index from an option that is a number, nor whether it counts from 0. All rows together may.
+    If they do not, and `meaning` is not given, the likeliest reading comes with a doubt.
     """
     indexed = [
         (options, answer)
         for options, answer in questions
         if options and answer is not None and not any(label == str(answer) for label, _ in options)
     ]
-    first = _first_index(indexed, source) if indexed else None
+    first, doubt = _first_index(indexed, meaning, is_mmlu) if indexed else (None, None)
     letters: list[str | None] = []
     for options, answer in questions:
         by_label = {label: letter for letter, (label, _) in _lettered(options)}
@@ -70,20 +72,25 @@ def as_letters(questions: Sequence[tuple[Options, Any]], source: str) -> list[st
             letters.append(ascii_uppercase[int(answer) - first])
         else:
             letters.append(None)
-    return letters
+    return letters, doubt
 
 
-def _first_index(questions: Sequence[tuple[Options, Any]], source: str) -> int | None:
+def _first_index(
+    questions: Sequence[tuple[Options, Any]], meaning: str | None, is_mmlu: bool
+) -> tuple[int | None, str | None]:
     """What the answers count from, or None if they are no indices."""
-    if not all(re.fullmatch(r"[0-9]{1,2}", str(answer)) for _, answer in questions):
-        return None
+    if meaning == "text" or not all(re.fullmatch(r"[0-9]{1,2}", str(answer)) for _, answer in questions):
+        return None, None
     fitting = [first for first in (0, 1) if all(0 <= int(index) - first < len(own) for own, index in questions)]
+    if meaning:
+        if (first := int(meaning[-1])) not in fitting:
+            raise UsageError(f"With data.option_answers={meaning}, an answer names an option that its row lacks.")
+        return first, None
     if fitting and all(str(answer) in [text for _, text in options] for options, answer in questions):
-        are_numbers = all(isinstance(answer, int) for _, answer in questions)
-        meaning = "an index" if are_numbers else "the text"
-        log.warning("%s: an answer may be an option's index or its text. It is read as %s.", source, meaning)
-        if not are_numbers:
-            return None
-    if len(fitting) == 2:
-        log.warning("%s: the answers may count the options from 0 or from 1. They are read from 0, as MMLU's.", source)
-    return next(iter(fitting), None)
+        doubt = (
+            "Each answer may be an option's position or its text. Set data.option_answers to text, from_0 or from_1."
+        )
+        return fitting[0] if all(isinstance(answer, int) for _, answer in questions) else None, doubt
+    if len(fitting) == 2 and not is_mmlu:
+        return 0, "The answers may count the options from 0 or from 1. Set data.option_answers to from_0 or from_1."
+    return next(iter(fitting), None), None

@@ -1,5 +1,6 @@
 """Turns a source's rows into problems, counts every row that it leaves out, and picks those to hold out."""
 
+import contextlib
 import gc
 import hashlib
 import heapq
@@ -8,12 +9,12 @@ import json
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from grpo_cli.columns import value_at
+from grpo_cli.columns import plain_name, value_at
 from grpo_cli.data import options
 from grpo_cli.data.answers import with_decimal_points
 from grpo_cli.data.arrow import Repeat, RepeatFinder
@@ -21,9 +22,9 @@ from grpo_cli.data.cells import RowReader
 from grpo_cli.data.columns import ColumnFinder, Columns, header_names, several_columns
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import parts_of, read_rows, source_name
-from grpo_cli.data.text import Rows, SemicolonRow
+from grpo_cli.data.text import DateCell, Rows, SemicolonRow, SheetRow
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Problem, TaskName
+from grpo_cli.records import Messages, Problem, TaskName, text_of
 from grpo_cli.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class ProblemSet:
     parts: list[tuple[Columns, list[str]]] = field(default_factory=list)  # each file's chosen columns, and all of them
     problems: list[Problem] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
+    doubts: list[str] = field(default_factory=list)  # where a setting must say what the rows mean, each with its name
     _examples: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     @property
@@ -66,6 +68,13 @@ class ProblemSet:
             else:
                 kept.append(problem)
         self.problems = kept
+
+    def settle_doubts(self, are_accepted: bool = False) -> None:
+        """Refuses to guess, unless a stored run has already trained on the guess."""
+        for doubt in dict.fromkeys(self.doubts):
+            if not are_accepted:
+                raise UsageError(f"{self.source}: {doubt}")
+            log.warning("%s: %s", self.source, doubt)
 
     def report(self, advice: dict[str, str]) -> None:
         """Warns of what was left out, with the advice for each reason, and refuses a source with nothing left."""
@@ -101,6 +110,41 @@ def fingerprint(problems: Iterable[Problem]) -> str:
     for problem in problems:
         digest.update(_content(problem).encode())
     return digest.hexdigest()[:16]
+
+
+def columns_hash(problems: Sequence[Problem], read: Collection[str]) -> str | None:
+    """A hash of the other columns that rewards read, such as a program's tests. None if there are none."""
+    wanted = set(map(plain_name, read)) - {"prompt", "answer"}
+    present = {name for problem in problems for name in problem.columns} if wanted else set()
+    if not (names := [name for name in present if plain_name(name) in wanted]):
+        return None
+    digest = hashlib.sha256()
+    for problem in problems:
+        digest.update(_as_written({plain_name(name): problem.columns.get(name) for name in names}).encode())
+    return digest.hexdigest()[:8]
+
+
+def question_hash(prompt: str | Messages, setup: str = "") -> str:
+    """What a test's prompt has in common with the same one in training data, whatever its form, spacing and case."""
+    text = prompt if isinstance(prompt, str) else " ".join(map(text_of, prompt))
+    plain = " ".join(text.casefold().split()) + setup
+    return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def finder_for_a_test(
+    rows: list[dict[str, Any]], file: str, settings: DataSettings, names: Iterable[str | None]
+) -> ColumnFinder:
+    """A column's name may be meant for the training data. If that lacks it too, it is mistyped."""
+    finder, training = ColumnFinder(rows, file, settings, lenient=True), list[dict[str, Any]]()
+    if lacking := list(filter(finder.lacks, names)):
+        with contextlib.suppress(UsageError):
+            for part in parts_of(settings.train or [], "train")[:1]:
+                head = itertools.islice(
+                    read_rows(part, "train", settings.encoding, header_names(settings)), _ROWS_FOR_COLUMNS
+                )
+                training = [_as_row(row, part, number) for number, row in head]
+        finder.lenient = not any(map(ColumnFinder(training, file, settings, True).lacks, lacking))
+    return finder
 
 
 @dataclass(frozen=True)
@@ -155,7 +199,11 @@ class _Loader:
         rows = read_rows(file, split, settings.encoding, header_names(settings), repeats)
         if not (head := list(itertools.islice(rows, _ROWS_FOR_COLUMNS))):
             raise UsageError(f"{file} has no rows. It needs a row for each problem, and in CSV a header above them.")
-        finder = ColumnFinder([_as_row(row, file, number) for number, row in head], file, settings, split != "train")
+        first_rows = [_as_row(row, file, number) for number, row in head]
+        if split == "train":
+            finder = ColumnFinder(first_rows, file, settings, lenient=False)
+        else:
+            finder = finder_for_a_test(first_rows, file, settings, [settings.prompt_column, settings.answer_column])
         columns = finder.choose(self.needs.answer, needs_prompt=not self.needs.whole_rows)
         self.loaded.parts.append((columns, list(finder.row)))
         self.has_semicolons |= isinstance(head[0][1], SemicolonRow)
@@ -180,6 +228,8 @@ class _Loader:
             for role, path, twin in columns.twins:
                 if value_at(cells, path) != value_at(cells, twin):
                     raise several_columns(f"{file}, from row {number} on,", role, [path, twin])
+            if type(row) is SheetRow:
+                cells |= self._dates_in(cells, columns, number)
             problem = reader.problem(number, cells, type(row))
             if self.needs.whole_rows:
                 problem = self._with_setup(problem, cells)
@@ -200,6 +250,20 @@ class _Loader:
                     own = options.read_options(columns.options_in(cells))
                     self.with_options.append((len(loaded.problems), own, cell if type(cell) is int else problem.answer))
                 loaded.problems.append(problem)
+
+    def _dates_in(self, cells: dict[str, Any], columns: Columns, number: int) -> dict[str, str]:
+        """The dates among the cells that are read, without their midnight, if they are meant as dates."""
+        dated = {
+            name: cell
+            for name, cell in cells.items()
+            if type(cell) is DateCell and (name,) in (*columns.paths, *columns.options)
+        }
+        if dated and not (self.settings.dates or self.loaded.doubts):
+            self.loaded.doubts.append(
+                f"Row {number} holds a date as its {min(dated)}, which is what Excel makes of a fraction such as 1/2. "
+                "Format the column as text, and type it again. If it is a date, set data.dates=true."
+            )
+        return {name: cell.removesuffix(" 00:00:00") for name, cell in dated.items() if self.settings.dates}
 
     def _with_setup(self, problem: Problem, cells: dict[str, Any]) -> Problem:
         """Equal rows without an answer are further games, which a reset makes different. They are numbered."""
@@ -229,12 +293,17 @@ class _Loader:
     def finished(self) -> ProblemSet:
         """Reads the answers that only all rows together show the meaning of."""
         loaded = self.loaded
-        letters = options.as_letters([(own, answer) for _, own, answer in self.with_options], loaded.source)
+        questions = [(own, answer) for _, own, answer in self.with_options]
+        letters, doubt = options.as_letters(questions, self.settings.option_answers, loaded.columns.are_mmlus)
+        loaded.doubts += filter(None, [doubt])
         for (place, _, _), letter in zip(self.with_options, letters, strict=True):
             if letter:
                 loaded.problems[place] = replace(loaded.problems[place], answer=letter)
         if not self.settings.raw_answer:
-            loaded.problems = with_decimal_points(loaded.problems, self.settings.decimal_comma, self.has_semicolons)
+            loaded.problems, doubt = with_decimal_points(
+                loaded.problems, self.settings.decimal_comma, self.has_semicolons
+            )
+            loaded.doubts += filter(None, [doubt])
         if self.mangled:
             log.warning(
                 "%s: %d rows hold control characters (first, row %d). In JSON, write \\frac as \\\\frac.",
@@ -254,10 +323,11 @@ def ticket(key: str, seed: int) -> str:
 class StoredSplit:
     """What a run has kept of a task's training data, so that no later reading moves a held-out row into training."""
 
-    fingerprint: str
+    is_of: Callable[[str], bool]  # whether the problems with this fingerprint are the run's
     held_out: bool
     tickets: Collection[str]  # of the held-out prompts, where they are known
     rows_if_same_files: Callable[[], Collection[str] | None]  # the held-out rows, unless the files have changed
+    in_the_test: Collection[str]  # the questions that it has left out of training, since its test had them
 
 
 def hold_out(

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Interval
 
 from grpo_cli.settings import (
+    AS_LIST,
     FREE_TEXT,
     MAY_CHANGE,
     OWN_TO_A_TASK,
@@ -38,6 +39,13 @@ class DataSettings(Section):
     """Gives rewards the answer's cell as it is, with its type. Otherwise they get the final answer in it, as text."""
     decimal_comma: Annotated[bool | None, MAY_CHANGE, ReplacedBy("data.raw_answer", unless=False)] = None
     """Whether answers write an eighth as 0,125. Null reads them so where a CSV file with semicolons proves it."""
+    option_answers: Annotated[Literal["from_0", "from_1", "text"] | None, MAY_CHANGE] = None
+    """What a number is as the answer to a question with options: a position counted `from_0` or `from_1`, or an
+    option's `text`. Null works that out from all rows, and refuses them if several would fit."""
+    dates: Annotated[bool, MAY_CHANGE] = False
+    """Says that a workbook's dates are meant as such, and are not what Excel has made of a fraction such as 1/2."""
+    ignore: Annotated[list[str], AS_LIST, MAY_CHANGE] = field(default_factory=list)
+    """Columns and fields that the model need not see, though they look as if it did, such as `image_path`."""
     system_prompt: Annotated[str | None, FREE_TEXT] = None
     """The system message, for prompts that have none of their own."""
     instruction: Annotated[str | None, FREE_TEXT] = None
@@ -54,7 +62,7 @@ class DataSettings(Section):
     duplicates: Literal["drop", "keep"] = "drop"
     """What happens to rows that repeat an earlier prompt and answer."""
     max_prompt_tokens: Annotated[PositiveInt, MAY_CHANGE] = 1024
-    """Rows whose prompt has more tokens than this, in the chat template, are reported and left out."""
+    """Rows of `data.train` whose prompt has more tokens than this, in the chat template, are reported and left out."""
     holdout: Annotated[float, Interval(gt=0, lt=1)] = 0.1
     """The share of the prompts that is held out for evaluation if there is no `data.eval`. It is 1,000 at most."""
     seed: int = 0

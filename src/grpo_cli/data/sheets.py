@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from grpo_cli.columns import plain_name
-from grpo_cli.data.text import MAX_ROW_CHARACTERS, Rows, SemicolonRow, SheetRow, read_lines, too_large
+from grpo_cli.data.text import MAX_ROW_CHARACTERS, DateCell, Rows, SemicolonRow, SheetRow, read_lines, too_large
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 
 log = logging.getLogger(__name__)
 _DELIMITERS = ",;\t|"
 _ROWS_TO_SEARCH = 100  # for the header
+MOST_COLUMNS = 1024  # of a workbook
 
 
 def _records(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
@@ -104,15 +105,19 @@ def sheet_rows(path: Path, split: str, named: str | None, names: Collection[str]
     if chosen is None and (named or len(sheets) > 1):
         raise UsageError(f"{path} has the sheets {', '.join(sheets)}. Name one, as in {path}@{next(iter(sheets))}")
     values = sheets[chosen] if chosen else next(iter(sheets.values()), [])
-    if dated := [number for number, row in values if any(isinstance(cell, datetime.date) for cell in row)]:
-        log.warning("%s, row %d holds a date. If that was a fraction, format its column as text.", path, dated[0])
-    width = max((len(row) for _, row in values), default=0)
-    records = [(number, [*map(_text, row), *[""] * (width - len(row))]) for number, row in values]
-    scores = list(_header_scores(records[:_ROWS_TO_SEARCH], names).values())
+    texts = [(number, list(map(_text, row))) for number, row in values]
+
+    def padded(rows: list[tuple[int, list[str]]], width: int) -> Iterator[tuple[int, list[str]]]:
+        return ((number, [*cells, *[""] * (width - len(cells))]) for number, cells in rows)
+
+    head = texts[:_ROWS_TO_SEARCH]
+    scores = list(_header_scores(list(padded(head, max((len(row) for _, row in head), default=0))), names).values())
     header = scores.index(max(scores)) if scores else 0
     if header:
-        log.info("%s: the header is row %d; the text above it is not read.", path, records[header][0])
-    return rows_under_header(iter(records[header:]), path, SheetRow, "Give every column a name")
+        log.info("%s: the header is row %d; the text above it is not read.", path, texts[header][0])
+    return rows_under_header(
+        padded(texts[header:], len(texts[header][1]) if texts else 0), path, SheetRow, "Give every column a name"
+    )
 
 
 def _read_sheets(path: Path) -> dict[str, list[tuple[int, tuple[Any, ...]]]]:
@@ -125,8 +130,7 @@ def _read_sheets(path: Path) -> dict[str, list[tuple[int, tuple[Any, ...]]]]:
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some programs write wrong ones, which would cut the sheet short
                 numbered = enumerate(sheet.iter_rows(values_only=True), 1)
-                rows = [(number, row) for number, row in numbered if "".join(map(_text, row)).strip()]
-                if rows and sheet.sheet_state == "visible":
+                if sheet.sheet_state == "visible" and (rows := list(_filled(numbered, f"{path}@{sheet.title}"))):
                     sheets[sheet.title] = rows
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         advice = "Save it as .xlsx, CSV, JSON Lines or Parquet."
@@ -134,8 +138,19 @@ def _read_sheets(path: Path) -> dict[str, list[tuple[int, tuple[Any, ...]]]]:
     return sheets
 
 
+def _filled(rows: Iterable[tuple[int, tuple[Any, ...]]], sheet: str) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """The rows that are not blank, up to their last cell that is not."""
+    for number, row in rows:
+        if len(row) > MOST_COLUMNS and any(_text(cell).strip() for cell in set(row[MOST_COLUMNS:])):
+            raise UsageError(f"{sheet}, row {number} has a cell beyond the limit of {MOST_COLUMNS} columns. Remove it.")
+        if width := max((place for place, cell in enumerate(row[:MOST_COLUMNS], 1) if _text(cell).strip()), default=0):
+            yield number, row[:width]
+
+
 def _text(cell: Any) -> str:
     """Excel shows 15 digits of a number, which hides the rounding in a formula's result."""
     if isinstance(cell, float):
         return f"{cell:.15g}"
+    if isinstance(cell, datetime.date):
+        return DateCell(cell)
     return "" if cell is None else str(cell)

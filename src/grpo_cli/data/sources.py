@@ -17,7 +17,7 @@ from grpo_cli.data.arrow import (
 from grpo_cli.data.generated import GENERATED, PREFIX, gym_rows
 from grpo_cli.data.json_rows import json_rows
 from grpo_cli.data.sheets import csv_rows, sheet_rows
-from grpo_cli.data.text import Rows, detect_encoding
+from grpo_cli.data.text import Rows, check_row_sizes, detect_encoding
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line, nearest
 from grpo_cli.system.files import file_hash
@@ -80,10 +80,12 @@ def _file_rows(path: Path, split: str, encoding: str | None, names: Collection[s
         elif suffix == ".xlsx":
             yield from sheet_rows(path, split, None, names)
         elif suffix in JSON_SUFFIXES:
+            check_row_sizes(path)
             yield from json_rows(path, encoding or detect_encoding(path), is_a_document=suffix == ".json")
         elif suffix in (*CSV_SUFFIXES, ".txt"):  # as which Excel saves its tab-separated text
             if start.startswith((b"PK\x03\x04", b'{"')):
                 raise UsageError(f"{path} is a spreadsheet or JSON, and no CSV. Rename it to .jsonl, .json or .xlsx.")
+            check_row_sizes(path)
             yield from csv_rows(path, encoding or detect_encoding(path), names)
         else:
             raise UsageError(

@@ -19,6 +19,7 @@ from grpo_cli.errors import UsageError
 log = logging.getLogger(__name__)
 Rows = Iterator[tuple[int, Any]]
 MAX_ROW_CHARACTERS = 1 << 20
+_LARGEST_ROW_BYTES = 16 * MAX_ROW_CHARACTERS  # JSON may take 12 for a character
 # Left to choose among all encodings, chardet misreads one short Windows-1252 file in ten, and LaTeX's ~{ too.
 _ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", "gb18030", "cp932"
 
@@ -29,6 +30,10 @@ class SheetRow(dict[str, Any]):
 
 class SemicolonRow(SheetRow):
     """A row of a CSV file with semicolons, as spreadsheets save it where decimals are written with commas."""
+
+
+class DateCell(str):
+    """A spreadsheet's date as text."""
 
 
 class TableRow(dict[str, Any]):
@@ -43,6 +48,19 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
             yield file
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise UsageError(f"{path} is not a whole compressed file: {error}. Copy it again.") from None
+
+
+def check_row_sizes(path: Path) -> None:
+    """Refuses a row that is far over the limit before the file is read whole: a small one may unpack to any size."""
+    row = 1
+    with _opened(path) as file:
+        # In a JSON document all rows may share a line.
+        is_document = ".json" in path.suffixes or file.read(100).lstrip(codecs.BOM_UTF8).lstrip().startswith(b"[")
+        ends = (b"\n", b"\r", b'"') if is_document else (b"\n", b"\r")
+        while chunk := file.read(_LARGEST_ROW_BYTES):
+            if len(chunk) == _LARGEST_ROW_BYTES and not any(end in chunk for end in ends):
+                raise too_large(f"{path}, line {row}")
+            row += chunk.count(b"\n")
 
 
 def detect_encoding(path: Path) -> str:

@@ -1,5 +1,6 @@
 """The settings under `sampler`."""
 
+import re
 from dataclasses import field
 from typing import Annotated, Literal
 
@@ -18,7 +19,7 @@ from grpo_cli.settings import (
 _WITH_SERVERS = ReadBy("sampler.engine", ("vllm_server",))
 _WITH_ANY_SERVER = ReadWhen(
     "sampler.engine=vllm_server, or a teacher's URL",
-    lambda value: value("sampler.engine") == "vllm_server" or "://" in str(value("algo.teacher")),
+    lambda value: value("sampler.engine") == "vllm_server" or re.search(r"://|\$\{", str(value("algo.teacher"))),
 )
 
 

@@ -13,7 +13,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from grpo_cli.environments.protocol import GRACE_SECONDS, EnvFailure, Result
+from grpo_cli.blame import Failure, is_outage
+from grpo_cli.environments.protocol import GRACE_SECONDS, Result
 from grpo_cli.environments.user_code import Instances, UserCode
 from grpo_cli.system.plugins import ImportedFiles, described
 from grpo_cli.system.worker import serve, serve_forks
@@ -47,9 +48,9 @@ def _answer(instances: Instances, request: str, arguments: tuple[Any, ...], seco
     except _OutOfTime:
         if request == "call":
             return Result.error(f"The tool took over {seconds:g} s.")
-        return EnvFailure(f"its {request} took over {seconds:g} s (rollout.tool_timeout)")
+        return Failure(f"its {request} took over {seconds:g} s (rollout.tool_timeout)", timed_out=True)
     except (Exception, SystemExit) as error:
-        return EnvFailure(described(error))
+        return Failure(described(error), is_outage=is_outage(error))
 
 
 def _serve_episode(loaded: UserCode, seconds: float, connection: Connection) -> None:
@@ -71,7 +72,7 @@ def _host(connection: Connection) -> None:
         loaded = UserCode(tools, env)
         connection.send((number, loaded.description(imported.new_hashes())))
     except (Exception, SystemExit) as error:
-        connection.send((number, EnvFailure(described(error))))
+        connection.send((number, Failure(described(error))))
     else:
         serve_forks(connection, partial(_serve_episode, loaded, seconds))
 

@@ -25,10 +25,6 @@ def is_users_code(target: str) -> bool:
     return target not in (PYTHON_TOOL, *BUILT_IN_TOOLS, *BUILT_IN_ENVS) and not is_mcp_server(target)
 
 
-class EnvFailure(Exception):
-    """The environment has crashed, hung or lost its service. That is not the policy's doing: it gets no score."""
-
-
 @dataclass(frozen=True)
 class Declaration:
     """A tool's signature, which can be read without the user's code."""

@@ -1,12 +1,16 @@
 """The tools that the trainer calls itself, since they already run elsewhere: the Python tool, and an MCP server's."""
 
 import asyncio
+import contextlib
 import os
 import shlex
 import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Collection
 from typing import Any, Protocol
 
-from grpo_cli.environments.protocol import PYTHON_TOOL, Declaration, EnvFailure, Result, is_url, schema_of
+from grpo_cli.blame import Failure, is_outage, is_outage_status
+from grpo_cli.environments.protocol import PYTHON_TOOL, Declaration, Result, is_url, schema_of
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.system.concurrency import in_daemon_thread
@@ -19,6 +23,7 @@ _PYTHON_DOC = """Runs a Python program, and returns what it prints. Nothing is k
 Args:
     code: The program. It must print its results.
 """
+_ABOUT_VARIABLES = "\nIf it needs any of your environment variables, name them in rollout.mcp_variables."
 _CONNECTING_SECONDS, _CLOSING_SECONDS = 120, 5
 
 
@@ -34,7 +39,6 @@ class Service(Protocol):
 class PythonTool:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
-        # The limit on time is by the clock, so a program must not wait for a core.
         self._cores = asyncio.Semaphore(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
 
     async def open(self) -> list[dict[str, Any]]:
@@ -48,7 +52,7 @@ class PythonTool:
             async with self._cores:
                 outcome = await asyncio.wrap_future(in_daemon_thread(lambda: run(self.sandbox, arguments["code"])))
         except SandboxError as error:
-            raise EnvFailure(str(error)) from None
+            raise Failure(str(error), is_outage=True) from None
         if outcome.code == 0:
             return Result(outcome.stdout.rstrip("\n") or "(The program printed nothing. Use print.)")
         cause = (outcome.stderr.strip().splitlines() or [f"It ended with code {outcome.code}."])[-1]
@@ -63,8 +67,10 @@ class PythonTool:
 class McpServer:
     """One connection, which all episodes of a rank share. `target` is a URL, or `mcp:COMMAND` for a server to start."""
 
-    def __init__(self, target: str, seconds: float) -> None:
-        self.target, self.seconds = target, seconds
+    def __init__(self, target: str, seconds: float, variables: Collection[str] = ()) -> None:
+        """A server that we start gets the SDK's few variables, such as PATH, and these. The others may hold keys."""
+        self.target, self.seconds, self.variables = target, seconds, variables
+        self._statuses: Counter[int] = Counter()  # of all HTTP replies, which the SDK's errors do not show
         self._client: Any = None
         self._keeper: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
@@ -77,18 +83,37 @@ class McpServer:
         server: Any = self.target
         if is_url(server):
             bypass_if_local(server)
+            server = self._over_http()
         else:
             command, *words = shlex.split(server.removeprefix("mcp:")) or [""]
-            server = stdio_client(StdioServerParameters(command=command, args=words, env=dict(os.environ)), sys.stderr)
+            if unset := [name for name in self.variables if name not in os.environ]:
+                raise UsageError(f"rollout.mcp_variables names {unset[0]}, which is not set.")
+            variables = {name: os.environ[name] for name in self.variables}
+            server = stdio_client(StdioServerParameters(command=command, args=words, env=variables), sys.stderr)
         listed: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
         self._keeper = asyncio.create_task(self._keep(Client(server), listed))
         try:
             tools = await asyncio.wait_for(listed, _CONNECTING_SECONDS)
         except Exception as error:
-            cause = _cause(error) + (proxy_advice(self.target) if is_url(self.target) else "")
+            cause = _cause(error) + (proxy_advice(self.target) if is_url(self.target) else _ABOUT_VARIABLES)
             raise UsageError(f"tools={self.target} does not answer as an MCP server: {cause}") from None
         functions = ({"name": t.name, "description": t.description or "", "parameters": t.input_schema} for t in tools)
         return [{"type": "function", "function": function} for function in functions]
+
+    @contextlib.asynccontextmanager
+    async def _over_http(self) -> AsyncIterator[Any]:
+        import httpx2
+        from mcp.client.streamable_http import streamable_http_client
+
+        async def note_status(reply: Any) -> None:
+            self._statuses[reply.status_code] += 1
+
+        limits = httpx2.Timeout(30, read=max(self.seconds, 300))  # the SDK's own
+        async with (
+            httpx2.AsyncClient(timeout=limits, event_hooks={"response": [note_status]}) as client,
+            streamable_http_client(self.target, http_client=client, keep_open_on_network_error=True) as streams,
+        ):
+            yield streams
 
     async def _keep(self, client: Any, listed: asyncio.Future[list[Any]]) -> None:
         """Holds the connection, which must be opened and closed by one task."""
@@ -110,14 +135,23 @@ class McpServer:
         from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 
         if self._client is None:
-            raise EnvFailure(f"the connection to the MCP server {self.target} is lost")
+            raise Failure(f"the connection to the MCP server {self.target} is lost", is_outage=True)
+        before = self._statuses.copy()
         try:
             result = await self._client.call_tool(name, arguments, read_timeout_seconds=self.seconds)
         except Exception as error:
+            statuses = [
+                each for each in self._statuses - before if each >= 500 or each == 403 or is_outage_status(each)
+            ]
             is_dead = isinstance(error, ConnectionClosedError | RequestTimeoutError | SessionNotFoundError)
-            if isinstance(error, MCPError) and not is_dead:
+            if isinstance(error, MCPError) and not (is_dead or statuses):
                 return Result.error(str(error))
-            raise EnvFailure(f"the MCP server {self.target} does not answer: {_cause(error)}") from None
+            cause = f"status {statuses[0]}" if statuses else _cause(error)
+            raise Failure(
+                f"the MCP server {self.target} does not answer: {cause}",
+                timed_out=isinstance(error, RequestTimeoutError),
+                is_outage=is_outage(error) or any(map(is_outage_status, statuses)),
+            ) from None
         text = "\n".join(getattr(part, "text", f"({part.type}, not shown)") for part in result.content)
         return Result.error(text) if result.is_error else Result(text)
 

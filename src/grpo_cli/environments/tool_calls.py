@@ -6,16 +6,26 @@ so that the model is told, and does not find its episode ended in silence.
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 Schemas = Mapping[str, dict[str, Any]]  # each tool's JSON schema, by its name
-_JSON = json.JSONDecoder(strict=False)  # small models put real line breaks into strings
 _SPACE = re.compile(r"\s*")
 _THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
 _CLOSING = "</tool_call>"
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is no number that JSON can hold")
+    return number
+
+
+# Not strict, since small models put real line breaks into strings.
+_JSON = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite)
 
 
 @dataclass(frozen=True)
@@ -119,7 +129,7 @@ def _typed(text: str, schema: dict[str, Any]) -> Any:
     kinds = [each.get("type", "") for each in (schema, *schema.get("anyOf", ()))]
     if schema and "string" not in str(kinds):
         with contextlib.suppress(ValueError):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
+            return _JSON.decode({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
     return text
 
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy.random
 
+from grpo_cli.blame import is_outage
 from grpo_cli.environments.protocol import BUILT_IN_ENVS, BUILT_IN_TOOLS, Declaration, Description, Result, is_url
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import shorten
@@ -147,6 +148,8 @@ class Instances:
         try:
             return Result(str(self._awaited(tools[name](**arguments))))
         except (Exception, SystemExit) as error:
+            if is_outage(error):  # which the model must not learn to avoid
+                raise
             return Result.error(str(error) or type(error).__name__)
 
     def step(self, text: str, seed: int) -> tuple[str, float, bool]:
@@ -162,19 +165,6 @@ class Instances:
         scored = [each for each in self.objects.values() if hasattr(each, "get_reward")]
         reward = sum(_number(self._awaited(each.get_reward()), "get_reward") for each in scored)
         return reward, snapshot(*next(iter(self.objects.items()))) if with_snapshot and self.objects else None
-
-    def save(self) -> bytes:
-        """The objects' state. What must be closed lives outside them, unless they say how to save it."""
-        for each in self.objects.values():
-            if self.loaded.server:
-                raise UsageError("an OpenEnv server keeps its state to itself")
-            if _can_be_closed(each) and type(each).__getstate__ is object.__getstate__:
-                raise UsageError(f"{type(each).__name__} has a close method, and no __getstate__ to save what is open")
-        return pickle.dumps(list(self.objects.values()))
-
-    def restore(self, state: bytes) -> None:
-        targets = [*self.loaded.classes, *filter(None, [self.loaded.env_target])]
-        self.objects = dict(zip(targets, pickle.loads(state), strict=True))
 
     def close(self) -> None:
         """Closes every object, even if one of them fails to."""
@@ -204,7 +194,7 @@ def _can_be_closed(instance: Any) -> bool:
 
 
 def _seed_generators(seed: int) -> None:
-    """Seeds the global generators before each request, so that they repeat whether or not the episode was paused."""
+    """Seeds the global generators before each request, so that they repeat when the episode is played again."""
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
 

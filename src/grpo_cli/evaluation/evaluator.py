@@ -1,21 +1,24 @@
 """One evaluation, the same for `grpo eval` and during training: samples every problem, and sums up the verdicts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from grpo_cli.data.problems import fingerprint, prompt_key
+from grpo_cli.data.problems import columns_hash, fingerprint, prompt_key
 from grpo_cli.evaluation.statistics import Estimate, majority_vote, pass_at_k, share
 from grpo_cli.graders.math.equivalence import canonical
 from grpo_cli.graders.math.extraction import final_answer
-from grpo_cli.records import Episode, Group, Metrics, TaskName, by_task, mean
+from grpo_cli.records import Episode, Group, Metrics, Score, TaskName, by_task, mean
+from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.rollout.episode import Assignment, Sampling
 from grpo_cli.seeds import derive_seed
 
 if TYPE_CHECKING:  # it brings torch, which grading saved responses does without
     from grpo_cli.rollout.scheduler import Scheduler
+
+_TOO_LONG = Episode(finish="length", score=Score(correct=False, status="too_long"))
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Evaluator:
     sampling: Sampling
     samples: int  # for each problem
     seed: int
-    judged_tasks: set[TaskName]  # those with a reward that decides what is correct
+    facts: Mapping[TaskName, Mapping[str, Any]]  # of each task's problems, for its summary
 
     def evaluate(self) -> tuple[dict[str, Any], list[Group]]:
         """Samples and scores every task's evaluation problems, with the weights that the engine has.
@@ -32,32 +35,88 @@ class Evaluator:
         Its seeds depend on neither the step nor the other tasks, and draw nothing from training's randomness.
         """
         assignments: list[Assignment] = []
+        found: dict[int, Group] = {}
         for task in self.scheduler.tasks.values():
             for index, problem in enumerate(task.eval):
-                seed = derive_seed(self.seed, "eval", index, *filter(None, [task.name]))
+                number, seed = (
+                    len(assignments) + len(found),
+                    derive_seed(self.seed, "eval", index, *filter(None, [task.name])),
+                )
                 env_seed = derive_seed("eval", prompt_key(problem))  # so that every run meets the same test
-                assignments.append(Assignment(len(assignments), problem, self.samples, seed, env_seed=env_seed))
-        groups = self.scheduler.groups(assignments, self.sampling)
-        sampling = asdict(self.sampling.decoding) | {"max_new_tokens": self.sampling.max_new_tokens}
-        if self.sampling.stop:
-            sampling["stop"] = list(self.sampling.stop)
-        return summarise(groups, self.judged_tasks, {"sampling": sampling}), groups
+                if index in task.too_long:
+                    found[number] = Group(number, problem, (), (_TOO_LONG,) * self.samples)
+                else:
+                    assignments.append(Assignment(number, problem, self.samples, seed, env_seed=env_seed))
+        found |= {group.id: group for group in self.scheduler.groups(assignments, self.sampling)}
+        ungraded = [each for each in assignments if any(one.score.is_ungraded for one in found[each.group].episodes)]
+        again = [each.regrading(found[each.group].episodes) for each in ungraded]  # an outage may be over by now
+        found |= {group.id: group for group in self.scheduler.groups(again, self.sampling)} if again else {}
+        groups = [found[number] for number in sorted(found)]
+        self.scheduler.watch.observe(groups)
+        summary = summarise(groups, {name: task.scorer for name, task in self.scheduler.tasks.items()}, self.facts)
+        for name, own in [(None, summary), *summary.get("tasks", {}).items()]:
+            own["sampling"] = asdict(self.sampling.decoding) | {"max_new_tokens": self.sampling.of(name).max_new_tokens}
+            own["sampling"] |= {"stop": list(self.sampling.stop)} if self.sampling.stop else {}
+        return summary, groups
 
 
 def summarise(
-    groups: Sequence[Group], judged_tasks: Collection[TaskName], facts: dict[str, Any] | None = None
+    groups: Sequence[Group],
+    scorers: Mapping[TaskName, Scorer],
+    facts: Mapping[TaskName, Mapping[str, Any]] | None = None,
 ) -> dict[str, Any]:
-    """The figures over all problems, and under `tasks` the same for each task. `facts` are added to every one."""
-    whole = _summary(groups, judged_tasks) | (facts or {})
-    tasks = {task: _summary(own, judged_tasks) | (facts or {}) for task, own in by_task(groups).items() if task}
-    return whole | {"tasks": tasks} if tasks else whole
+    """The figures over all problems, and under `tasks` the same for each task."""
+
+    def of(own: Sequence[Group]) -> dict[str, Any]:
+        return _summary(own, scorers) | (_added([facts[task] for task in by_task(own)]) if facts else {})
+
+    tasks = {task: of(own) for task, own in by_task(groups).items() if task}
+    return of(groups) | ({"tasks": tasks} if tasks else {})
 
 
-def _summary(groups: Sequence[Group], judged_tasks: Collection[TaskName]) -> dict[str, Any]:
-    """Accuracy is over the problems of the tasks that judge correctness, each problem counting alike."""
+def _added(facts: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """Problems are held out only if it is known that training has had none of them."""
+    counts = [each["trained_on"] for each in facts]
+    trained_on = sum(filter(None, counts)) or (None if None in counts else 0)
+    left_out = sum((Counter(each["left_out"]) for each in facts), Counter[str]())
+    return {
+        "trained_on": trained_on,
+        "held_out": None if trained_on is None else not trained_on,
+        "left_out": dict(left_out),
+    }
+
+
+def judged_groups(groups: Sequence[Group], scorers: Mapping[TaskName, Scorer]) -> tuple[list[Group], str | None]:
+    """The groups that an accuracy is over, or else why there is none.
+
+    A task with no notion of correctness is left out. One whose verdicts are unknown, even in part, leaves no figure.
+    """
+    judged, reason = [], None
+    for task, own in by_task(groups).items():
+        correctness, scores = (
+            scorers[task].correctness,
+            [each.score for group in own for each in group.episodes if each.finished],
+        )
+        if not correctness.order:
+            reason = correctness.doubt
+        elif correctness.why_no_accuracy:
+            return [], correctness.why_no_accuracy
+        elif ungraded := sum(score.is_ungraded for score in scores):
+            return [], f"{ungraded} of {len(scores)} responses could not be graded, through no fault of their own."
+        elif all(score.correct is None for score in scores):
+            reason = (
+                f"No reward that checks the answer gave a number. Name one with {correctness.prefix}reward.correct."
+            )
+        else:
+            judged += own
+    return judged, None if judged else reason
+
+
+def _summary(groups: Sequence[Group], scorers: Mapping[TaskName, Scorer]) -> dict[str, Any]:
+    """In the accuracy each problem counts alike."""
     episodes = [episode for group in groups for episode in group.episodes]
     samples = min(len(group.episodes) for group in groups)
-    judged = [group for group in groups if group.problem.task in judged_tasks]
+    judged, why_not = judged_groups(groups, scorers)
     estimates = _accuracies(judged, samples) if judged else {}
     by_source: dict[str, list[Group]] = defaultdict(list)
     for group in judged:
@@ -68,17 +127,31 @@ def _summary(groups: Sequence[Group], judged_tasks: Collection[TaskName]) -> dic
         "accuracy": None,
         **{name: estimate["value"] for name, estimate in estimates.items()},
         "intervals": {name: [estimate["low"], estimate["high"]] for name, estimate in estimates.items()},
+        "no_accuracy": why_not,
+        "decided_by": ", ".join(
+            sorted({each.score.decided_by or "" for group in judged for each in group.episodes} - {""})
+        )
+        or None,
+        "judged_problems": len(judged),
+        "ungraded": sum(episode.score.is_ungraded for episode in episodes),
         "reward": mean(episode.reward for episode in episodes),
         "rewards": {label: mean(episode.score.parts.get(label) for episode in episodes) for label in labels},
         "problems": len(groups),
         "samples": samples,
         "mean_length": mean(episode.length or None for episode in episodes),
-        "cut_off": fmean(episode.finish == "length" for episode in episodes),
+        "cut_off": fmean(episode.finish == "length" and bool(episode.turns) for episode in episodes),
         "verdicts": dict(Counter(episode.score.status for episode in episodes)),
         "by_source": {source: _source_summary(members) for source, members in sorted(by_source.items())},
         "fingerprint": fingerprint(group.problem for group in groups),
+        "grading": [_grading(own, scorers[task]) for task, own in by_task(groups).items()],
         **episode_metrics(episodes),
     }
+
+
+def _grading(groups: Sequence[Group], scorer: Scorer) -> list[Any]:
+    """What must be the same, beside the prompts and answers, for two evaluations to compare."""
+    correctness = scorer.correctness
+    return [correctness.order[:1], correctness.at or 1, columns_hash([group.problem for group in groups], scorer.reads)]
 
 
 def _accuracies(groups: list[Group], samples: int) -> dict[str, Estimate]:
@@ -100,7 +173,7 @@ def _accuracies(groups: list[Group], samples: int) -> dict[str, Estimate]:
 
 
 def _over_problems(groups: Sequence[Group], verdict: Callable[[Episode], bool | None]) -> Estimate:
-    """The mean over problems of the share of their episodes that pass. One that could not be graded counts as wrong."""
+    """The mean over problems of the share of their episodes that pass. One with no verdict does not."""
     return share([fmean(bool(verdict(episode)) for episode in group.episodes) for group in groups])
 
 
@@ -126,7 +199,8 @@ def episode_metrics(episodes: Iterable[Episode]) -> Metrics:
     return {
         "episodes/turns": mean(episode.replies for episode, _ in played),
         "episodes/out_of_turns": mean(outcome.out_of_turns for _, outcome in played),
-        "episodes/failed": sum(episode.has_failed for episode, _ in played),
+        "episodes/failed": sum(bool(outcome.failure) for _, outcome in played),
+        "episodes/cut_observations": sum(outcome.cut_observations for _, outcome in played),
         "tools/call_frequency": calls / len(played),
         "tools/failure_frequency": sum(outcome.failed_calls for _, outcome in played) / calls if calls else None,
     }

@@ -1,10 +1,13 @@
-"""Estimates over problems, with 95% intervals."""
+"""Estimates over problems and seeds, with 95% intervals."""
 
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from statistics import fmean, pstdev
 from typing import TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 Z = 1.959964
 
@@ -32,6 +35,53 @@ def share(per_problem: Sequence[float]) -> Estimate:
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
     """Second minus first, on the same problems. For one response each, this is Bonett and Price's."""
     return _estimate([b - a for a, b in zip(first, second, strict=True)], [-1.0, 1.0])
+
+
+def student(degrees_of_freedom: float) -> float:
+    """What stands in place of Z when a variance is estimated from few values."""
+    import mpmath
+
+    def beyond(t: float) -> float:
+        return (
+            mpmath.betainc(
+                degrees_of_freedom / 2, 0.5, 0, degrees_of_freedom / (degrees_of_freedom + t * t), regularized=True
+            )
+            - 0.05
+        )
+
+    return Z if degrees_of_freedom > 500 else float(mpmath.findroot(beyond, (Z, 13), solver="illinois", tol=1e-8))
+
+
+def across_seeds(over_problems: Estimate, tables: Sequence[ArrayLike], bounds: tuple[float, float]) -> Estimate:
+    """Widens the interval of a mean, or of a difference of means, to cover other seeds as well as other problems.
+
+    Each table is one of those means' [seeds, problems], with two seeds or more. Seeds and problems are crossed random
+    effects, whose variances add up. The degrees of freedom are Welch and Satterthwaite's.
+    """
+    value, low, high = over_problems["value"], over_problems["low"], over_problems["high"]
+    of_problems = ((high - low) / 2 / Z) ** 2
+    variance, uncertainty = of_problems, 0.0
+    for table in map(np.array, tables):
+        seeds, problems = table.shape
+        of_seeds = table.mean(1).var(ddof=1) / seeds
+        # The noise of single answers is in both terms, and must count once.
+        residues = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
+        noise = (residues**2).sum() / max((seeds - 1) * (problems - 1), 1) / table.size
+        variance += max(of_seeds - noise, 0)
+        uncertainty += max(of_seeds, noise) ** 2 / (seeds - 1)
+    margin = student(max(variance**2 / uncertainty, 1) if uncertainty else math.inf) * math.sqrt(variance)
+    return {
+        "value": value,
+        "low": float(max(min(value - margin, low), bounds[0])),
+        "high": float(min(max(value + margin, high), bounds[1])),
+    }
+
+
+def is_clearly_lower(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether the second's values on the same problems, of any scale, are lower by more than chance would make them."""
+    differences = [b - a for a, b in zip(first, second, strict=True)]
+    scale = max(map(abs, differences), default=0)
+    return bool(scale) and _estimate(differences, [-scale, scale])["high"] < 0
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

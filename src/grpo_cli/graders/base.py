@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
+from grpo_cli.blame import Failure
 from grpo_cli.records import EnvOutcome, Finish, Messages, Problem, TokenIds, opens_thinking
 from grpo_cli.settings import Section
 from grpo_cli.system.sandbox.running import Sandbox
@@ -38,8 +39,8 @@ class Verdict:
     strict: bool | None = None
     lenient: bool | None = None
     logged: dict[str, Any] = field(default_factory=dict)
-    failure: Literal["failed", "timed_out"] | None = None
-    error: str | None = None
+    is_of_form: bool = False  # whether, for lack of an answer to compare with, it speaks only of the form
+    failure: Failure | None = None
     retried: str | None = None  # the error of an earlier call
     stalled: str | None = None  # the failure of a built-in reward, which counts against the response
 
@@ -52,12 +53,13 @@ class Traits:
     is_async: bool = False
     takes_one_response: bool = False
     may_compare: bool = False  # whether a response's score may depend on the others in its call
-    blames_response: bool = False  # whether a failure is the response's doing, which then gets 0 and not no score
+    only_reads_text: bool = False  # so that it has no service to fail it
+    retries_itself: bool = False  # in an outage
     reads: frozenset[str] = frozenset()  # the names by which it may read a row's columns
 
 
 def golds(answer: Any) -> list[str]:
-    """The acceptable answers. A list in the answer column holds several."""
+    """The answers. A list in the answer column holds several."""
     return [str(gold) for gold in answer] if isinstance(answer, list) else [str(answer)]
 
 
@@ -73,13 +75,18 @@ class BuiltIn(Section):
     name: ClassVar[str]
     needs_answer: ClassVar[bool] = False
     needs: ClassVar[str | None] = None  # what else it needs of a row
-    checks_correctness: ClassVar[bool] = False  # though it needs no answer
+    runs_a_check: ClassVar[bool] = False  # of correctness, though it needs no answer
+    needs_stop: ClassVar[bool] = False  # since an answer that was cut off may be only the start of a wrong one
     uses_sandbox: ClassVar[bool] = False
-    is_a_grade: ClassVar[bool] = False  # which says how good a response is, and never whether it is correct
 
     @property
     def traits(self) -> Traits:
-        return Traits(self.needs_answer, blames_response=True)
+        return Traits(self.needs_answer, only_reads_text=True)
+
+    @property
+    def checks_answers(self) -> bool:
+        """Whether its 1 means that a response is correct, and not that it has some form or is well liked."""
+        return self.needs_answer or self.runs_a_check
 
     def load(self, bounds: Bounds) -> None:
         """Does in a new worker whatever is slow or may fail, before any response's time limit runs."""

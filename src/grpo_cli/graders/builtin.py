@@ -1,5 +1,6 @@
 """The built-in rewards that read a response's text, and the table of all built-in rewards."""
 
+import contextlib
 import re
 from typing import Annotated, Literal
 
@@ -14,23 +15,31 @@ from grpo_cli.graders.math.symbolic import load_math_verify
 from grpo_cli.graders.reasoning_gym import ReasoningGym
 from grpo_cli.graders.reward_model import RewardModel
 from grpo_cli.records import Problem
-from grpo_cli.settings import FREE_TEXT
+from grpo_cli.settings import FREE_TEXT, MAY_CHANGE
 
 
 class Math(BuiltIn):
     """1 if the response's final answer is mathematically equal to the problem's."""
 
     name = "math"
-    needs_answer = True
+    needs_answer = needs_stop = True
     format: Literal["lenient", "strict"] = "lenient"
     """Whether `math` wants the answer marked, as by `\\boxed{}` (`strict`), or also takes a response's last formula."""
+    answers: Annotated[Literal["any", "all"] | None, MAY_CHANGE] = None
+    """Where a row's answer is a list of different values: whether `math` wants `any` one of them, or `all`, as for the
+    roots of an equation. With null, such a row is refused."""
+
+    def golds_of(self, problem: Problem) -> list[str]:
+        """Each of them is right by itself."""
+        own = golds(problem.answer)
+        return [", ".join(own)] if self.answers == "all" else own
 
     def grade(self, response: Response) -> Verdict:
         found = final_answer(response.whole_text, finished=response.finish == "stop")
         if found is None:
             return Verdict(0.0, answered=False, strict=False, lenient=False)
         problem = response.problem
-        right = any(equivalent(found.text, gold, problem.question) for gold in golds(problem.answer))
+        right = any(equivalent(found.text, gold, problem.question) for gold in self.golds_of(problem))
         accepted = found.marked or self.format == "lenient"
         extracted = canonical(found.text) if accepted else None
         return Verdict(float(right and accepted), accepted, extracted, strict=right and found.marked, lenient=right)
@@ -39,7 +48,7 @@ class Math(BuiltIn):
         load_math_verify()
 
     def right_response(self, problem: Problem, draft: str) -> str:
-        return f"\\boxed{{{draft}}}"
+        return f"\\boxed{{{self.golds_of(problem)[0] if self.answers == 'all' else draft}}}"
 
     def can_be_earned(self, problem: Problem) -> bool:
         gold = next(iter(golds(problem.answer)), "")
@@ -51,7 +60,7 @@ class Exact(BuiltIn):
     """1 if the whole response after any thinking, or its marked answer, is the answer letter for letter."""
 
     name = "exact"
-    needs_answer = True
+    needs_answer = needs_stop = True
 
     def grade(self, response: Response) -> Verdict:
         accepted, text = golds(response.problem.answer), response.whole_text
@@ -65,7 +74,7 @@ class Choice(BuiltIn):
     """1 for the right letter from A to J, marked as the answer or leading the response."""
 
     name = "choice"
-    needs_answer = True
+    needs_answer = needs_stop = True
 
     def grade(self, response: Response) -> Verdict:
         options = options_in(response.problem.question)
@@ -84,11 +93,17 @@ class Regex(BuiltIn):
     pattern: Annotated[str | None, FREE_TEXT] = None
     """The regular expression of the `regex` reward."""
 
+    @property
+    def checks_answers(self) -> bool:
+        with contextlib.suppress(re.error):
+            return re.compile(self.pattern or "").groups > 0
+        return False
+
     def grade(self, response: Response) -> Verdict:
         pattern, answer = re.compile(self.pattern or ""), response.problem.answer
         matches = list(pattern.finditer(response.text))
         if not matches or not pattern.groups or answer is None:
-            return Verdict(float(bool(matches)), bool(matches))
+            return Verdict(float(bool(matches)), bool(matches), is_of_form=answer is None)
         captured = {(match[1] or "").strip() for match in matches}
         given = captured.pop() if len(captured) == 1 else None  # several are a hedge
         return Verdict(float(given in golds(answer)), bool(given), given)
@@ -123,4 +138,3 @@ class Length(BuiltIn):
 
 _KINDS = Math, Exact, Choice, Regex, ThinkFormat, Length, Code, Judge, RewardModel, ReasoningGym
 BUILT_IN: dict[str, type[BuiltIn]] = {kind.name: kind for kind in _KINDS}
-GRADES = {name for name, kind in BUILT_IN.items() if kind.is_a_grade}

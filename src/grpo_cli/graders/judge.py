@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 from contextvars import ContextVar
 from dataclasses import replace
@@ -10,11 +9,13 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Gt
 
+from grpo_cli.blame import Failure, is_outage
 from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import Bounds, BuiltIn, Response, Traits, Verdict
 from grpo_cli.graders.math.extraction import after_reasoning
 from grpo_cli.messages import first_line, shorten
 from grpo_cli.records import Problem
+from grpo_cli.redaction import scrubbed
 from grpo_cli.settings import FREE_TEXT, HOUSEKEEPING, with_line_breaks
 from grpo_cli.system.http import openai_client, proxy_advice
 
@@ -40,7 +41,6 @@ class Judge(BuiltIn):
 
     name = "judge"
     needs = "rubric"
-    is_a_grade = True
     judge_url: Annotated[str | None, HOUSEKEEPING] = None
     """The address of the `judge`'s OpenAI-compatible API, up to and with its `/v1`."""
     judge_model: str | None = None
@@ -56,7 +56,9 @@ class Judge(BuiltIn):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_answer=False, is_async=True, takes_one_response=True, reads=frozenset(["rubric"]))
+        return Traits(
+            needs_answer=False, is_async=True, takes_one_response=True, retries_itself=True, reads=frozenset(["rubric"])
+        )
 
     def load(self, bounds: Bounds) -> None:
         if not (self.judge_url and self.judge_model):
@@ -89,25 +91,25 @@ class Judge(BuiltIn):
                     model=self.judge_model, messages=messages, temperature=0
                 )
             except openai.APIError as error:
-                return Verdict(failure="failed", error=self._cause(error) + proxy_advice(str(self.judge_url)))
+                cause = self._cause(error) + proxy_advice(str(self.judge_url))
+                return Verdict(failure=Failure(cause, is_outage=is_outage(error)))
             if reply.retries_taken:
                 retried = retried or (f"status {statuses[0]}" if statuses[0] >= 400 else "the judge did not answer")
             verdict, tries = self._read(reply.text), tries + reply.retries_taken + 1
             if not verdict.failure:
                 return replace(verdict, retried=retried)
             if tries > self.judge_retries:
-                return replace(verdict, error=f"the judge failed {tries} times. The last: {verdict.error}")
-            retried = retried or verdict.error
+                return Verdict(failure=Failure(f"the judge failed {tries} times. The last: {verdict.failure}"))
+            retried = retried or str(verdict.failure)
 
     def _cause(self, error: Any) -> str:
         if not hasattr(error, "status_code"):
             cause = error.__cause__ or error
             return f"the judge failed to answer: {type(cause).__name__}: {first_line(cause)}"
-        key = os.environ.get(self.judge_key_env, "").strip()
         advice = f" Is its key in {self.judge_key_env}?" if error.status_code in (401, 403) else ""
         if error.status_code == 404:
             advice = f" It was asked at {error.request.url}. Does reward.judge_url end in /v1, and is the model right?"
-        said = shorten(error.response.text.replace(key or chr(0), "***"), 300)
+        said = shorten(error.response.text, 300)
         return f"the judge answered with status {error.status_code}: {said}{advice}"
 
     def _read(self, reply: str) -> Verdict:
@@ -115,12 +117,11 @@ class Judge(BuiltIn):
         try:
             text = str(json.loads(reply)["choices"][0]["message"]["content"]).strip()
         except (ValueError, LookupError, TypeError):
-            return Verdict(failure="failed", error=f"its reply is no chat completion: {shorten(reply, 200)}")
+            return Verdict(failure=Failure(f"its reply is no chat completion: {shorten(reply, 200)}"))
         found = _SCORE.fullmatch(text.rpartition("\n")[2])
         if not found or float(found[1]) > self.judge_scale or int(found[2] or self.judge_scale) != self.judge_scale:
-            return Verdict(
-                failure="failed", error=f"its last line is no score from 0 to {self.judge_scale}: {text[-200:]!r}"
-            )
+            ending = scrubbed(text)[-200:]
+            return Verdict(failure=Failure(f"its last line is no score from 0 to {self.judge_scale}: {ending!r}"))
         return Verdict(float(found[1]) / self.judge_scale, logged={"judge": shorten(text, 1000)})
 
 

@@ -34,7 +34,7 @@ class ReasoningGym(BuiltIn):
 
     name = "reasoning_gym"
     needs = "gym_task"
-    checks_correctness = uses_sandbox = True
+    runs_a_check = needs_stop = uses_sandbox = True
 
     @property
     def traits(self) -> Traits:
@@ -49,7 +49,7 @@ class ReasoningGym(BuiltIn):
         return not problem.columns.get(COLUMN)
 
     def seconds_for(self, response: Response, bounds: Bounds) -> float:
-        return bounds.seconds + bounds.sandbox.seconds
+        return bounds.seconds + 2 * bounds.sandbox.clock_seconds
 
     def right_response(self, problem: Problem, draft: str) -> str:
         return draft if problem.answer is None else f"<answer>{problem.columns.get('answer', draft)}</answer>"
@@ -61,14 +61,18 @@ class ReasoningGym(BuiltIn):
         if not given:
             return Verdict(0.0, answered=False)
         stream = _scorer(bounds.sandbox)[0]
-        request = {"given": given, "seconds": bounds.sandbox.seconds, **json.loads(response.problem.columns[COLUMN])}
+        request = {"given": given, "seconds": bounds.sandbox.seconds, "clock_seconds": bounds.sandbox.clock_seconds}
+        request |= json.loads(response.problem.columns[COLUMN])
         try:
             print(json.dumps(request), file=stream, flush=True)
-            return Verdict(float(stream.readline()), extracted=given)
+            score = json.loads(stream.readline())
         except (OSError, ValueError):
             _scorer(bounds.sandbox)[1].close()
             _scorer.cache_clear()
             raise SandboxError("The sandbox of reasoning-gym's scorers has ended.") from None
+        if score is None:
+            raise SandboxError("reasoning-gym's scorer fails on this row's own answer too, or got no time to run.")
+        return Verdict(score, extracted=given)
 
 
 @functools.cache
@@ -82,6 +86,6 @@ def _scorer(sandbox: Sandbox) -> tuple[IO[str], contextlib.ExitStack]:
     stream = stack.enter_context(ours).makefile("rw")
     ours.settimeout(_STARTING_SECONDS)
     if not stream.readline():
-        cause = running.outcome(1).stderr.strip()[-500:]
+        cause = running.outcome(sandbox).stderr.strip()[-500:]
         raise UsageError(f"reasoning-gym does not load within the sandbox.* limits: {cause}")
     return stream, stack

@@ -15,25 +15,36 @@ from typing import Any
 _KNOWN_WORD = re.compile(r".|a?(?:sin|cos|tan|sec|csc|cot)h?|exp|log|ln|sqrt|pi|[aA]bs")
 
 
-def _score_in_a_fork(task: Any, request: dict[str, Any], line: int) -> float:
-    """0 for an answer on which the scorer raises an error, crashes or hangs."""
+def _score(task: Any, request: dict[str, Any], line: int) -> float | None:
+    """0 for an answer on which the scorer raises an error, crashes or hangs. None if the right one fares no better."""
+    try:
+        if (score := _score_in_a_fork(task, request, line, request["given"])) is not None:
+            return score
+        return None if _score_in_a_fork(task, request, line, None) is None else 0.0
+    except OSError:  # as a TimeoutError is
+        return None
+
+
+def _score_in_a_fork(task: Any, request: dict[str, Any], line: int, given: str | None) -> float | None:
     heard, said = os.pipe()
     if (child := os.fork()) == 0:
         try:
             os.close(line)
+            signal.setitimer(signal.ITIMER_PROF, request["seconds"])  # which counts CPU time, and then kills
             entry = pickle.loads(base64.b64decode(request["entry"]))
-            os.write(said, str(float(task.score_answer(request["given"], entry))).encode())
+            os.write(said, str(float(task.score_answer(given or entry["answer"], entry))).encode())
         finally:
             os._exit(0)
     os.close(said)
     try:
-        score = float(os.read(heard, 64)) if select.select([heard], [], [], request["seconds"])[0] else 0.0
-    except ValueError:
-        score = 0.0
-    os.close(heard)
-    os.kill(child, signal.SIGKILL)
-    os.waitpid(child, 0)
-    return score if 0 <= score <= 1 else 0.0
+        if not select.select([heard], [], [], request["clock_seconds"])[0]:
+            raise TimeoutError
+        score = float(os.read(heard, 64) or "nan")
+    finally:
+        os.close(heard)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    return score if 0 <= score <= 1 else None
 
 
 def _keep_answers_from_running() -> None:
@@ -68,7 +79,7 @@ def main() -> None:
     for request in map(json.loads, iter(stream.readline, "")):
         if (key := json.dumps([request["task"], request["options"]])) not in tasks:
             tasks[key] = reasoning_gym.create_dataset(request["task"], size=1, seed=0, **request["options"])
-        print(_score_in_a_fork(tasks[key], request, connection.fileno()), file=stream, flush=True)
+        print(json.dumps(_score(tasks[key], request, connection.fileno())), file=stream, flush=True)
 
 
 if __name__ == "__main__":

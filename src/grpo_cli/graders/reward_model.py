@@ -10,7 +10,6 @@ class RewardModel(BuiltIn):
     """The output of a sequence classifier with one label, for the prompt and the response as a chat."""
 
     name = "model"
-    is_a_grade = True
     model: Annotated[str | None, PATH_OR_HUB_ID] = None
     """The reward model of `reward=model`: a hub id or a folder."""
 

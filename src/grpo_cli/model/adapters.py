@@ -21,18 +21,16 @@ from grpo_cli.messages import first_line
 from grpo_cli.model.facts import ModelFacts, check_needs_no_code, file_of
 from grpo_cli.model.families import without_weights
 from grpo_cli.model.model import ADAPTER_NAMES, Model, Role
-from grpo_cli.model.settings import ALL_LINEAR, LoraSettings, ModelSettings
+from grpo_cli.model.settings import ALL_LINEAR, LoraSettings, ModelSettings, base_named_by
 from grpo_cli.model.targets import chosen_layers, layers_of, linear_layers, needs_full_names, renamed_for
 
-# vLLM cannot serve these, and they would make the policy's adapter more than its LoRA matrices.
-_UNSUPPORTED = (
-    "use_dora",
-    "lora_bias",
-    "modules_to_save",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
-    "target_parameters",
-)
+# PEFT's options that are known to leave an adapter mere LoRA matrices, on the base as it is. vLLM serves no more.
+_PLAIN_OPTIONS = """
+task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode r lora_alpha lora_dropout
+target_modules exclude_modules layers_to_transform layers_pattern rank_pattern alpha_pattern use_rslora fan_in_fan_out
+init_lora_weights eva_config qalora_group_size megatron_core runtime_config ensure_weight_tying
+"""
+_PLAIN_STARTS = True, False, None, "gaussian", "eva", "orthogonal", "nora"
 MERGE_INSTEAD = "Merge it into its base with PEFT's merge_and_unload, and name the result with model.name."
 Shapes = dict[str, tuple[int, ...]]
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -49,10 +47,10 @@ def lora_config(model: ModelSettings) -> Any:
         raise UsageError(f"{model.adapter}/adapter_config.json cannot be read: {first_line(error)}") from None
     if not isinstance(config, LoraConfig) or config.peft_type != "LORA":
         raise UsageError(f"model.adapter={model.adapter} is no LoRA adapter. {MERGE_INSTEAD}")
-    used = [name for name in _UNSUPPORTED if getattr(config, name, None)]
-    if config.bias != "none":
-        used.append("bias")
-    if str(config.init_lora_weights).startswith(("pissa", "olora", "corda", "loftq")):
+    used = [
+        name for name, value in vars(config).items() if value and value != "none" and name not in _PLAIN_OPTIONS.split()
+    ]
+    if config.init_lora_weights not in _PLAIN_STARTS:
         used.append(f"{config.init_lora_weights}, which changes the base")
     if used:
         raise UsageError(
@@ -98,7 +96,9 @@ def base_of(source: str) -> dict[str, Any] | None:
         return None
     try:
         stored = json.loads(file.read_bytes())
-        name = source if file_of(source, "config.json") else str(stored["base_model_name_or_path"])
+        name = source if file_of(source, "config.json") else base_named_by(file, stored)
+        if not name:
+            raise ValueError("it names no base_model_name_or_path")
         revision = None if name == source or Path(name).is_dir() else stored.get("revision")
         return {"name": name, "revision": revision, "lora": LoraSettings(rank=stored["r"], alpha=stored["lora_alpha"])}
     except (ValueError, KeyError, TypeError) as error:
@@ -162,8 +162,12 @@ def _write(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> 
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """With the mode that the umask gives, where safetensors would let only its owner read the file."""
+    path.touch()
+    mode = path.stat().st_mode
     try:
         save_file(tensors, path, metadata={"format": "pt"})
+        path.chmod(mode)
     except SafetensorError as error:  # its only way to report a full disk
         raise OSError(errno.ENOSPC, first_line(error), str(path)) from None
 

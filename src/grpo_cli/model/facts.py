@@ -42,6 +42,11 @@ class ModelFacts:
     trust_remote_code: bool = False
 
     @property
+    def embeddings(self) -> int:
+        """How many token ids it can read."""
+        return self.config.get_text_config().vocab_size
+
+    @property
     def context(self) -> int:
         """The most tokens that a prompt and its response may have together."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
@@ -171,6 +176,25 @@ def fault_in_weights(facts: ModelFacts) -> str | None:
     return None
 
 
+def fault_in_names(facts: ModelFacts) -> str | None:
+    """What `load_base` would refuse of the tensors' names and shapes, if they are here. They stay on the disk."""
+    if not weight_files(facts.folder) or getattr(facts.config, "quantization_config", None):
+        return None
+    try:
+        load_base(facts, device_map="meta", dtype="auto")
+    except UsageError as error:
+        return str(error)
+    return None
+
+
+def weights_hash(source: str) -> str | None:
+    """Of a model's weight files, if they are here."""
+    config = file_of(source, "config.json")
+    with ThreadPoolExecutor(8) as threads:
+        weights = list(threads.map(_content_hash, weight_files(config.parent) if config else ()))
+    return _short_hash(weights) if weights else None
+
+
 def identity(facts: ModelFacts) -> dict[str, str | None]:
     """A hash of each part of the model that shapes a run. That of the weights is None until they are downloaded."""
     config = json.loads((facts.folder / "config.json").read_bytes())
@@ -213,7 +237,28 @@ def load_as(facts: ModelFacts, source: str | Path, **options: Any) -> Any:
     """The weights at `source`, in the class and with the attention of the model that the facts describe."""
     if attention := plain_attention(facts.config):
         options["attn_implementation"] = attention
-    return auto_class(facts.config).from_pretrained(source, trust_remote_code=facts.trust_remote_code, **options)
+    options |= {"trust_remote_code": facts.trust_remote_code, "ignore_mismatched_sizes": True}
+    model, found = auto_class(facts.config).from_pretrained(source, output_loading_info=True, **options)
+    if fault := next(_misfits(found, facts.config.get_text_config()), None):
+        raise UsageError(
+            f"The weights of {facts.name} do not fit its config.json: {fault}\nSave the model again with "
+            "save_pretrained, after merge_and_unload if it has an adapter."
+        )
+    return model
+
+
+def _misfits(found: dict[str, Any], config: Any) -> Iterator[str]:
+    """transformers would go on with random tensors in place of these, or without some that were trained."""
+    unused = sorted(found["unexpected_keys"])
+    for name in sorted(found["missing_keys"]):
+        alike = next((other for other in unused if other.endswith(name.removeprefix("model."))), None)
+        yield f"they lack {name}, which would be random." + (f" They have {alike}." if alike else "")
+    for name, saved, wanted in sorted(found["mismatched_keys"]):
+        yield f"{name} is {list(saved)}, and should be {list(wanted)}."
+    has_further_layers = getattr(config, "num_nextn_predict_layers", 0)  # which only speed up decoding
+    for name in unused:
+        if "lora_" in name or (re.match(r"model\.layers\.\d+\..*\.(?:weight|bias)$", name) and not has_further_layers):
+            yield f"it has no place for {name}."
 
 
 def load_base(facts: ModelFacts, **options: Any) -> Any:

@@ -1,6 +1,8 @@
 """The settings under `model`."""
 
-from typing import Annotated, Literal
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
@@ -47,3 +49,15 @@ class ModelSettings(Section):
     compile: Annotated[bool, HOUSEKEEPING] = False
     """Uses `torch.compile` between the matrix products of an update. `grpo doctor --full` times what that gains."""
     lora: LoraSettings
+
+
+def adapter_inside(folder: str) -> Path | None:
+    """An adapter in a subfolder of a model's, as verl's merger leaves it in `lora_adapter`."""
+    found = (file.parent for file in sorted(Path(folder).glob("*/adapter_config.json")))
+    return next((each for each in found if re.search("(?i)lora|adapter|^default$", each.name)), None)
+
+
+def base_named_by(adapter_config: Path, stored: dict[str, Any]) -> str | None:
+    """The base that an adapter's config names, or else the model whose folder it lies in."""
+    around = (folder for folder in adapter_config.parents[:2] if (folder / "config.json").is_file())
+    return stored.get("base_model_name_or_path") or next(map(str, around), None)

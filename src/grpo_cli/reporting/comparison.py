@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
+
 from grpo_cli.config.checks import with_defaults
 from grpo_cli.config.keys import Settings, has_tag
-from grpo_cli.evaluation.statistics import paired_difference, share
+from grpo_cli.evaluation.statistics import Estimate, across_seeds, paired_difference, share
 from grpo_cli.messages import warn_once
 from grpo_cli.records import TaskName, mean
+from grpo_cli.reporting.console import basis_of
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.history import Evaluations
@@ -88,10 +91,12 @@ class Experiment:
         """The last step at which every seed was evaluated, so that a running sweep mixes no steps."""
         return max(set.intersection(*(set(run.evaluations) for run in self.runs)) - {0}, default=None)
 
-    def scores(self, step: int | None) -> Scores:
-        """Each problem's mean over the seeds."""
-        each = [run.scores(step) for run in self.runs]
-        return {p: fmean(scores[p] for scores in each) for p in each[0] if all(p in scores for scores in each)}
+    def by_seed(self, step: int | None) -> list[Scores]:
+        """Runs with one seed are no independent tries, and count as one."""
+        seeds: dict[int, list[Scores]] = defaultdict(list)
+        for run in self.runs:
+            seeds[run.settings["seed"]].append(run.scores(step))
+        return [_means(own) for own in seeds.values()]
 
     def figure(self, name: str, step: int | None) -> float | None:
         return mean(run.evaluations[step].get(name) for run in self.runs if step in run.evaluations)
@@ -141,20 +146,37 @@ def experiments_of(runs: list[StoredRun]) -> list[Experiment]:
     ]
 
 
-def _difference(first: Scores, second: Scores) -> dict[str, Any] | None:
-    shared = [problem for problem in first if problem in second]
-    if not shared:
+def _means(each: list[Scores]) -> Scores:
+    return {p: fmean(scores[p] for scores in each) for p in each[0] if all(p in scores for scores in each)}
+
+
+def _accuracy(seeds: list[Scores]) -> Estimate | None:
+    if not (means := _means(seeds)):
         return None
-    return {**paired_difference([first[p] for p in shared], [second[p] for p in shared]), "problems": len(shared)}
+    estimate = share(list(means.values()))
+    return across_seeds(estimate, [[[own[p] for p in means] for own in seeds]], (0, 1)) if len(seeds) > 1 else estimate
+
+
+def difference(first: list[Scores], second: list[Scores], same_runs: bool = False) -> dict[str, Any] | None:
+    """Second minus first, each given by seed. With a single seed on either side, it is only of these checkpoints."""
+    means = _means(first), _means(second)
+    if not (shared := [problem for problem in means[0] if problem in means[1]]):
+        return None
+    estimate = paired_difference(*([own[problem] for problem in shared] for own in means))
+    if covers_seeds := min(len(first), len(second)) > 1:
+        before, after = (np.array([[own[problem] for problem in shared] for own in side]) for side in (first, second))
+        estimate = across_seeds(estimate, [after - before] if same_runs else [before, after], (-1, 1))
+    return {**estimate, "problems": len(shared), "covers_seeds": covers_seeds}
 
 
 def compare(experiments: list[Experiment]) -> list[dict[str, Any]]:
-    """A row per experiment. Intervals are over problems; the spread is the std of the seeds' accuracies."""
-    rows, baseline = [], experiments[0].scores(experiments[0].latest_step)
+    """A row per experiment. The spread is the std of the seeds' accuracies."""
+    rows, baseline = [], experiments[0].by_seed(experiments[0].latest_step)
     for experiment in experiments:
         step = experiment.latest_step
-        before, after = experiment.scores(0), experiment.scores(step)
-        accuracies = [run.evaluations[step]["accuracy"] for run in experiment.runs] if step and after else []
+        before, after = experiment.by_seed(0), experiment.by_seed(step)
+        accuracies = [fmean(own.values()) for own in after] if all(after) else []
+        evaluated = [run.evaluations[step] for run in experiment.runs] if step else []
         last = [run.metrics[-1] for run in experiment.runs if run.metrics]
         rewards = [row["reward"] for run in experiment.runs for row in run.metrics[-5:]]
         rows.append(
@@ -167,16 +189,22 @@ def compare(experiments: list[Experiment]) -> list[dict[str, Any]]:
                 "seconds": fmean(sum(row["step_time"] for row in run.metrics) for run in experiment.runs),
                 "late_reward": mean(rewards),
                 "eval_step": step,
-                "problems": len(after),
+                "problems": len(_means(after)),
+                "seeds": len(after),
+                "decided_by": evaluated[0].get("decided_by") if accuracies else None,
+                "basis": "; ".join(basis_of(max(evaluated, key=lambda each: each.get("trained_on") or 0)))
+                if evaluated
+                else None,
+                "no_accuracy": next(filter(None, (each.get("no_accuracy") for each in evaluated)), None),
                 **{
                     name: [experiment.figure(name, 0), experiment.figure(name, step)]
                     for name in ("strict_accuracy", "reward")
                 },
-                "before": share(list(before.values())) if before else None,
-                "after": share(list(after.values())) if after else None,
+                "before": _accuracy(before),
+                "after": _accuracy(after),
                 "seed_spread": stdev(accuracies) if len(accuracies) > 1 else None,
-                "gain": _difference(before, after),
-                "against_first": _difference(baseline, after) if experiment is not experiments[0] else None,
+                "gain": difference(before, after, same_runs=True),
+                "against_first": difference(baseline, after) if experiment is not experiments[0] else None,
             }
         )
     return rows
@@ -190,7 +218,9 @@ def as_table(rows: list[dict[str, Any]]) -> list[list[str]]:
             return ""
         value, low, high = (f"{100 * estimate[key]:{form}}" for key in ("value", "low", "high"))
         fewer = estimate.get("problems", row["problems"]) < row["problems"]
-        return f"{value} [{low}, {high}]" + (f" on {estimate['problems']} shared problems" if fewer else "")
+        notes = [f" on {estimate['problems']} shared problems"] if fewer else []
+        notes += [" for these checkpoints"] if name == "against_first" and not estimate["covers_seeds"] else []
+        return f"{value} [{low}, {high}]" + "".join(notes)
 
     def change(pair: list[float | None], form: str) -> str:
         return "" if None in pair else " to ".join(f"{value:{form}}" for value in pair)
@@ -201,7 +231,7 @@ def as_table(rows: list[dict[str, Any]]) -> list[list[str]]:
         "after, %": [points(row, "after") for row in rows],
         "gain": [points(row, "gain", "+.1f") for row in rows],
         "against the first": [points(row, "against_first", "+.1f") for row in rows],
-        "seeds": [str(len(row["runs"])) for row in rows],
+        "seeds": [str(row["seeds"]) for row in rows],
         "seed std": ["" if row["seed_spread"] is None else f"{100 * row['seed_spread']:.1f}" for row in rows],
         "status": [row["status"] for row in rows],
         "steps": [str(row["steps"]) for row in rows],
@@ -213,3 +243,19 @@ def as_table(rows: list[dict[str, Any]]) -> list[list[str]]:
         "minutes": [f"{row['seconds'] / 60:.1f}" for row in rows],
     }
     return [list(line) for line in zip(*([name, *cells] for name, cells in columns.items() if any(cells)), strict=True)]
+
+
+def notes_on(rows: list[dict[str, Any]]) -> list[str]:
+    """What must be known to read the table."""
+    labels = defaultdict(list)
+    for row in (row for row in rows if row["basis"]):
+        labels[f"{row['basis']}." + f" There is no accuracy. {row['no_accuracy']}" * bool(row["no_accuracy"])].append(
+            row["label"]
+        )
+    notes = [
+        f"Evaluated on {basis}" if len(labels) == 1 else f"{'; '.join(own)}: {basis}" for basis, own in labels.items()
+    ]
+    notes.append("Brackets are 95% intervals over problems and seeds. Differences are in points, on the same problems.")
+    if any(row["seeds"] == 1 for row in rows):
+        notes.append("With one seed, an interval speaks of that checkpoint, and not of its algorithm or its settings.")
+    return notes

@@ -10,8 +10,9 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from grpo_cli.messages import already_said, printable
+from grpo_cli.messages import already_said, counted, printable
 from grpo_cli.records import Metrics
+from grpo_cli.redaction import learn_environment, scrubbed_message
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ _COLUMNS = (
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "warning: ", logging.ERROR: "error: "}.get(record.levelno, "")
-        text = printable(record.getMessage()).rstrip().replace("\n", "\n" + " " * len(prefix))
+        text = printable(scrubbed_message(record.getMessage())).rstrip().replace("\n", "\n" + " " * len(prefix))
         # sys.stderr is looked up each time, since a live bar replaces it.
         print(prefix + text, file=sys.stderr, flush=True)
 
@@ -42,6 +43,7 @@ def start_logging(is_main: bool) -> None:
     # PEFT imports it for every run, and it warns of a missing kernel that only its own sampling on a CPU would use.
     logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
     already_said.clear()
+    learn_environment()
     logger = logging.getLogger("grpo_cli")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO if is_main else logging.ERROR)
@@ -90,9 +92,27 @@ def _figures(metrics: Metrics, prefix: str = "") -> list[str]:
     return [f"{label} {value:{form}}" for label, value, form in values if value or (value == 0 and label != "looped")]
 
 
+def basis_of(summary: dict[str, Any]) -> list[str]:
+    """What an evaluation's figures rest on, in a few phrases."""
+    phrases = [counted(summary["problems"], "held-out problem" if summary.get("held_out") else "problem")]
+    if summary.get("decided_by"):
+        judged = summary["judged_problems"]
+        phrases.append(
+            f"correct by the reward {summary['decided_by']}" + f", on {judged} of them" * (judged < summary["problems"])
+        )
+    if summary.get("trained_on"):
+        phrases.append(f"{summary['trained_on']} of them overlap with the training data")
+    if too_long := summary.get("verdicts", {}).get("too_long"):
+        phrases.append(f"{too_long // summary['samples']} do not fit the model, and count as wrong")
+    phrases += [f"{count} more left out as {reason}" for reason, count in summary.get("left_out", {}).items()]
+    if summary.get("ungraded"):
+        phrases.append(f"{summary['ungraded']} responses could not be graded")
+    return phrases
+
+
 def show_evaluation(step: int, summary: dict[str, Any]) -> None:
     """A line for the whole evaluation, and one for each task."""
     parts = {f"eval at step {step}": summary} | {f"  {task}": own for task, own in summary.get("tasks", {}).items()}
     for title, part in parts.items():
         shown = (f"{name} {part[name]:.3f}" for name in ("accuracy", "reward") if part[name] is not None)
-        log.info("%s: %s on %d problems", title, ", ".join(shown) or "no reward", part["problems"])
+        log.info("%s: %s on %s", title, ", ".join(shown) or "no reward", "; ".join(basis_of(part)))

@@ -5,6 +5,7 @@ import logging
 import netrc
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 from grpo_cli.config.keys import Settings, nest
 from grpo_cli.errors import Interrupted, UsageError
 from grpo_cli.messages import first_line
+from grpo_cli.redaction import scrubbed_message
 from grpo_cli.reporting.settings import WandbSettings
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
@@ -107,6 +109,8 @@ class WandbLog(Dashboard):
         folder.update_info(wandb_id=identity, wandb_name=self.name)
         mode = self.settings.mode or os.environ.get("WANDB_MODE", "online")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        # wandb records the command line.
+        sys.argv[1:] = [scrubbed_message(each) for each in sys.argv[1:]]
         with self._guarded():
             if mode == "online" and not _has_key():  # it would ask for one, and a batch job would wait for ever
                 log.warning("wandb has no key, so it logs offline. Set WANDB_API_KEY, or upload with `wandb sync`.")

@@ -47,7 +47,7 @@ def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, 
     for name in history[-1]:
         is_silent = name.startswith("rewards/") and all(row.get(name) is None for row in recent)
         if is_silent and any(row.get(name) is not None for row in history):
-            effect = "so the others make the score and decide what is correct. If it is failing, make it return NaN."
+            effect = "so the others make the score. If it is failing, make it raise an error."
             yield name, f"The reward {name.split('/')[1]} has given only None for {WINDOW} steps, {effect}"
     constant = []
     tasks = dict.fromkeys(name.split("/")[1] for row in recent for name in row if name.startswith("tasks/"))
@@ -68,6 +68,9 @@ def symptoms(history: list[Metrics], run: Circumstances) -> Iterator[tuple[str, 
         if looped := level("completions/looped"):
             advice = f"{looped:.0f} a step end in a loop: for those, raise rollout.temperature or rollout.max_repeats."
         yield "cut_off", f"{cut_off:.0%} of responses are cut off. {advice}"
+    if cut := level("episodes/cut_observations"):
+        advice = "Make the tool say less, or raise rollout.max_observation_tokens if you have set it."
+        yield "observations", f"{cut:.1f} observations a step lose their middle. {advice}"
     if 0 < level("entropy") < 0.1 * start("entropy"):
         advice = "Lower train.lr, or raise algo.entropy or algo.clip.high."
         yield "entropy", f"Entropy has fallen from {start('entropy'):.2f} to {level('entropy'):.2f}. {advice}"

@@ -1,33 +1,35 @@
 """A batch's figures for metrics.jsonl. Names are TRL's where the meaning is the same."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import pstdev
 
-from grpo_cli.evaluation.evaluator import episode_metrics
-from grpo_cli.records import Batch, Episode, Group, Metrics, by_task, mean
+from grpo_cli.evaluation.evaluator import episode_metrics, judged_groups
+from grpo_cli.records import Batch, Episode, Group, Metrics, TaskName, by_task, mean
+from grpo_cli.rewards.scorer import Scorer
 
 
-def batch_metrics(batch: Batch) -> Metrics:
+def batch_metrics(batch: Batch, scorers: Mapping[TaskName, Scorer]) -> Metrics:
     """The figures of the whole batch, and under `tasks/NAME/` those of each task in it."""
-    metrics = _group_metrics(batch.sampled, batch.kept) | {"sampling/rounds": batch.rounds} | batch.metrics
+    metrics = _group_metrics(batch.sampled, batch.kept, scorers) | {"sampling/rounds": batch.rounds} | batch.metrics
     kept = by_task(batch.kept)
     for task, sampled in by_task(batch.sampled).items():
         if task is not None:
-            own = _group_metrics(sampled, kept.get(task, []))
+            own = _group_metrics(sampled, kept.get(task, []), scorers)
             metrics |= {f"tasks/{task}/{name}": value for name, value in own.items()}
     return metrics
 
 
-def _group_metrics(sampled: Sequence[Group], kept: Sequence[Group]) -> Metrics:
+def _group_metrics(sampled: Sequence[Group], kept: Sequence[Group], scorers: Mapping[TaskName, Scorer]) -> Metrics:
     """Over all that was sampled, since the groups that a rule keeps are a biased sample."""
     episodes = [episode for group in sampled for episode in group.episodes]
     finished = [episode for episode in episodes if episode.finished]
     rewards = [episode.reward for episode in finished if episode.reward is not None]
+    judged, _ = judged_groups(sampled, scorers)
     metrics: Metrics = {
         "reward": mean(rewards),
         "reward_std": pstdev(rewards) if rewards else None,
-        "accuracy": _accuracy(sampled),
+        "accuracy": mean(bool(each.score.correct) for group in judged for each in group.episodes if each.finished),
         "completions/mean_length": mean(episode.length for episode in finished),
         "completions/clipped_ratio": mean(episode.finish == "length" for episode in finished),
         "completions/looped": sum(episode.looped for episode in finished),
@@ -37,21 +39,12 @@ def _group_metrics(sampled: Sequence[Group], kept: Sequence[Group]) -> Metrics:
         "groups/kept": len(kept),
         "groups/mixed": sum(group.outcome == "mixed" for group in sampled),
         "grading/retried": sum(episode.score.retried is not None for episode in finished),
+        "grading/ungraded": sum(episode.score.is_ungraded for episode in finished),
         "grading/stalled": sum(episode.score.stalled is not None for episode in finished),
     }
     for status in ("wrong", "no_answer", "unscored", "timed_out", "failed"):
         metrics[f"grading/{status}"] = sum(episode.score.status == status for episode in finished)
     return metrics | _reward_metrics(finished) | episode_metrics(finished)
-
-
-def _accuracy(groups: Sequence[Group]) -> float | None:
-    """The share correct, over the tasks that judged any episode. In those, an episode without a verdict is wrong."""
-    verdicts: list[bool] = []
-    for own in by_task(groups).values():
-        found = [episode.score.correct for group in own for episode in group.episodes if episode.finished]
-        if any(verdict is not None for verdict in found):
-            verdicts += map(bool, found)
-    return mean(verdicts)
 
 
 def _reward_metrics(episodes: list[Episode]) -> Metrics:

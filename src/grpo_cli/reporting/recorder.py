@@ -1,15 +1,17 @@
 """Rank 0's record of a run: metrics, samples, evaluations and checkpoints, a whole step at a time."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from grpo_cli.errors import RunError
-from grpo_cli.records import Batch, Group, Metrics
+from grpo_cli.model.facts import ModelFacts
+from grpo_cli.records import Batch, Group, Metrics, TaskName
 from grpo_cli.reporting.console import StepLines, show_evaluation
 from grpo_cli.reporting.dashboards import Dashboard
 from grpo_cli.reporting.health import Health
 from grpo_cli.reporting.metrics import batch_metrics
+from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.runs import checkpoints, history
 from grpo_cli.runs.checkpoints import Snapshot
 from grpo_cli.runs.folder import RunFolder
@@ -34,11 +36,12 @@ class Recorder:
         trainer: Trainer,
         health: Health,
         dashboard: Dashboard,
-        tokenizer: Any,
+        scorers: Mapping[TaskName, Scorer],
+        facts: ModelFacts,
     ) -> None:
         self.folder, self.settings, self.evaluates_at, self.trainer = folder, settings, evaluates_at, trainer
         self.health, self.dashboard, self.lines = health, dashboard, StepLines(settings.steps)
-        self.tokenizer = tokenizer  # for the checkpoints, where it is not the base's
+        self.scorers, self.facts = scorers, facts
         self._unsaved: Snapshot | None = None
 
     def __enter__(self) -> Self:
@@ -61,7 +64,7 @@ class Recorder:
         """Writes a step's samples and metrics, and its checkpoint if one is due."""
         step, train = progress.step, self.settings
         timed.split("sample", "grade", batch.metrics["time/grade"] or 0.0)
-        metrics = {"step": step, "num_tokens": progress.num_tokens} | batch_metrics(batch) | metrics
+        metrics = {"step": step, "num_tokens": progress.num_tokens} | batch_metrics(batch, self.scorers) | metrics
         samples = sample_rows(batch.sampled, updates.advantages)
         with signals.held():
             files.write_rows(self.folder.samples_file(step), samples)
@@ -90,4 +93,4 @@ class Recorder:
         snapshot, self._unsaved = self._unsaved, None
         if snapshot:
             target, model = self.folder.checkpoint(snapshot.progress.step), self.trainer.actor.batcher.model
-            checkpoints.save(snapshot, target, model, self.tokenizer)
+            checkpoints.save(snapshot, target, model, self.facts)

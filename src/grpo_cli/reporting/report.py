@@ -26,6 +26,7 @@ from grpo_cli.reporting.comparison import (
     differing_settings,
     experiments_by_task,
     experiments_of,
+    notes_on,
 )
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.system import files
@@ -85,6 +86,7 @@ def write_report(folders: list[RunFolder], target: Path) -> dict[str, Any]:
     page = environment.get_template("report.html.j2").render(
         title=runs[0].folder.path.name if len(runs) == 1 else f"{len(runs)} runs",
         table=as_table(comparison),
+        notes=notes_on(comparison),
         experiments=[
             {
                 "label": experiment.label,

@@ -13,11 +13,13 @@ from difflib import get_close_matches
 from types import SimpleNamespace
 from typing import Any, Literal, cast
 
+from grpo_cli.blame import Failure
 from grpo_cli.columns import plain_name, structured, value_at
 from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import Response, Traits, Verdict
 from grpo_cli.messages import shorten
 from grpo_cli.records import SOURCE_NAMES, Problem
+from grpo_cli.redaction import scrubbed
 from grpo_cli.rewards.workers import Call, UsersReward
 from grpo_cli.system.plugins import from_snapshot, load_function, quoted_names
 
@@ -147,7 +149,7 @@ class LoadedFunction:
         names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
         keywords = {name: [row.get(name) for row in rows] for name in names}
         if ENVIRONMENTS in self.traits.reads and any(response.env_outcome for response in responses):
-            states = (response.env_outcome and response.env_outcome.state for response in responses)
+            states = (response.env_outcome and response.env_outcome.snapshot for response in responses)
             keywords[ENVIRONMENTS] = [from_snapshot(state) if state else None for state in states]
         return keywords | {
             "prompts": [self._prompt(response.problem) for response in responses],
@@ -209,10 +211,10 @@ def verdict_of(result: Any) -> Verdict:
     if result is None:
         return Verdict(logged=logged)
     if not isinstance(result, numbers.Real | Decimal) or result != result or abs(result) == math.inf:
-        return Verdict(failure="failed", error=f"it returned {shorten(repr(result))}, which is no finite number")
+        return Verdict(failure=Failure(f"it returned {shorten(repr(result))}, which is no finite number"))
     if abs(cast(float, result)) > LARGEST_REWARD:
         error = f"it returned {shorten(str(result), 20)}, which is too large to train on. Scale it to about 0 to 1"
-        return Verdict(failure="failed", error=error)
+        return Verdict(failure=Failure(error))
     return Verdict(float(result), logged=logged)
 
 
@@ -220,4 +222,4 @@ def _loggable(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, numbers.Real | Decimal):
         return float(value) if math.isfinite(value) else None
-    return None if value is None else str(value)
+    return None if value is None else scrubbed(str(value))

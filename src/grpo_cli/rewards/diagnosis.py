@@ -1,54 +1,55 @@
 """Reads scored groups for trouble: grading that fails, and rewards that leave nothing to learn."""
 
 import logging
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
-from grpo_cli.errors import RunError
-from grpo_cli.records import Group, TaskName, by_task
-from grpo_cli.rewards.scorer import ENV_FAILURE
+from grpo_cli.errors import RunError, UsageError
+from grpo_cli.records import Group, Score, TaskName, by_task
+from grpo_cli.rewards.combination import ENV_FAILURE
+from grpo_cli.rewards.correctness import Correctness
 
 log = logging.getLogger(__name__)
 _RECENT, _ENOUGH = 256, 16  # responses that the failure rate looks back on, and needs at least
+_NOTES: dict[str, Callable[[Score], str | None]] = {
+    "stalled a built-in reward, and count as wrong (grading/stalled)": lambda score: score.stalled,
+    "were graded again, since a call of a reward failed (grading/retried)": lambda score: (
+        None if score.error else score.retried
+    ),
+    "made their grading fail, and earn their group's lowest": lambda score: None if score.is_ungraded else score.error,
+    "have no score, since their grading failed": lambda score: score.error if score.is_ungraded else None,
+}
 
 
-class FailureWatch:
-    """Each task has its own rate, so that a broken reward cannot hide behind a larger task."""
+class GradingWatch:
+    """Sees every scored group, on every rank. It stops a run whose grading fails, and knows which has an accuracy.
 
-    def __init__(self, max_rates: dict[TaskName, float]) -> None:
-        self.max_rates = max_rates
-        self._recent: dict[TaskName, deque[str | None]] = {task: deque(maxlen=_RECENT) for task in max_rates}
+    Each task has its own rate of failures, so that a broken reward cannot hide behind a larger task.
+    """
+
+    def __init__(
+        self, max_rates: dict[TaskName, float], correctness: dict[TaskName, Correctness], needs_verdicts: bool = False
+    ) -> None:
+        self.max_rates, self.correctness, self.needs_verdicts = max_rates, correctness, needs_verdicts
+        self._recent: dict[TaskName, list[str | None]] = {task: [] for task in max_rates}
 
     def observe(self, groups: Iterable[Group]) -> None:
-        failed, retried, stalled = [], [], []
-        for group in groups:
-            for score in (episode.score for episode in group.episodes if episode.finished):
-                failure = score.error and f"{group.problem.place}: {score.error}"
-                self._recent[group.problem.task].append(failure)
-                if failure:
-                    failed.append(failure)
-                if score.retried:
-                    retried.append(f"{group.problem.place}: {score.retried}")
-                if score.stalled:
-                    stalled.append(f"{group.problem.place}: {score.stalled}")
-        if stalled:
-            log.warning(
-                "%d responses stalled a built-in reward, and count as wrong (grading/stalled). The first, at %s",
-                len(stalled),
-                stalled[0],
-            )
-        if retried:
-            log.warning(
-                "A call of a reward failed, so %d responses were graded again (grading/retried), and %d in all have "
-                "no score. The first failure, at %s",
-                len(retried),
-                len(failed),
-                retried[0],
-            )
+        scored = [(group, each.score) for group in groups for each in group.episodes if each.finished]
+        for task, correctness in self.correctness.items():
+            own = [(group, score) for group, score in scored if group.problem.task == task]
+            had_accuracy = not correctness.why_no_accuracy
+            correctness.learn_from(score for _, score in own)
+            if self.needs_verdicts and own and correctness.order and correctness.why_no_accuracy:
+                raise UsageError(f"algo.nll trains on correct responses. {correctness.why_no_accuracy}")
+            if had_accuracy and correctness.why_no_accuracy:
+                log.warning("There is no accuracy. %s", correctness.why_no_accuracy)
+            failures = [score.error and f"{group.problem.place}: {score.error}" for group, score in own]
+            self._recent[task] = (self._recent[task] + failures)[-max(_RECENT, len(failures)) :]
         self._check_rates()
-        if failed and not retried:
-            log.warning("%d responses have no score. The first failure, at %s", len(failed), failed[0])
+        for what, note in _NOTES.items():
+            if noted := [f"{group.problem.place}: {text}" for group, score in scored if (text := note(score))]:
+                log.warning("%d responses %s. The first, at %s", len(noted), what, noted[0])
 
     def _check_rates(self) -> None:
         for task, recent in self._recent.items():
@@ -62,13 +63,6 @@ class FailureWatch:
                     f"Grading failed for {len(failures)} of the last {len(recent)} responses{whose}. {way_out} "
                     f"or raise reward.max_failure_rate. The last failure, at {failures[-1]}"
                 )
-
-
-def check_any_was_graded(groups: list[Group]) -> None:
-    """Refuses a result that rests on no verdict at all. A handful of failures is too few for the watch to stop."""
-    errors = [episode.score.error for group in groups for episode in group.episodes]
-    if all(errors):
-        raise RunError(f"Grading failed for every response. Mend the reward. At {groups[0].problem.place}: {errors[0]}")
 
 
 def outcome_shares(groups: Sequence[Group]) -> dict[str, float]:
@@ -86,7 +80,7 @@ def is_limit_too_low(cut_off: float, accuracy: float) -> bool:
 
 
 def doubt_about_correctness(groups: Sequence[Group]) -> str | None:
-    """Advice if the wrong reward seems to decide what is correct, as when a format reward is listed first.
+    """Advice if the wrong reward seems to decide what is correct.
 
     The sign is that it judges all episodes of a task alike, while another reward reaches 1 for some and not for others.
     """

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 
 from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import Bounds, BuiltIn
-from grpo_cli.graders.builtin import BUILT_IN, GRADES
+from grpo_cli.graders.builtin import BUILT_IN
 from grpo_cli.graders.reward_model import RewardModel, load_classifier
-from grpo_cli.messages import NO_VALUE, nearest
-from grpo_cli.rewards.scorer import Combination, Limits, Scorer
-from grpo_cli.rewards.settings import ENV, RewardSettings, labels_of, position_of
+from grpo_cli.messages import nearest
+from grpo_cli.rewards.combination import Combination
+from grpo_cli.rewards.correctness import Correctness
+from grpo_cli.rewards.scorer import Limits, Scorer
+from grpo_cli.rewards.settings import ENV, RewardSettings, labels_of
 from grpo_cli.rewards.workers import RewardWorkers, UsersReward
 from grpo_cli.settings import build_part
 from grpo_cli.system.sandbox.running import Sandbox
@@ -27,13 +29,12 @@ class ScorerBuilder:
     """Builds the scorers of a run's tasks, which share the process of a reward model."""
 
     sandbox: Sandbox
-    max_new_tokens: int
     last_step: int
     trust_remote_code: bool
     workers: list[RewardWorkers] = field(default_factory=list)  # all so far, none of them started
     _models: dict[RewardModel, RewardWorkers] = field(default_factory=dict)
 
-    def build(self, settings: RewardSettings, has_turns: bool) -> Scorer:
+    def build(self, settings: RewardSettings, has_turns: bool, correctness: Correctness, max_new_tokens: int) -> Scorer:
         _check_rewards(settings)
         bounds = Bounds(settings.timeout, self.sandbox)
         rewards: list[BuiltIn | UsersReward] = [
@@ -46,10 +47,10 @@ class ScorerBuilder:
         apart = {
             place: self._workers_of(each, bounds) for place, each in enumerate(rewards) if isinstance(each, RewardModel)
         }
-        weights = weights_by_label(settings, has_turns)
-        deciders = _deciders(settings, list(weights)) if settings.judges_correctness else []
-        combination = Combination(list(weights), list(weights.values()), deciders, settings.require_stop)
-        limits = Limits(settings.timeout, settings.concurrency, self.max_new_tokens, self.last_step)
+        combination = Combination(
+            weights_by_label(settings, has_turns), _needing_stop(settings, correctness), correctness
+        )
+        limits = Limits(settings.timeout, settings.concurrency, max_new_tokens, self.last_step)
         return Scorer(workers, combination, limits, apart)
 
     def _workers_of(self, reward: RewardModel, bounds: Bounds) -> RewardWorkers:
@@ -63,18 +64,13 @@ class ScorerBuilder:
         return self._models[reward]
 
 
-def _deciders(settings: RewardSettings, labels: list[str]) -> list[int]:
-    """The positions of the rewards that may decide `correct`, in the order in which they are asked."""
-    if settings.correct is None or not labels:
-        return []
-    if (place := position_of(settings.correct, settings.fn)) is not None:
-        return [place]
-    if settings.correct == "first":
-        return [place for place, name in enumerate([*settings.fn, ENV][: len(labels)]) if name not in GRADES]
-    if settings.correct in labels:
-        return [labels.index(settings.correct)]
-    way_out = "For none, write null." if settings.correct in NO_VALUE else nearest(settings.correct, labels)
-    raise UsageError(f"reward.correct={settings.correct} is not in reward.fn. {way_out}")
+def _needing_stop(settings: RewardSettings, correctness: Correctness) -> set[str]:
+    named = zip(labels_of(settings.fn), settings.fn, strict=True)
+    usual = {label for label, name in named if name in BUILT_IN and BUILT_IN[name].needs_stop}
+    if settings.require_stop is None:
+        return usual
+    deciding = correctness.order if correctness.is_chosen else correctness.checkers
+    return usual.union(deciding or correctness.checkers or correctness.users) if settings.require_stop else set()
 
 
 def _check_rewards(settings: RewardSettings) -> None:

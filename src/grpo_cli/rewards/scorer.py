@@ -3,69 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from grpo_cli.blame import Failure, Inquiry
 from grpo_cli.graders.base import BuiltIn, Response, Traits, Verdict
-from grpo_cli.records import Episode, Finish, Group, Score
-from grpo_cli.rewards.settings import ENV
+from grpo_cli.records import Episode, Group, Score
+from grpo_cli.rewards.combination import Combination, Verdicts
 from grpo_cli.rewards.workers import Call, Reply, RewardWorkers, UsersReward
-
-ENV_FAILURE = "the environment:\n"  # how the error of an episode begins whose environment has failed
-
-
-@dataclass(frozen=True)
-class Combination:
-    """The reward is a weighted sum. Whether a response is correct is a separate question, which one reward decides."""
-
-    labels: list[str]
-    weights: list[float]
-    deciders: list[int]  # positions. The first of them that gives a number decides; none if correctness is not judged
-    require_stop: bool
-
-    def score(self, verdicts: list[Verdict], finish: Finish, env_reward: float | None = None) -> Score:
-        """An environment's reward is the last part, in a task that has one."""
-        has_env = len(self.labels) > len(verdicts)
-        verdicts = [*verdicts, Verdict(env_reward)] if has_env else verdicts
-        decider = next((place for place in self.deciders if verdicts[place].value is not None), None)
-        if decider is not None and self.require_stop and finish == "length":
-            verdicts = [_as_unanswered(each) if place == decider else each for place, each in enumerate(verdicts)]
-        labelled = dict(zip(self.labels, verdicts, strict=True))
-        if has_env and env_reward is None:
-            del labelled[ENV]
-        score = Score(
-            parts={label: verdict.value for label, verdict in labelled.items()},
-            logged={name: value for verdict in verdicts for name, value in verdict.logged.items()},
-            retried=next(
-                (f"reward {label}:\n{each.retried}" for label, each in labelled.items() if each.retried), None
-            ),
-            stalled=next((f"reward {label}: {each.stalled}" for label, each in labelled.items() if each.stalled), None),
-        )
-        for label, verdict in labelled.items():
-            if verdict.failure:  # a partial sum would rank this response wrongly in its group
-                return replace(score, status=verdict.failure, error=f"reward {label}:\n{verdict.error}")
-        # As in TRL, None means that a reward does not apply to this row.
-        pairs = zip(self.weights, verdicts, strict=True)
-        if terms := [weight * verdict.value for weight, verdict in pairs if verdict.value is not None]:
-            score = replace(score, reward=sum(terms), status="scored")
-        if decider is None:
-            return score
-        decisive = verdicts[decider]
-        correct = (decisive.value or 0) >= 1
-        return replace(
-            score,
-            correct=correct,
-            status="correct" if correct else "wrong" if decisive.answered else "no_answer",
-            decided_by=self.labels[decider],
-            extracted=decisive.extracted,
-            strict=decisive.strict,
-            lenient=decisive.lenient,
-        )
-
-
-def _as_unanswered(verdict: Verdict) -> Verdict:
-    """The verdict on a response that was cut off: it earns nothing, and keeps any penalty."""
-    is_right = None if verdict.strict is None else False
-    value = min(verdict.value or 0.0, 0.0)
-    return replace(verdict, value=value, answered=False, extracted=None, strict=is_right, lenient=is_right)
 
 
 @dataclass(frozen=True)
@@ -84,7 +28,10 @@ class Scorer:
     ) -> None:
         """`apart` has, by position, the rewards that run in workers of their own, which tasks may share."""
         self.workers, self.combination, self.limits, self.apart = workers, combination, limits, apart
+        self.correctness, self.labels = combination.correctness, list(combination.weights)[: len(workers.rewards)]
         self._in_flight = [asyncio.Semaphore(limits.concurrency) for _ in workers.rewards]
+        self._inquiries = [Inquiry() for _ in workers.rewards]
+        self._graded: dict[int, Response] = {}  # for each reward, the latest response that it gave a number
 
     @property
     def built_ins(self) -> list[BuiltIn]:
@@ -101,8 +48,8 @@ class Scorer:
 
     @property
     def users_rewards(self) -> dict[str, Traits]:
-        """The traits of the user's own functions, by their labels. An environment's reward has no function."""
-        described = zip(self.combination.labels, self.workers.rewards, self.workers.traits, strict=False)
+        """The traits of the user's own functions, by their labels."""
+        described = zip(self.labels, self.workers.rewards, self.workers.traits, strict=True)
         return {label: traits for label, reward, traits in described if isinstance(reward, UsersReward)}
 
     @property
@@ -138,58 +85,105 @@ class Scorer:
         )
 
     async def score_responses(self, responses: Sequence[Response], step: int = 0, retry: bool = True) -> list[Score]:
-        """Scores the responses as one group. One whose environment has failed gets no score, and no reward sees it."""
-        failures = [response.env_outcome and response.env_outcome.failure for response in responses]
-        sound = [response for response, failure in zip(responses, failures, strict=True) if not failure]
-        scores = iter(await self._scores(sound, step, retry))
-        return [Score(status="failed", error=ENV_FAILURE + each) if each else next(scores) for each in failures]
-
-    async def _scores(self, responses: Sequence[Response], step: int, retry: bool) -> list[Score]:
-        if not responses:
-            return []
-        calls = [
-            Call(reward, tuple(responses), self.limits.seconds, step, self.limits.last_step)
-            for reward in range(len(self.workers.rewards))
-        ]
-        by_reward = await asyncio.gather(*(self._verdicts(call, retry) for call in calls))
-        return [
-            self.combination.score(verdicts, response.finish, response.env_outcome and response.env_outcome.reward)
-            for response, *verdicts in zip(responses, *by_reward, strict=True)
-        ]
+        """Scores the responses as one group. No reward sees one whose environment has failed."""
+        sound = {
+            place: each for place, each in enumerate(responses) if not (each.env_outcome and each.env_outcome.failure)
+        }
+        verdicts: list[Verdicts] = [{} for _ in responses]
+        if sound:
+            limits = self.limits
+            calls = [
+                Call(each, (*sound.values(),), limits.seconds, step, limits.last_step)
+                for each in range(len(self.labels))
+            ]
+            by_reward = await asyncio.gather(*(self._verdicts(call, retry) for call in calls))
+            if retry and all(each.value is None and not each.failure for own in by_reward for each in own):
+                by_reward = await asyncio.gather(*map(self._without_a_number, calls, by_reward))
+            for place, *own in zip(sound, *by_reward, strict=True):
+                verdicts[place] = dict(zip(self.labels, own, strict=True))
+        return self.combination.scores(responses, verdicts)
 
     async def _verdicts(self, call: Call, retry: bool) -> list[Verdict]:
-        """A response that stalls a built-in reward gets 0 from it: left unscored, it would escape its penalty."""
-        verdicts = await self._attempts(call, retry)
-        if not retry or not self.workers.traits[call.reward].blames_response:
-            return verdicts
-        return [Verdict(0.0, retried=each.retried, stalled=each.error) if each.failure else each for each in verdicts]
-
-    async def _attempts(self, call: Call, retry: bool) -> list[Verdict]:
-        if self.workers.traits[call.reward].takes_one_response:
-            return await self._one_at_a_time(call)
-        reply = await self._call(call)
-        if reply.failure is None:
-            return reply.verdicts
-        if not retry or len(call.responses) == 1:
-            return [reply.failure] * len(call.responses)
-        return [replace(verdict, retried=reply.failure.error) for verdict in await self._after_failure(call)]
-
-    async def _after_failure(self, call: Call) -> list[Verdict]:
-        """Finds the responses that break the reward, by calling it on each alone, and spares the others.
+        """After a failure each response is graded alone, to find those that break the reward and spare the others.
 
         A reward that may compare responses gets those others again as one group: alone, each would be its own best.
         """
-        verdicts = await self._one_at_a_time(call)
-        sound = [place for place, verdict in enumerate(verdicts) if verdict.failure is None]
-        if self.workers.traits[call.reward].may_compare and len(sound) > 1:
-            reply = await self._call(replace(call, responses=tuple(call.responses[place] for place in sound)))
-            for order, place in enumerate(sound):
-                verdicts[place] = reply.failure or reply.verdicts[order]
+        traits = self.workers.traits[call.reward]
+        is_alone = traits.takes_one_response or len(call.responses) == 1
+        verdicts = await (self._one_at_a_time(call) if is_alone else self._together(call))
+        if not retry or not any(verdict.failure for verdict in verdicts):
+            return verdicts
+        causes = [verdict.retried or (str(verdict.failure) if verdict.failure else None) for verdict in verdicts]
+        is_regrouped = not is_alone and all(verdict.failure for verdict in verdicts)
+        if is_regrouped:
+            verdicts = await self._one_at_a_time(call)
+        verdicts = await asyncio.gather(*map(partial(self._settled, call), call.responses, verdicts))
+        sound = [place for place, verdict in enumerate(verdicts) if not verdict.failure]
+        if traits.may_compare and len(sound) > 1 and any(causes[place] for place in sound):
+            again = await self._regraded(replace(call, responses=tuple(call.responses[place] for place in sound)))
+            for place, verdict in zip(sound, again, strict=True):
+                verdicts[place] = verdict
+        return [replace(verdict, retried=cause) for verdict, cause in zip(verdicts, causes, strict=True)]
+
+    async def _settled(self, call: Call, response: Response, verdict: Verdict) -> Verdict:
+        """The verdict on a response after all of its tries. One that stalls a built-in reward gets 0 from it."""
+        traits, alone = self.workers.traits[call.reward], replace(call, responses=(response,))
+        if not verdict.failure or (verdict.failure.is_outage and traits.retries_itself):
+            return verdict
+
+        async def others_succeed() -> bool:
+            return traits.only_reads_text or not (await self._on_another_response(alone)).failure
+
+        try:
+            [verdict] = await self._inquiries[call.reward].retried(
+                verdict.failure, partial(self._attempt, alone), others_succeed
+            )
+        except Failure as failure:
+            is_stalled = traits.only_reads_text and failure.is_the_responses
+            return Verdict(0.0, stalled=str(failure)) if is_stalled else Verdict(failure=failure)
+        return verdict
+
+    async def _regraded(self, call: Call) -> list[Verdict]:
+        """Responses that are each sound by themselves, as a group. If that fails, none of them is to blame."""
+        try:
+            return await self._attempt(call)
+        except Failure as first:
+            try:
+                return await self._inquiries[call.reward].retried(first, partial(self._attempt, call), _never)
+            except Failure as last:
+                return [Verdict(failure=last)] * len(call.responses)
+
+    async def _without_a_number(self, call: Call, verdicts: list[Verdict]) -> list[Verdict]:
+        """None is for a row that a reward does not apply to. If another response gets a number here, it does."""
+        if (value := (await self._on_another_response(call)).value) is None:
+            return verdicts
+        return [replace(verdict, value=min(value, 0.0), answered=False) for verdict in verdicts]
+
+    async def _on_another_response(self, call: Call) -> Verdict:
+        """What the reward makes of a text that it could grade before, as a response to this call's problem."""
+        if not (known := self._graded.get(call.reward)):
+            return Verdict(failure=Failure("it has graded no response yet"))
+        own = call.responses[0]
+        other = replace(known, problem=own.problem, rendered_prompt=own.rendered_prompt)
+        return (await self._together(replace(call, responses=(other,))))[0]
+
+    async def _attempt(self, call: Call) -> list[Verdict]:
+        verdicts = await self._together(call)
+        if failure := next((verdict.failure for verdict in verdicts if verdict.failure), None):
+            raise failure
         return verdicts
 
     async def _one_at_a_time(self, call: Call) -> list[Verdict]:
-        replies = await asyncio.gather(*(self._call(replace(call, responses=(one,))) for one in call.responses))
-        return [reply.failure or reply.verdicts[0] for reply in replies]
+        found = await asyncio.gather(*(self._together(replace(call, responses=(one,))) for one in call.responses))
+        return [verdict for [verdict] in found]
+
+    async def _together(self, call: Call) -> list[Verdict]:
+        reply = await self._call(call)
+        verdicts = [Verdict(failure=reply.failure)] * len(call.responses) if reply.failure else reply.verdicts
+        for response, verdict in zip(call.responses, verdicts, strict=True):
+            if verdict.value is not None and verdict.answered:
+                self._graded[call.reward] = response
+        return verdicts
 
     async def _call(self, call: Call) -> Reply:
         traits = self.workers.traits[call.reward]
@@ -205,9 +199,9 @@ class Scorer:
             reply = await self.workers.call_among_others(call)
             if not (reply.failure and reply.may_be_anothers_fault):
                 return reply
-            again, cause = await self.workers.call_alone(call), reply.failure.error
-        return replace(
-            again,
-            verdicts=[replace(verdict, retried=cause) for verdict in again.verdicts],
-            failure=again.failure and replace(again.failure, retried=cause),
-        )
+            again, cause = await self.workers.call_alone(call), str(reply.failure)
+        return replace(again, verdicts=[replace(verdict, retried=cause) for verdict in again.verdicts])
+
+
+async def _never() -> bool:
+    return False

@@ -11,6 +11,7 @@ from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from grpo_cli.blame import Failure, is_outage
 from grpo_cli.graders.base import Bounds, BuiltIn, Verdict
 from grpo_cli.rewards.conventions import LoadedFunction, Logged
 from grpo_cli.rewards.workers import Call, Reply, UsersReward, timed_out
@@ -66,7 +67,7 @@ class Server:
         except (Exception, SystemExit) as error:
             self._reply(number, failure=self._failure_of(call, error))
 
-    def _failure_of(self, call: Call, error: BaseException) -> Verdict:
+    def _failure_of(self, call: Call, error: BaseException) -> Failure:
         reward = self.rewards[call.reward]
         return _failure(error, reward.advice(call, error) if isinstance(reward, LoadedFunction) else "")
 
@@ -95,7 +96,7 @@ class Server:
             if number > answered and call.reward == reward and not limit.expired():
                 limit.reschedule(self.loop.time() + call.seconds)
 
-    def _reply(self, number: int, verdicts: list[Verdict] | None = None, failure: Verdict | None = None) -> None:
+    def _reply(self, number: int, verdicts: list[Verdict] | None = None, failure: Failure | None = None) -> None:
         traits = [each.traits for each in self.rewards]
         sys.stdout.flush()
         self.connection.send((number, Reply(verdicts or [], failure, traits, self.imported.new_hashes())))
@@ -109,8 +110,8 @@ async def _verdicts_of(reward: LoadedFunction, call: Call, result: Awaitable[Any
     return reward.verdicts(call, await result, logged)
 
 
-def _failure(error: BaseException, advice: str = "") -> Verdict:
-    return Verdict(failure="failed", error=described(error) + advice)
+def _failure(error: BaseException, advice: str = "") -> Failure:
+    return Failure(described(error) + advice, is_outage=is_outage(error))
 
 
 if __name__ == "__main__":

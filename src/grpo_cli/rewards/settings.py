@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import field, fields
 from typing import Annotated, Any, cast
 
-from grpo_cli.graders.builtin import BUILT_IN, GRADES
+from grpo_cli.graders.builtin import BUILT_IN
 from grpo_cli.rewards.workers import CompletionsForm
 from grpo_cli.settings import (
     AS_LIST,
@@ -36,16 +36,21 @@ class RewardSettings(Section):
     `env` or a teacher it may be `[]`."""
     weights: Annotated[list[float], AS_LIST] | None = None
     """A weight for each entry of `reward.fn`, in their sum. Null gives each a weight of 1."""
-    correct: str | None = "first"
-    """The reward that says a response is correct, by giving 1 or more: its name, its position from 0, or the `first`
-    that gives a number. Null means that there is no notion of correctness."""
+    correct: Annotated[str | None, MAY_CHANGE] = "auto"
+    """The reward that says whether a response is correct: its name, or its position from 0. `auto` is a built-in one
+    that checks the answer, or else your only one. `first` is the first of either kind that gives a number. Null means
+    that there is no notion of correctness."""
+    correct_at: Annotated[float | None, MAY_CHANGE] = None
+    """The value from which that reward counts a response as correct. Null is 1, unless the reward turns out to have
+    another scale: then there is no accuracy."""
     args: dict[str, dict[str, Any]] = field(default_factory=dict)
     """As `reward.args.LABEL.NAME`: a keyword for one of your functions, or for the factory that returns it."""
     completions: Annotated[CompletionsForm, _WITH_OWN_FUNCTION] = "auto"
     """The form in which your functions get a response. `auto` is `chat` (messages) for chat data in TRL's convention,
     and else `text`."""
-    require_stop: bool = False
-    """Gives a response that was cut off at the length limit 0 from the reward that decides what is correct."""
+    require_stop: bool | None = None
+    """Whether a response that was cut off at the length limit gets 0 from the rewards that check it. Null is true for
+    `math`, `exact`, `choice` and `reasoning_gym`, and false for the others."""
     timeout: Annotated[PositiveFloat, MAY_CHANGE] = 10.0
     """How many seconds a reward may take for each response."""
     workers: Annotated[PositiveInt, HOUSEKEEPING] = 2
@@ -54,12 +59,6 @@ class RewardSettings(Section):
     """How many calls of each async reward may be in flight, for each rank and task."""
     max_failure_rate: Annotated[Share, HOUSEKEEPING] = 0.25
     """The run stops when grading fails or times out for more than this share of the recent responses."""
-
-    @property
-    def judges_correctness(self) -> bool:
-        """Whether one of the rewards, or an environment's, may say what is correct."""
-        has_only_grades = self.correct == "first" and bool(self.fn) and set(self.fn) <= GRADES
-        return self.correct is not None and not has_only_grades
 
 
 def labels_of(functions: list[str]) -> list[str]:
@@ -81,7 +80,13 @@ def position_of(wanted: str, functions: list[str]) -> int | None:
 def left_behind(earlier: Any, functions: Any) -> list[str]:
     """The keys under `reward` that spoke of an earlier `reward.fn`, and do not hold for another."""
     gone = set(labels_of(as_list(earlier))) - set(labels_of(as_list(functions)))
-    return ["weights", "correct", *(f"args.{label}" for label in gone), *(["pattern"] if "regex" in gone else [])]
+    return [
+        "weights",
+        "correct",
+        "correct_at",
+        *(f"args.{label}" for label in gone),
+        *(["pattern"] if "regex" in gone else []),
+    ]
 
 
 def not_inherited(top_level: Mapping[str, Any], functions: list[str]) -> list[str]:
@@ -92,7 +97,7 @@ def not_inherited(top_level: Mapping[str, Any], functions: list[str]) -> list[st
         names.append("weights")
     if (correct := top_level["reward.correct"]) is None:
         built_ins = [BUILT_IN[name] for name in functions if name in BUILT_IN]
-        fits = bool(functions) and not any(each.needs_answer or each.checks_correctness for each in built_ins)
+        fits = bool(functions) and not any(each.needs_answer or each.runs_a_check for each in built_ins)
     else:
         fits = not str(correct).isdigit() and position_of(str(correct), functions) is not None
-    return names if fits else [*names, "correct"]
+    return names if fits else [*names, "correct", "correct_at"]

@@ -5,6 +5,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from grpo_cli.blame import Failure
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.graders.base import Bounds, BuiltIn, Response, Traits, Verdict
 from grpo_cli.system.worker import Worker, WorkerLost
@@ -39,14 +40,14 @@ class Reply:
     """A worker's answer. Its first is to loading the rewards, and has no verdicts."""
 
     verdicts: list[Verdict] = field(default_factory=list)
-    failure: Verdict | None = None  # of the whole call
+    failure: Failure | None = None  # of the whole call
     traits: list[Traits] = field(default_factory=list)
     source_files: dict[str, str] = field(default_factory=dict)  # the hash of each of the user's newly imported files
     may_be_anothers_fault: bool = False  # the worker was lost with other calls in flight
 
 
-def timed_out(seconds: float) -> Verdict:
-    return Verdict(failure="timed_out", error=f"its call took over {seconds:g} s (reward.timeout)")
+def timed_out(seconds: float) -> Failure:
+    return Failure(f"its call took over {seconds:g} s (reward.timeout)", timed_out=True)
 
 
 class RewardWorkers:
@@ -103,9 +104,9 @@ class RewardWorkers:
         self._started = [other for other in self._started if other.is_alive] + [worker]
         reply = await _reply_of(worker, (self.rewards, self.bounds), _LOAD_SECONDS)
         if reply.failure and self.traits:
-            raise RunError(f"reward.fn could not be loaded again. Has its file changed?\n{reply.failure.error}")
+            raise RunError(f"reward.fn could not be loaded again. Has its file changed?\n{reply.failure}")
         if reply.failure:
-            raise UsageError(f"reward.fn could not be loaded: {reply.failure.error}")
+            raise UsageError(f"reward.fn could not be loaded: {reply.failure}")
         self._take_note(reply)
         return worker
 
@@ -125,5 +126,5 @@ async def _reply_of(worker: Worker, message: Any, seconds: float) -> Reply:
     try:
         return await worker.ask(message, seconds)
     except WorkerLost as lost:
-        failure = timed_out(seconds) if lost.timed_out else Verdict(failure="failed", error=str(lost))
+        failure = timed_out(seconds) if lost.timed_out else Failure(str(lost))
         return Reply(failure=failure, may_be_anothers_fault=lost.among_others)

@@ -5,15 +5,28 @@ policy sampled have log-probs, which is all that later tells them apart.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import contextlib
+import itertools
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from grpo_cli.algorithms.loss import Overlong
+from grpo_cli.blame import Failure
 from grpo_cli.engines.protocol import Decoding, Repetition, Request, stop_strings
-from grpo_cli.environments.protocol import EnvFailure
-from grpo_cli.records import EnvOutcome, Episode, Finish, Group, Problem, TokenIds, Turn, opens_thinking
+from grpo_cli.records import (
+    EnvOutcome,
+    Episode,
+    Finish,
+    Group,
+    Problem,
+    Score,
+    TaskName,
+    TokenIds,
+    Turn,
+    opens_thinking,
+)
 from grpo_cli.seeds import derive_seed
 from grpo_cli.tasks.task import MultiTurn, Task
 
@@ -33,6 +46,10 @@ class Sampling:
     pausable: bool = False  # whether the engine may be paused, and given a new adapter, in mid-turn
     stop: tuple[str, ...] = ()  # strings that end a message
     repetition: Repetition | None = None  # the loop that cuts an episode off
+    own_limits: Mapping[TaskName, int] = field(default_factory=dict)  # in place of `max_new_tokens`
+
+    def of(self, task: TaskName) -> "Sampling":
+        return replace(self, max_new_tokens=self.own_limits[task]) if task in self.own_limits else self
 
 
 @dataclass(frozen=True)
@@ -47,6 +64,25 @@ class Assignment:
     window: int | None = None  # tokens after which an episode is left paused, for a later step
     halted: tuple[Episode, ...] = ()  # all of the group's episodes, as far as they have come
     env_seed: int = 0  # for an environment's reset, which all episodes of the group share
+
+    @property
+    def rank(self) -> int | None:
+        """The rank that holds its paused environments, if it has any."""
+        outcomes = (each.env_outcome for each in (self.continues, *self.halted) if each)
+        return next((each.rank for each in outcomes if each and each.rank is not None), None)
+
+    def regrading(self, episodes: Iterable[Episode]) -> "Assignment":
+        """The work of scoring these episodes again. Those that their environment has failed are played anew."""
+        return replace(
+            self,
+            halted=tuple(
+                Episode() if each.has_failed else replace(each, score=Score(), penalty=0.0) for each in episodes
+            ),
+        )
+
+
+class Diverged(Exception):
+    """An episode was played again, and its environment has answered otherwise."""
 
 
 async def play_episode(
@@ -64,7 +100,7 @@ async def play_episode(
             if environment and episode.finish == "stop":  # nothing runs from a message that was cut off
                 episode = await environment.answer(episode)
         return await environment.leave(episode) if environment else episode
-    except EnvFailure as failure:
+    except Failure as failure:
         assert environment
         return await environment.abandon(episode, failure)
 
@@ -75,19 +111,27 @@ async def play_group(
     """The assignment's episodes, not yet scored. While `is_halted`, one that the engine has paused is not continued."""
     policy = PolicyTurns(task, assignment, sampling, generate, is_halted)
 
-    async def play(number: int, episode: Episode) -> Episode:
-        sample = partial(policy.next_turn, number)
-        if not task.multi_turn or episode.finished:
+    async def play(number: int, episode: Episode) -> Episode | None:
+        sample, multi_turn = partial(policy.next_turn, number), task.multi_turn
+        if not multi_turn or (episode.finished and not multi_turn.lacks_snapshot(episode)):
             return await play_episode(episode, sample)
-        async with task.multi_turn.places:
-            return (
-                episode if is_halted() else await play_episode(episode, sample, EnvTurns(task.multi_turn, policy, ask))
-            )
+        async with multi_turn.places:
+            if is_halted() and not episode.finished:
+                return episode
+            with contextlib.suppress(Diverged):
+                return await play_episode(episode, sample, EnvTurns(multi_turn, policy, ask))
+        return None
 
-    episodes = list(assignment.halted) or [policy.start] * assignment.episodes
+    begun = list(assignment.halted) or [policy.start] * assignment.episodes
     if not task.multi_turn and not any(episode.turns for episode in assignment.halted):
-        episodes = await policy.first_turns()
-    episodes = await asyncio.gather(*(play(number, episode) for number, episode in enumerate(episodes)))
+        begun = await policy.first_turns()
+    episodes = [each for each in await asyncio.gather(*map(play, itertools.count(), begun)) if each]
+    if task.multi_turn and len(episodes) < len(begun):  # all begin again, or the group would lose its long ones
+        for episode in episodes:
+            await ask(task.multi_turn.environment.release(_outcome_of(episode).ticket or ""))
+        return await play_group(
+            task, replace(assignment, continues=None, halted=()), sampling, generate, ask, is_halted
+        )
     problem = assignment.problem
     return Group(assignment.group, problem, policy.prompt_ids, tuple(episodes), task.chat.text(problem))
 
@@ -102,7 +146,7 @@ class PolicyTurns:
         self.generate, self.is_halted, self.prompt_ids = generate, is_halted, task.chat.ids(assignment.problem)
         self.stop = stop_strings(sampling.stop, task.chat.decode_all) if sampling.stop else None
         earlier = assignment.continues or Episode()
-        self.start = replace(earlier, trained_turns=len(earlier.turns))
+        self.start = replace(earlier, earlier_turns=len(earlier.turns))
         self.stops_at = min(earlier.length + (assignment.window or sampling.max_new_tokens), sampling.max_new_tokens)
 
     async def first_turns(self) -> list[Episode]:
@@ -174,19 +218,36 @@ class EnvTurns:
         self.problem, self.session = policy.assignment.problem, multi_turn.session(policy.assignment.env_seed)
 
     async def enter(self, episode: Episode) -> Episode:
-        """Resets the environment for a new episode, or puts it back as it was at the last pause."""
+        """Resets the environment for a new episode, or takes it up where it was paused."""
+        if not episode.env_outcome:
+            return await self._reset(episode)
+        return episode if await self.ask(self.session.take_up(episode.env_outcome)) else await self._replayed(episode)
+
+    async def _replayed(self, episode: Episode) -> Episode:
+        """Brings a new environment to where the episode's was, by the same seed and messages. No state is stored."""
+        again = await self._reset(Episode())
+        for turn, following in itertools.zip_longest(episode.turns, episode.turns[1:]):
+            if turn.is_sampled:
+                again = replace(again, turns=(*again.turns, turn), finish=episode.finish, text=episode.text)
+                if not following.is_sampled if following else turn.finish == "stop":
+                    text = self.dialogue.chat.decode(latest_message(again))
+                    again = await self.answer(replace(again, finish="stop", text=text))
+        outcomes = _outcome_of(again), _outcome_of(episode)
+        if (again.turns, again.finish, outcomes[0].opening) != (episode.turns, episode.finish, outcomes[1].opening):
+            await self.ask(self.session.abandon())
+            raise Diverged
+        return replace(episode, env_outcome=outcomes[0])
+
+    async def _reset(self, episode: Episode) -> Episode:
         chat, limit = self.dialogue.chat, self.limits.prompt_tokens
         if not self.limits.environment.description.has_state:
-            return replace(episode, env_outcome=_outcome_of(episode))
-        if episode.env_outcome:
-            await self.ask(self.session.restore(episode.env_outcome))
-            return episode
+            return replace(episode, env_outcome=EnvOutcome())
         opening = await self.ask(self.session.reset(self.problem))
         ids = chat.ids(chat.opened(self.problem, opening)) if opening else ()
         if len(ids) > limit:
-            raise EnvFailure(f"its reset makes a prompt of {len(ids)} tokens, over {limit} (data.max_prompt_tokens)")
+            raise Failure(f"its reset makes a prompt of {len(ids)} tokens, over {limit} (data.max_prompt_tokens)")
         if not opening and not self.problem.prompt:
-            raise EnvFailure("its reset gave no text, and the row has no prompt")
+            raise Failure("its reset gave no text, and the row has no prompt")
         return replace(episode, env_outcome=EnvOutcome(opening, ids))
 
     async def answer(self, episode: Episode) -> Episode:
@@ -201,22 +262,30 @@ class EnvTurns:
         cut_off = replace(episode, finish="length", env_outcome=replace(reaction.outcome, out_of_turns=is_out_of_turns))
         if is_last:
             return cut_off
-        observation = self.dialogue.capped(reaction.observation)
-        separator = self.dialogue.separator(self.problem, observation, episode.ids[-1])
-        if len(separator) >= self.policy.room(episode):
+        room, to_sample = self.policy.room(episode), self.policy.sampling.max_new_tokens - episode.length
+        fitting = room - min(to_sample, room // 4)  # so that the policy can still reply
+        observation, separator, is_cut = self.dialogue.fitted(
+            self.problem, reaction.observation, episode.ids[-1], fitting
+        )
+        if len(separator) >= room:
             return cut_off
+        outcome = replace(reaction.outcome, cut_observations=reaction.outcome.cut_observations + is_cut)
         turns, messages = (*episode.turns, Turn(separator)), [*episode.messages, reaction.message, *observation]
-        return replace(episode, turns=turns, messages=messages, finish="paused", text="", env_outcome=reaction.outcome)
+        return replace(episode, turns=turns, messages=messages, finish="paused", text="", env_outcome=outcome)
 
     async def leave(self, episode: Episode) -> Episode:
-        """The episode with its whole reward, or if it is paused with the state from which any rank can go on."""
-        outcome, is_read = _outcome_of(episode), self.limits.is_read_by_a_reward
-        leaving = self.session.finish(outcome, is_read) if episode.finished else self.session.pause(outcome)
-        return replace(episode, env_outcome=await self.ask(leaving))
+        """The episode with its whole reward, or if it is paused with the ticket for its environment."""
+        outcome, limits, turns_left = _outcome_of(episode), self.limits, None
+        if not episode.finished:
+            return replace(episode, env_outcome=await self.ask(self.session.pause(outcome, limits.rank)))
+        if episode.finish == "length":  # its last message has been answered only if it was whole
+            turns_left = range(episode.replies + (episode.turns[-1].finish == "stop"), limits.max_turns + 1)
+        finishing = self.session.finish(outcome, limits.is_read_by_a_reward, turns_left)
+        return replace(episode, env_outcome=await self.ask(finishing))
 
-    async def abandon(self, episode: Episode, failure: EnvFailure) -> Episode:
+    async def abandon(self, episode: Episode, failure: Failure) -> Episode:
         await self.ask(self.session.abandon())
-        outcome = replace(_outcome_of(episode), failure=str(failure), state=None)
+        outcome = replace(_outcome_of(episode), failure=str(failure), is_to_blame=failure.is_the_responses, rank=None)
         return replace(episode, finish=episode.finish if episode.finished else "stop", env_outcome=outcome)
 
     def _began_in_thought(self, episode: Episode) -> bool:

@@ -173,13 +173,13 @@ class PoolFeed:
         await self._halt()
 
     def _fill(self, halted: list[Assignment], reports: list[_Report], version: int) -> None:
-        """Gives the halted groups, and then new ones, each to the rank with most room."""
+        """Gives the halted groups, and then new ones, each to the rank with most room, or with its environments."""
         group_size = self.prompts.group_size
         # An idle rank takes a group even if its engine is narrower than one.
         rooms = [report.room if report.being_sampled else max(report.room, group_size) for report in reports]
 
         def start(assignment: Assignment) -> None:
-            rank = rooms.index(max(rooms))
+            rank = rooms.index(max(rooms)) if assignment.rank is None else assignment.rank % len(rooms)
             rooms[rank] -= group_size - sum(episode.finished for episode in assignment.halted)
             if rank == self.ranks.rank:
                 self.own.start(assignment.group, assignment)
@@ -210,7 +210,7 @@ class PoolFeed:
         return reports
 
     async def _hand_over(self, batch: Batch, step: int) -> None:
-        self.scheduler.failures.observe(batch.sampled)
+        self.scheduler.watch.observe(batch.sampled)
         if self.engine.has_own_devices and is_all_stale(batch, step):
             batch = await self.scheduler.with_probe(batch, self.sampling)
         self._batch.set_result(replace(batch, metrics=await self.scheduler.metrics(self.own)))

@@ -128,4 +128,6 @@ class Pool:
             episodes = tuple(map(restored_episode, stored["episodes"]))
             assignment = replace(self._assignment(stored["group"]), halted=episodes)
             scored = as_group(assignment) if stored["scored"] else None
+            if any(episode.score.is_ungraded or episode.has_failed for episode in episodes):  # the outage may be over
+                assignment, scored = assignment.regrading(episodes), None
             self.entries[assignment.group] = Entry(assignment, stored["due"], scored)

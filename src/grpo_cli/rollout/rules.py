@@ -158,8 +158,13 @@ class Dynamic(InRounds):
 
     def batch_of(self, step: int, rounds: list[Sequence[Group]]) -> Batch:
         self.useful_share, sampled = self._share_after(rounds), _joined(rounds)
-        kept = tuple(group for group in sampled if group.outcome == "mixed")[: self.prompts.per_step]
-        return self._explained(step, Batch(sampled, kept, len(rounds)))
+        return self._explained(step, Batch(sampled, self._useful(sampled)[: self.prompts.per_step], len(rounds)))
+
+    def _useful(self, groups: Sequence[Group]) -> tuple[Group, ...]:
+        """The mixed groups. If those are too few, also others whose rewards vary, as by partial credit."""
+        spare = [group.id for group in groups if group.outcome != "mixed" and group.rewards_vary]
+        added = spare[: max(self.prompts.per_step - _count_mixed(groups), 0)]
+        return tuple(group for group in groups if group.outcome == "mixed" or group.id in added)
 
     def fill(self, groups: Sequence[Group]) -> float:
         """The mixed groups. It is full too with as many groups as the most rounds could have."""
@@ -167,11 +172,11 @@ class Dynamic(InRounds):
         return max(_count_mixed(groups), len(groups) / (self.settings.max * largest_round))
 
     def pooled_batch(self, step: int, groups: Sequence[Group]) -> Batch:
-        return self._explained(step, Batch(tuple(groups), tuple(each for each in groups if each.outcome == "mixed")))
+        return self._explained(step, Batch(tuple(groups), self._useful(groups)))
 
     def _explained(self, step: int, batch: Batch) -> Batch:
         if len(batch.kept) < self.prompts.per_step:
-            mixed = f"only {len(batch.kept)} of the {self.prompts.per_step} that it needs are mixed (right and wrong)"
+            mixed = f"only {len(batch.kept)} of the {self.prompts.per_step} that it needs have rewards that vary"
             _explain_shortfall(step, mixed, batch)
         return batch
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from grpo_cli.engines.protocol import Engine, Request, Usage
 from grpo_cli.records import Batch, Episode, Group, Metrics, TaskName
-from grpo_cli.rewards.diagnosis import FailureWatch
+from grpo_cli.rewards.diagnosis import GradingWatch
 from grpo_cli.rollout.episode import Assignment, Sampling, play_group
 from grpo_cli.rollout.lockstep import timing_for
 from grpo_cli.rollout.rules import BatchRule, Started
@@ -31,7 +31,7 @@ class Scheduler:
     engine: Engine
     background: Background  # on which rewards and environments run
     tasks: Mapping[TaskName, Task]
-    failures: FailureWatch
+    watch: GradingWatch
     ranks: Ranks  # with a channel of their own, since a batch may be made while the trainer uses the other
     on_progress: Callable[[int, int], None] = lambda done, total: None
     _version: int | None = None
@@ -51,6 +51,7 @@ class Scheduler:
     def batch(self, rule: BatchRule, sampling: Sampling, step: int) -> Batch:
         """Samples and scores groups until the rule has its batch."""
         groups, metrics = self.engine.loop.run(self._run(partial(rule.wanted, step), rule.asks_once, sampling, step))
+        self.watch.observe(groups)
         return replace(rule.take(step, groups), metrics=metrics)
 
     def batch_in_background(self, rule: BatchRule, sampling: Sampling, step: int) -> Future[Batch]:
@@ -59,7 +60,7 @@ class Scheduler:
         return self._in_background
 
     def groups(self, assignments: list[Assignment], sampling: Sampling) -> list[Group]:
-        """A scored group for each assignment, in order, as for an evaluation."""
+        """A scored group for each assignment, in order, as for an evaluation. The caller shows them to the watch."""
         return self.engine.loop.run(self._run(lambda started: [] if started else assignments, True, sampling, 0))[0]
 
     async def _run(
@@ -70,7 +71,7 @@ class Scheduler:
         own = InFlight(self, sampling, step)
         while True:
             for assignment in wanted(started):
-                if len(started) % self.ranks.size == self.ranks.rank:
+                if (len(started) if assignment.rank is None else assignment.rank) % self.ranks.size == self.ranks.rank:
                     own.start(len(started), assignment)
                 started.append(None)
             if len(groups := [group for group in started if group]) == len(started):
@@ -79,7 +80,6 @@ class Scheduler:
             for share in await self.timing.gather(scored):  # all ranks go round this loop alike
                 for place, group in share.items():
                     started[place] = group
-        self.failures.observe(groups)
         return groups, await self.metrics(own)
 
     async def metrics(self, own: "InFlight") -> Metrics:
@@ -178,7 +178,7 @@ class InFlight:
     async def _sample(self, place: int, assignment: Assignment) -> None:
         task, scheduler = self.tasks[assignment.problem.task], self.scheduler
         generate, ask = scheduler.engine.generate, scheduler.timing.ask
-        group = await play_group(task, assignment, self.sampling, generate, ask, lambda: self._is_halted)
+        group = await play_group(task, assignment, self.sampling.of(task.name), generate, ask, lambda: self._is_halted)
         self._unscored[place] = group
         if not self._is_halted or all(episode.finished for episode in group.episodes):
             self._scoring[place] = scheduler.background.submit(self._scored(task, group, self.step))
@@ -187,13 +187,13 @@ class InFlight:
         """The group with a score, and any length penalty, on each episode that has finished."""
         finished = tuple(episode for episode in group.episodes if episode.finished)
         scores = iter(await task.scorer.score(replace(group, episodes=finished), step))
-        episodes = []
+        episodes, limit = [], self.sampling.of(task.name).max_new_tokens
         for episode in group.episodes:
             if episode.finished:
-                outcome = episode.env_outcome and replace(episode.env_outcome, state=None)
+                outcome = episode.env_outcome and replace(episode.env_outcome, snapshot=None)
                 episode = replace(episode, score=next(scores), env_outcome=outcome)
-            episodes.append(self.sampling.overlong.penalised(episode, self.sampling.max_new_tokens))
-        return replace(group, episodes=tuple(episodes))
+            episodes.append(episode)
+        return replace(group, episodes=self.sampling.overlong.penalised(episodes, limit))
 
 
 def _usage_metrics(by_rank: Sequence[Usage | None]) -> Metrics:

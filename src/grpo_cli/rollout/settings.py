@@ -1,5 +1,6 @@
 """The settings of sampling for training, and those of the batch rules."""
 
+from dataclasses import field
 from typing import Annotated
 
 from annotated_types import Ge, Interval, MinLen
@@ -37,6 +38,9 @@ class Budget(Section):
 
 
 _IN_EPISODES = ReadWhen("tools or an env", lambda value: value("tools") or value("env"))
+_WITH_MCP_COMMAND = ReadWhen(
+    "tools=mcp:COMMAND", lambda value: "mcp:" in (tools := str(value("tools"))) or "${" in tools
+)
 
 
 class RolloutSettings(Section):
@@ -49,12 +53,15 @@ class RolloutSettings(Section):
     and not what it is told."""
     max_turns: Annotated[PositiveInt, _IN_EPISODES] = 8
     """How many messages the model may write in an episode with `tools` or an `env`. One that needs more is cut off."""
-    max_observation_tokens: Annotated[int, Ge(8), _IN_EPISODES] = 256
-    """The length limit of what a tool or an environment tells the model in one turn. A longer text loses its middle."""
+    max_observation_tokens: Annotated[Annotated[int, Ge(8)] | None, _IN_EPISODES] = None
+    """The length limit of what a tool or an environment tells the model in one turn. A longer text loses its middle.
+    Null leaves it to the model's context, of which an episode's observations get 32,768 tokens at most."""
+    mcp_variables: Annotated[list[str], AS_LIST, HOUSEKEEPING, _WITH_MCP_COMMAND] = field(default_factory=list)
+    """The environment variables that the server of `tools=mcp:COMMAND` gets, beside a few such as `PATH`."""
     tool_timeout: Annotated[PositiveFloat, MAY_CHANGE, _IN_EPISODES] = 30.0
     """How many seconds one call of a tool, or of an environment's method, may take."""
     env_concurrency: Annotated[PositiveInt, HOUSEKEEPING, _IN_EPISODES] = 256
-    """How many episodes may be open at once, for each rank and task. Each may have a process."""
+    """How many episodes are played at once, for each rank and task. Each may have a process, and so may paused ones."""
     temperature: Annotated[float, Ge(0.01)] = 1.0
     """The temperature of sampling in training. A higher one gives more varied responses. The trainer uses it too."""
     stop: Annotated[Annotated[list[Annotated[str, MinLen(1)]], AS_LIST] | None, FREE_TEXT] = None

@@ -1,6 +1,5 @@
-"""Episodes as a checkpoint holds them: T-PPO's unfinished ones, and the standing pool's."""
+"""Episodes as a checkpoint holds them: T-PPO's unfinished ones, and the standing pool's. It is all plain JSON."""
 
-import base64
 import itertools
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,9 +16,7 @@ def stored_episode(episode: Episode) -> dict[str, Any]:
         "messages": episode.messages,
     }
     if env_outcome := episode.env_outcome:
-        stored["env_outcome"] = asdict(env_outcome) | {
-            "state": env_outcome.state and base64.b64encode(env_outcome.state).decode()
-        }
+        stored["env_outcome"] = asdict(replace(env_outcome, ticket=None, snapshot=None))
     if episode.finished:
         stored["end"] = {name: getattr(episode, name) for name in ("finish", "text", "penalty", "looped")}
         stored["score"] = asdict(episode.score)
@@ -33,7 +30,5 @@ def restored_episode(stored: dict[str, Any]) -> Episode:
         turns.append(Turn(tuple(itertools.islice(ids, length)), sampled, version, finish))
     episode = Episode(tuple(turns), messages=stored["messages"], **stored.get("end", {}))
     if outcome := stored.get("env_outcome"):
-        state = outcome["state"] and base64.b64decode(outcome["state"])
-        own = {"prompt_ids": tuple(outcome["prompt_ids"]), "state": state}
-        episode = replace(episode, env_outcome=EnvOutcome(**outcome | own))
+        episode = replace(episode, env_outcome=EnvOutcome(**outcome | {"prompt_ids": tuple(outcome["prompt_ids"])}))
     return replace(episode, score=Score(**stored.get("score", {})))

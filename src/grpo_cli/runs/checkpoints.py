@@ -4,16 +4,17 @@ import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers import GenerationConfig
 
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.adapters import Shapes, save_tensors, shape_mismatch, write_adapter
 from grpo_cli.model.devices import to_host
+from grpo_cli.model.facts import ModelFacts
 from grpo_cli.model.model import Model, Role
 from grpo_cli.model.targets import renamed_for
 from grpo_cli.runs import migrate
@@ -49,7 +50,7 @@ def take_snapshot(progress: Progress, trainer: Trainer) -> Snapshot:
     return Snapshot(progress, weights, to_host(moments))
 
 
-def save(snapshot: Snapshot, target: Path, model: Model, tokenizer: Any = None) -> None:
+def save(snapshot: Snapshot, target: Path, model: Model, facts: ModelFacts | None = None) -> None:
     """Writes a checkpoint, with the tokenizer if it is not the base's. It gets its name once all of it is on disk."""
     partial = target.with_name(f".{target.name}.partial")
     try:
@@ -60,8 +61,9 @@ def save(snapshot: Snapshot, target: Path, model: Model, tokenizer: Any = None) 
             if role != "policy":
                 save_tensors(tensors, partial / _FILES[role])
         save_tensors(snapshot.optimizer, partial / OPTIMIZER)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(partial)
+        if facts and facts.has_adapters_tokenizer:
+            facts.tokenizer.save_pretrained(partial)
+            GenerationConfig(eos_token_id=facts.stop_ids).save_pretrained(partial)
         write_checksums(partial)
         for path in [*partial.rglob("*"), partial]:
             files.sync(path)
@@ -96,7 +98,7 @@ def restore(source: Path, trainer: Trainer) -> Progress:
         role = optimiser.role
         own = {place: states[role, name] for place, name in enumerate(model.weights(role)) if (role, name) in states}
         optimiser.adamw.load_state_dict(optimiser.adamw.state_dict() | {"state": own})
-    return Progress(progress["step"], progress["num_tokens"], progress["collector"])
+    return Progress(progress["step"], progress["num_tokens"], progress["collector"], progress["backlog"])
 
 
 def read_critic(checkpoint: str, adapter: Shapes) -> dict[str, Tensor]:

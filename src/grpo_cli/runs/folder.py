@@ -7,16 +7,17 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from grpo_cli.config.keys import Settings, flatten
+from grpo_cli.config.keys import Settings, flatten, without_secrets
 from grpo_cli.errors import Interrupted, UsageError
 from grpo_cli.messages import warn_once
+from grpo_cli.redaction import scrubbed_message
 from grpo_cli.runs import lock, migrate
 from grpo_cli.system import files
 from grpo_cli.system.packages import installed_version
@@ -32,6 +33,7 @@ _OURS = (
     "checkpoints",
     "eval",
     "report.html",
+    "trained-on.txt",
 )
 _PACKAGES = ("grpo-cli", "torch", "transformers", "peft", "vllm", "datasets", "math-verify")
 
@@ -83,6 +85,25 @@ class RunFolder:
             raise UsageError(f"{path} is no training run. {advice}")
         return folder
 
+    @classmethod
+    def of_checkpoint(cls, adapter: str | None) -> "RunFolder | None":
+        """The run that an adapter is a checkpoint of, if it is one."""
+        path = Path(adapter or "").resolve()
+        return (
+            cls(path.parent.parent)
+            if adapter and path.parent.name == "checkpoints" and (path.parent.parent / "run.json").is_file()
+            else None
+        )
+
+    def trained_questions(self) -> frozenset[str] | None:
+        """The hashes of all that this run, and any that it began from, had to train on. None if they are not known."""
+        if (file := self.path / "trained-on.txt").is_file():
+            return frozenset(file.read_text(errors="replace").split())
+        return migrate.trained_questions(list(map(self.samples_file, self.steps_in("samples", ".jsonl"))))
+
+    def keep_trained_questions(self, hashes: Iterable[str]) -> None:
+        files.write_text(self.path / "trained-on.txt", "".join(f"{each}\n" for each in sorted(hashes)))
+
     def info(self) -> dict[str, Any]:
         """run.json, or nothing for a new folder."""
         if not (file := whole_one(self.info_file, _is_info, self._way_out())):
@@ -112,7 +133,7 @@ class RunFolder:
     def settings(self) -> Settings:
         stored = flatten(yaml.load(self.readable_config().read_bytes(), yaml.CSafeLoader))
         adapter = self.checkpoint(step) / "adapter_model.safetensors" if (step := self.last_step()) else None
-        return migrate.run_settings(stored, self.info_as_stored(), adapter)
+        return without_secrets(migrate.run_settings(stored, self.info_as_stored(), adapter))
 
     def _way_out(self) -> str:
         if not (step := self.last_step()):
@@ -124,7 +145,8 @@ class RunFolder:
 
     def update_info(self, **changes: Any) -> None:
         info = {"format_version": migrate.FORMAT} | self.info() | changes
-        write_twice(self.info_file, json.dumps(info, indent=2, default=str) + "\n")
+        info |= {"error": scrubbed_message(str(info["error"]))} if info.get("error") else {}
+        write_twice(self.info_file, files.json_line(info, indent=2))
 
     def check_free_for(self, command: str) -> None:
         """Refuses a folder that holds another command's results, or a user's files under our names."""

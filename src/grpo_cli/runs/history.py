@@ -1,18 +1,22 @@
 """A run's steps so far: finds its evaluations and its best checkpoint, prunes, and rolls back to a checkpoint."""
 
+import functools
 import itertools
 import logging
 import re
 import shutil
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.settings import EvalSettings
+from grpo_cli.evaluation.statistics import is_clearly_lower
 from grpo_cli.messages import warn_once
 from grpo_cli.records import TaskName
+from grpo_cli.runs import migrate
 from grpo_cli.runs.folder import RunFolder
-from grpo_cli.runs.integrity import check_checkpoint, foreign_files
+from grpo_cli.runs.integrity import IN_USE, check_checkpoint, foreign_files
 from grpo_cli.system import files
 
 log = logging.getLogger(__name__)
@@ -28,10 +32,17 @@ def metrics(folder: RunFolder) -> list[dict[str, Any]]:
 def summary_at(folder: RunFolder, step: int) -> dict[str, Any] | None:
     """A step's evaluation, if it has a whole one."""
     file = folder.eval_file(step)
-    summary = files.parsed(file.read_bytes(), _SUMMARY_KEYS) if file.is_file() else None
+    state = file.stat() if file.is_file() else None
+    summary = state and _summary_in(file, (state.st_ino, state.st_mtime_ns, state.st_ctime_ns, state.st_size))
     if summary is None and (file.exists() or folder.eval_file(step, ".jsonl").exists()):
         warn_once(log, f"{file} is {'damaged' if file.exists() else 'missing'}, so that evaluation is passed over.")
     return summary
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _summary_in(file: Path, version: tuple[int, ...]) -> dict[str, Any] | None:
+    """Read once, since every later evaluation is compared with it."""
+    return files.parsed(file.read_bytes(), _SUMMARY_KEYS)
 
 
 def verdicts_at(folder: RunFolder, step: int) -> list[dict[str, Any]]:
@@ -44,6 +55,12 @@ def verdicts_at(folder: RunFolder, step: int) -> list[dict[str, Any]]:
     return rows
 
 
+def is_evaluated(folder: RunFolder, step: int) -> bool:
+    """Whether a step has a whole evaluation, all of which could be graded."""
+    summary = summary_at(folder, step)
+    return bool(summary and not summary.get("ungraded") and verdicts_at(folder, step))
+
+
 def _evaluated_steps(folder: RunFolder) -> list[int]:
     return sorted({*folder.steps_in("eval", ".json"), *folder.steps_in("eval", ".jsonl")})
 
@@ -53,23 +70,33 @@ def evaluations(folder: RunFolder, task: TaskName = None) -> Evaluations:
     return next(iter(_evaluation_series(folder, task)), {})
 
 
-def _evaluation_series(folder: RunFolder, task: TaskName = None) -> list[Evaluations]:
-    """The evaluations, grouped by their problems and settings, since no others compare. The latest series is first."""
+def _evaluation_series(folder: RunFolder, task: TaskName = None, steps: list[int] | None = None) -> list[Evaluations]:
+    """The evaluations, grouped by their problems and settings, since no others compare. The latest series is first.
+
+    Once a run has found that a reward's 1 does not mean correct, its earlier accuracies are void too.
+    """
     series: dict[str, Evaluations] = {}
-    for step in reversed(_evaluated_steps(folder)):
+    later: dict[str, Any] = {}
+    for step in reversed(_evaluated_steps(folder) if steps is None else steps):
         result = summary_at(folder, step)
         if task and result:
             result = result.get("tasks", {}).get(task)
         if result is None:
             continue
-        terms = repr([result[key] for key in ("fingerprint", "samples", "sampling")])
-        series[terms] = {step: result} | series.get(terms, {})
-    return list(series.values())
+        result = later = migrate.summary(result, later)
+        own = series.setdefault(repr([result[key] for key in ("fingerprint", "samples", "sampling", "grading")]), {})
+        if (latest := next(iter(own.values()), None)) and latest["accuracy"] is None and not latest.get("ungraded"):
+            result = {key: value for key, value in result.items() if key not in result.get("intervals", ())}
+            result |= {key: latest.get(key) for key in ("accuracy", "intervals", "no_accuracy", "decided_by")}
+        own[step] = result
+    return [dict(sorted(own.items())) for own in series.values()]
 
 
 def score_of(summary: dict[str, Any]) -> tuple[float, float] | None:
-    """What evaluations are compared by: the accuracy, and then the reward."""
-    return None if summary["reward"] is None else (summary["accuracy"] or 0, summary["reward"])
+    """What evaluations are compared by: the accuracy, and then the reward. None unless all of it was graded."""
+    return (
+        None if summary["reward"] is None or summary.get("ungraded") else (summary["accuracy"] or 0, summary["reward"])
+    )
 
 
 def _best_step(folder: RunFolder, series: Evaluations) -> int | None:
@@ -99,6 +126,26 @@ def find_checkpoint(folder: RunFolder, which: str) -> Path:
     return folder.checkpoint(step)
 
 
+def collapse(folder: RunFolder) -> str | None:
+    """Words for a run whose last evaluation is worse than its best, or than its start, by more than chance."""
+    series, saved = evaluations(folder), [0, *folder.steps_in("checkpoints")]
+    scores = {at: score for at, each in series.items() if at <= saved[-1] and (score := score_of(each))}
+    if not (candidates := scores.keys() & saved):
+        return None
+    best, last = max(candidates, key=lambda at: (scores[at], at)), max(scores)
+    name, column = ("reward", "reward") if series[last]["accuracy"] is None else ("accuracy", "correct")
+
+    def by_problem(step: int) -> list[float]:
+        values, samples = [float(row.get(column) or 0) for row in verdicts_at(folder, step)], series[step]["samples"]
+        return [fmean(values[start : start + samples]) for start in range(0, len(values), samples)]
+
+    before, after = by_problem(best), by_problem(last)
+    if len(before) != len(after) or not is_clearly_lower(before, after):
+        return None
+    when = f"at step {best}" if best else "before training"
+    return f"Its {name} has fallen from {series[best][name]:.3f} {when} to {series[last][name]:.3f} at step {last}."
+
+
 def warn_if_nothing_was_gained(folder: RunFolder) -> None:
     """The model that a run began with has no checkpoint, so the best one may be worse than it."""
     scores = {at: score for at, each in evaluations(folder).items() if (score := score_of(each))}
@@ -110,12 +157,15 @@ def prune(folder: RunFolder, keep: int) -> None:
     """Removes all but the latest checkpoints and the best of each series, so a changed evaluation costs no best.
 
     One whose evaluation is damaged may be the best, and one with someone's own files in it is not ours to remove.
+    Nor is one that another run has begun from.
     """
-    best = [_best_step(folder, series) for series in _evaluation_series(folder)]
-    best += [step for step in _evaluated_steps(folder) if summary_at(folder, step) is None]
-    for step in folder.steps_in("checkpoints")[:-keep]:
+    saved = folder.steps_in("checkpoints")
+    evaluated = [step for step in saved if folder.eval_file(step).exists() or folder.eval_file(step, ".jsonl").exists()]
+    best = [_best_step(folder, series) for series in _evaluation_series(folder, steps=evaluated)]
+    best += [step for step in evaluated if summary_at(folder, step) is None]
+    for step in saved[:-keep]:
         checkpoint = folder.checkpoint(step)
-        if step in best or checkpoint.is_symlink():
+        if step in best or checkpoint.is_symlink() or (checkpoint / IN_USE).exists():
             continue
         if foreign := foreign_files(checkpoint):
             warn_once(log, f"{checkpoint} is kept, since grpo did not write {foreign[0].name} in it.", logging.INFO)

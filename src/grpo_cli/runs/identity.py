@@ -44,6 +44,8 @@ def data_record(task: LoadedTask, settings: DataSettings) -> dict[str, Any]:
         "data_hash": source_hash(settings.train or [], "train"),
         "held_out": task.held_out is not None,
         "held_out_rows": task.held_out or {},
+        "in_the_test": sorted(task.in_the_test),
+        "tools": [*task.multi_turn.environment.schemas.values()] if task.multi_turn else [],
     }
 
 
@@ -71,17 +73,18 @@ def check_origin(adapter: str | None, facts: ModelFacts) -> None:
             raise UsageError(f"model.adapter: {damage}.")
         if damage_to(Path(adapter), ADAPTER_CONFIG):  # PEFT's users do edit it, as to scale an adapter down
             log.warning("%s/%s was changed after it was saved. It is read as it is now.", adapter, ADAPTER_CONFIG)
-        if (run := RunFolder(Path(adapter).parent.parent)).info_file.is_file():
-            check_same_base(run.info_if_readable(), facts, is_named=True)
+        if run := RunFolder.of_checkpoint(adapter):
+            info = run.info_if_readable()
+            check_same_base(info, facts, is_named=info.get("base_model", {}).get("name") != facts.name)
 
 
 def check_same_base(run: dict[str, Any], facts: ModelFacts, is_named: bool) -> None:
-    """Refuses to put a run's checkpoint on another base, unless the user has named that base."""
+    """Refuses to put a run's checkpoint on another base, unless the user has named that base in place of its own."""
     if "base_model" not in run or not (changes := list(changed_base(run["base_model"], base_record(facts)))):
         return
     message = "The run was trained on another base:\n  " + "\n  ".join(changes)
     if not is_named:
-        raise UsageError(f"{message}\nRestore it, or name it with model.name (in `grpo export`, with --base).")
+        raise UsageError(f"{message}\nRestore it, or name a copy with model.name (in `grpo export`, with --base).")
     log.warning("%s", message)
 
 

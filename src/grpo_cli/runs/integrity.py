@@ -1,5 +1,6 @@
 """Proves that a checkpoint's files are the ones that were written, without loading them."""
 
+import contextlib
 import hashlib
 import json
 from pathlib import Path
@@ -14,6 +15,7 @@ from grpo_cli.system import files
 CHECKSUMS, PROGRESS, OPTIMIZER = "state/checksums.json", "state/progress.json", "state/optimizer.safetensors"
 ADAPTER_CONFIG, ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 CRITIC, REFERENCE = "state/critic.safetensors", "state/reference.safetensors"
+IN_USE = "state/in-use"  # an empty file in a checkpoint that another run has begun from
 
 
 def write_checksums(checkpoint: Path) -> None:
@@ -92,3 +94,10 @@ def foreign_files(checkpoint: Path) -> list[Path]:
     ours = {ADAPTER_CONFIG, ADAPTER, PROGRESS, OPTIMIZER, CRITIC, REFERENCE, CHECKSUMS, *_stored(checkpoint)}
     paths = (path for path in checkpoint.rglob("*") if path.is_symlink() or not path.is_dir())
     return [path for path in paths if str(path.relative_to(checkpoint)) not in ours]
+
+
+def mark_in_use(checkpoint: Path) -> None:
+    """Keeps a run's checkpoint from being pruned. Any other folder is left alone, and so is a read-only one."""
+    if (checkpoint / PROGRESS).is_file():
+        with contextlib.suppress(OSError):
+            (checkpoint / IN_USE).touch()

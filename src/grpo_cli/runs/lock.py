@@ -34,15 +34,18 @@ def locked(folder: Path, writes: bool = True) -> Iterator[None]:
         held.callback(lock.release, force=True)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            _wait_until_free(lock, owner_file)
+            has_dead_owner = _wait_until_free(lock, owner_file)
             if writes:
+                if has_dead_owner:
+                    owner_file.unlink(missing_ok=True)
                 held.enter_context(_beating(owner_file))
         except OSError as error:
             raise UsageError(f"{folder} cannot be written: {error.strerror}. Choose another run.dir.") from None
         yield
 
 
-def _wait_until_free(lock: filelock.BaseFileLock, owner_file: Path) -> None:
+def _wait_until_free(lock: filelock.BaseFileLock, owner_file: Path) -> bool:
+    """Returns whether a dead writer has left its name."""
     first, deadline = _read(owner_file), time.monotonic() + _BEATS_OF_SILENCE * BEAT_SECONDS
     while True:
         is_free = True
@@ -58,7 +61,7 @@ def _wait_until_free(lock: filelock.BaseFileLock, owner_file: Path) -> None:
             name = f" ({owner.splitlines()[0]})" if owner else ""
             raise UsageError(f"Another run is writing to {owner_file.parent}{name}. Stop it, or set another run.dir.")
         if is_free and (owner is None or is_over or (lock.is_locked and _has_died_here(owner))):
-            return
+            return owner is not None
         time.sleep(BEAT_SECONDS / 10)
 
 
@@ -95,7 +98,11 @@ def _beating(owner_file: Path) -> Iterator[None]:
                     file.write(f"{name}{count}")
                 latest = time.monotonic()
 
-    owner_file.write_text(name)
+    try:  # where the kernel has no lock, two may come this far at once
+        with owner_file.open("x") as file:
+            file.write(name)
+    except FileExistsError:
+        raise UsageError(f"Another run is writing to {owner_file.parent}. Stop it, or set another run.dir.") from None
     (heart := threading.Thread(target=beat, daemon=True)).start()
     try:
         yield

@@ -16,9 +16,10 @@ from typing import Any, TypeVar
 from safetensors import SafetensorError, safe_open
 
 from grpo_cli.config.checks import only_read
-from grpo_cli.config.keys import Settings
+from grpo_cli.config.keys import TASK_KEY, Settings
 from grpo_cli.config.levels import COMMAND_LINE, Level
 from grpo_cli.data.columns import header_names
+from grpo_cli.data.problems import question_hash
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import parts_of, read_rows
 from grpo_cli.errors import UsageError
@@ -28,6 +29,12 @@ from grpo_cli.system import files
 FORMAT = 2
 _OVERLAP = "sampler.server.overlap"
 _NO_LONGER_ADAPTED = {"gate", "router", "shared_expert_gate", "dt_proj"}  # by all-linear
+# Format 1's and today's. The earlier ones gave wrong results, so a stored run does not keep them.
+_CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
+    "reward.correct": ("first", "auto"),
+    "reward.require_stop": (False, None),
+    "rollout.max_observation_tokens": (256, None),
+}
 T = TypeVar("T")
 
 
@@ -51,6 +58,7 @@ def info(stored: dict[str, Any], place: Path) -> dict[str, Any]:
     if _checked(stored, place)["format_version"] == FORMAT:
         return stored
     migrated = {key: value for key, value in stored.items() if key != "reading"} | {"format_version": FORMAT}
+    migrated["accepts_doubts"] = True  # it only warned of data that is now refused until a setting decides
     if _is_early(stored):
         migrated["critic_head_lr"] = None  # the value head had the critic's rate
         if "base_model" in stored:  # an adapter's own tokenizer was passed over
@@ -88,7 +96,46 @@ def _without_format_1_keys(stored: Settings) -> Settings:
     settings = dict(stored)
     if settings.pop(_OVERLAP) and settings["sampler.engine"] == "vllm_server":
         settings["rollout.staleness"] = settings.get("rollout.staleness") or 1
+    for key, value in settings.items():
+        if (changed := _changed_default(key)) and value == changed[0]:
+            settings[key] = changed[1]
     return only_read(settings)
+
+
+def _changed_default(key: str) -> tuple[Any, Any] | None:
+    return _CHANGED_DEFAULTS.get(found["key"] if (found := TASK_KEY.fullmatch(key)) else key)
+
+
+def as_resumed(before: Settings, now: Settings, stored_info: dict[str, Any]) -> Settings:
+    """A run's migrated settings. They do not show whether an earlier default was typed, so it may be typed again."""
+    if stored_info.get("format_version") != 1:
+        return before
+    typed = {
+        key: value
+        for key, value in now.items()
+        if (changed := _changed_default(key)) and value == changed[0] and before.get(key, changed[1]) == changed[1]
+    }
+    return before | typed
+
+
+def is_same_fingerprint(stored_info: dict[str, Any], stored: str, now: str) -> bool:
+    """Format 1's lack the part for the further columns that rewards read."""
+    return stored == (now.partition("-")[0] if stored_info.get("format_version") == 1 else now)
+
+
+def summary(stored: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """An evaluation's. One that does not say how it was graded counts as graded like the next."""
+    return stored if "grading" in stored else stored | {"grading": later.get("grading")}
+
+
+def trained_questions(samples: list[Path]) -> frozenset[str] | None:
+    """Those of a run that kept no list of them, from its samples. An environment's problems are not known by those."""
+    found = set()
+    for row in (row for file in samples for row in files.read_rows(file, ["prompt"])):
+        if "turns" in row:
+            return None
+        found.add(question_hash(row["prompt"]))
+    return frozenset(found) or None
 
 
 def _kinds_of_layers(adapter: Path) -> list[str]:
@@ -116,8 +163,10 @@ def progress(stored: dict[str, Any], place: Path) -> dict[str, Any]:
     for episode in [*collector.get("carried", ()), *pooled]:
         episode.setdefault("turns", [[len(episode["ids"]), stored["step"] - 1, "length"]])
         episode.setdefault("messages", [])
-        episode["env_outcome"] = episode.pop("play", None)
-    return stored | {"format_version": FORMAT}
+        outcome = episode["env_outcome"] = episode.pop("play", None)
+        if outcome:  # a pickle, which is never loaded. The episode is played again instead
+            del outcome["state"]
+    return stored | {"format_version": FORMAT, "backlog": 0}
 
 
 def held_out_rows(

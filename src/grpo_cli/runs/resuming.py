@@ -6,8 +6,10 @@ It refuses settings, data or code that would make it a different run.
 import glob
 import logging
 import os
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +23,9 @@ from grpo_cli.data.sources import source_hash
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import warn_once
 from grpo_cli.records import TaskName
+from grpo_cli.redaction import is_secret_name
 from grpo_cli.runs import history, migrate
-from grpo_cli.runs.folder import RunFolder
+from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.runs.integrity import check_checkpoint, damage_in
 from grpo_cli.settings import PATH, PATH_OR_HUB_ID, as_list
 
@@ -51,7 +54,19 @@ def stored_split(folder: RunFolder, name: TaskName, config: Config) -> StoredSpl
         return migrate.held_out_rows(folder.info_as_stored(), folder.eval_file(0, ".jsonl"), sampled, data)
 
     tickets = () if changed & {"holdout", "seed"} else set(rows.values())
-    return StoredSplit(record["data_fingerprint"], record["held_out"], tickets, rows_if_same_files)
+    is_of = partial(migrate.is_same_fingerprint, folder.info_as_stored(), record["data_fingerprint"])
+    return StoredSplit(is_of, record["held_out"], tickets, rows_if_same_files, set(record.get("in_the_test", ())))
+
+
+def accepted_splits(folder: RunFolder, name: TaskName, config: Config) -> list[str]:
+    """The task's splits that the run has already read one way, where a new run would be asked which."""
+    if not folder.info_if_readable().get("accepts_doubts"):
+        return []
+    prefix = f"tasks.{name}.data." if name else "data."
+    before, now = (tasks.expanded(DEFAULTS | each) for each in (stored_level(folder).values, resolved_settings(config)))
+    return [
+        split for split, key in (("train", "train"), ("test", "eval")) if before.get(prefix + key) == now[prefix + key]
+    ]
 
 
 @dataclass(frozen=True)
@@ -87,7 +102,10 @@ def resume_point(folder: RunFolder, config: Config, facts: dict[str, Any], rerea
 
 def _check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any], reread: Collection[TaskName]) -> None:
     stored = folder.info()
-    before, base = folder.settings(), stored.get("base_model", {})
+    before, base = (
+        migrate.as_resumed(folder.settings(), settings, folder.info_as_stored()),
+        stored.get("base_model", {}),
+    )
     if _may_have_moved(before["model.name"], settings["model.name"], base, facts["base_model"]):
         before["model.name"] = settings["model.name"]
     for key in "model.adapter", "algo.critic.init":  # only a new run reads their weights
@@ -97,7 +115,12 @@ def _check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any]
         *_changed_settings(before, settings),
         *changed_base(base, facts["base_model"]),
         *_changed_teacher(stored.get("teacher"), facts.get("teacher")),
-        *_changed_data(stored, facts, reread),
+        *_changed_data(stored, facts, reread, partial(migrate.is_same_fingerprint, folder.info_as_stored())),
+        *(
+            f"reward.model: the weights of {name} differ ({then} -> {now})"
+            for name, then in stored.get("reward_models", {}).items()
+            if (now := facts["reward_models"].get(name, then)) != then
+        ),
         *_changed_code(stored, facts),
     ]
     if differences:
@@ -168,15 +191,22 @@ def _shaping_training(settings: Settings) -> Settings:
 
 def _comparable(key: str, value: Any) -> Any:
     """The value without the place of a user's file or server, which may move: a file's name and content count."""
+    if is_secret_name(key.rpartition(".")[2]):
+        return None  # a key may be replaced
     if names_functions(key):
-        return ["a server" if "://" in str(each) else str(each).rpartition("/")[2] for each in as_list(value)]
+        return [
+            "a server" if re.search(r"://|^\$\{", str(each)) else str(each).rpartition("/")[2]
+            for each in as_list(value)
+        ]
     return value
 
 
-def _changed_data(stored: dict[str, Any], facts: dict[str, Any], reread: Collection[TaskName]) -> Iterator[str]:
+def _changed_data(
+    stored: dict[str, Any], facts: dict[str, Any], reread: Collection[TaskName], is_same: Callable[[str, str], bool]
+) -> Iterator[str]:
     before, now = (each.get("tasks", {None: each}) for each in (stored, facts))
     for name in sorted(before.keys() & now.keys() - set(reread)):
-        if (old := before[name]["data_fingerprint"]) != (new := now[name]["data_fingerprint"]):
+        if not is_same(old := before[name]["data_fingerprint"], new := now[name]["data_fingerprint"]):
             yield f"{f'tasks.{name}.' if name else ''}data.train: its problems differ ({old} -> {new})"
 
 
@@ -189,6 +219,12 @@ def _changed_code(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str
         namesakes = [old for old in stored.get("imported_code", []) if Path(old["file"]).name == Path(new["file"]).name]
         if namesakes and new["sha256"] not in [old["sha256"] for old in namesakes]:
             yield f"{new['file']}: the file has changed"
+
+
+def adapter_of_resumed(settings: Settings) -> tuple[str | None, Path] | None:
+    """If these settings resume a run: the adapter that it began from, and its own latest checkpoint."""
+    folder = RunFolder(choose_run_dir(settings["run.dir"], "train"))
+    return (folder.settings().get("model.adapter"), folder.checkpoint(step)) if (step := folder.last_step()) else None
 
 
 def stored_level(folder: RunFolder) -> Level:

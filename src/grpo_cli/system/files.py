@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import resource
 import shutil
 import socket
 import tempfile
@@ -54,12 +55,16 @@ def write_text(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def json_line(value: Any) -> str:
-    return json.dumps(value, default=str) + "\n"
+def json_line(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no word for NaN or infinity. They become null."""
+    try:
+        return json.dumps(value, default=str, allow_nan=False, indent=indent) + "\n"
+    except ValueError:
+        return json_line(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None), indent)
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, default=str) + "\n")
+    write_text(path, json_line(value, indent=2))
 
 
 def write_rows(path: Path, rows: Iterable[Any]) -> None:
@@ -106,6 +111,14 @@ def ends_on_a_whole_line(path: Path) -> bool:
 def file_hash(file: Path) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def room_to_open() -> int:
+    """How many more files this process may have open, once its limit is as high as it may set that itself."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard if hard > 0 else 1 << 13, 1 << 13)), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/dev/fd"))
 
 
 def check_writable(folder: Path, key: str) -> None:

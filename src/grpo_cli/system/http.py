@@ -8,6 +8,9 @@ import os
 from typing import Any
 from urllib.parse import urlsplit
 
+from grpo_cli.errors import UsageError
+from grpo_cli.redaction import keep_secret
+
 _KEEP_ALIVE_SECONDS = 2  # below vLLM's 5, so that no request is sent as the server closes its connection
 
 
@@ -19,7 +22,9 @@ def openai_client(
     import openai
 
     bypass_if_local(base_url)
-    key = os.environ.get(key_variable, "").strip()
+    keep_secret(key := os.environ.get(key_variable, "").strip())
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(f"${key_variable} holds a line break or another character that no key has. Set it again.")
     ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
     headers: dict[str, Any] = dict.fromkeys([*ambient, "OpenAI-Organization", "OpenAI-Project"], openai.omit)
     kinds: Any = (

@@ -18,6 +18,7 @@ from typing import Any
 
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
+from grpo_cli.redaction import scrubbed
 from grpo_cli.seeds import derive_seed
 from grpo_cli.system.files import file_hash
 
@@ -71,7 +72,7 @@ def user_traceback(error: BaseException) -> str:
 
 def described(error: BaseException) -> str:
     """An error that users' code caused, as they should see it: our own message, or else their traceback."""
-    return str(error) if isinstance(error, UsageError) else user_traceback(error)
+    return scrubbed(str(error) if isinstance(error, UsageError) else user_traceback(error))
 
 
 def quoted_names(code: Any) -> list[str]:

@@ -1,17 +1,22 @@
-"""Keeps a process going when its messages cannot be written: stderr is closed, or its disk is full."""
+"""Keeps a process going when its messages cannot be written: stderr is closed, or its disk is full.
 
+Whatever Python code prints to these streams, a library's or a user's, goes without the secrets that are known.
+"""
+
+import contextlib
 import io
 import os
 import sys
 from typing import Any
 
+from grpo_cli.redaction import scrubbed
+
 
 class _Forgiving(io.FileIO):
     def write(self, data: Any) -> int:
-        try:
-            return super().write(data) or len(data)
-        except OSError:
-            return len(data)
+        with contextlib.suppress(OSError):
+            super().write(scrubbed(bytes(data).decode("latin-1")).encode("latin-1"))
+        return len(data)
 
 
 def forgiving(descriptor: int) -> io.TextIOWrapper:

@@ -22,10 +22,16 @@ from typing import Any
 
 import psutil
 
+from grpo_cli.redaction import keep_secret, known_secrets
 from grpo_cli.system.signals import STOP_SIGNALS, die_with_parent, leave_stops_to_parent
 from grpo_cli.system.streams import forgiving
 
-_REAPER = 'trap "" HUP INT TERM USR1; read -r _; kill -s KILL -- "-$1"'  # once its stdin closes
+# Once its stdin closes, it kills the worker's group, and the groups of its forks, which share its session.
+_REAPER = """trap "" HUP INT TERM USR1; session=$1; read -r _; kill -s KILL -- "-$session"
+for file in /proc/[0-9]*/stat; do
+  read -r line < "$file" && set -- ${line##*) } && [ "$4" = "$session" ] && kill -s KILL -- "-$3"
+done"""
+_SECRETS = "GRPO_WORKER_SECRET"  # those of the settings, so that the worker's messages leave them out too
 _KILLING_SECONDS = 2  # a process that is stuck in a driver cannot be killed
 
 
@@ -67,7 +73,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=environment,
+                env={**(os.environ if environment is None else environment), _SECRETS: known_secrets()},
             )
         silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         reaper = await spawn("/bin/sh", "-c", _REAPER, "grpo-reaper", str(process.pid), stdin=subprocess.PIPE, **silent)
@@ -199,6 +205,7 @@ def serve(answer_all: Callable[[Connection], None]) -> None:
     """The child's side. `answer_all` receives pairs of a number and a message, and sends each number with its reply."""
     die_with_parent(by=signal.SIGKILL)
     leave_stops_to_parent()
+    keep_secret(os.environ.pop(_SECRETS, ""))
     sys.stdout, sys.stderr = forgiving(1), forgiving(2)  # neither is the parent's stdout
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
     with contextlib.suppress(EOFError, ConnectionError):

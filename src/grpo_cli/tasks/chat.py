@@ -26,11 +26,16 @@ class Chat:
         settings: DataSettings,
         stop_ids: Collection[int] = (),
         tools: Sequence[dict[str, Any]] = (),
+        embeddings: int | None = None,
     ) -> None:
         self.toolset = Toolset.of(tokenizer, list(tools), settings.chat_template)
         self.tokenizer, self.settings, self.markers = tokenizer, settings, Markers.of(tokenizer)
         self.controls = ControlTokens(tokenizer, self.markers.controls)
         self._vocabulary = len(tokenizer)
+        added = tokenizer.added_tokens_decoder
+        self.without_embedding = {
+            number: added[number].content for number in added if embeddings and number >= embeddings
+        }
         ends = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
         self._without_text = {*stop_ids, *ends, *tokenizer.convert_tokens_to_ids(list(self.markers.turns))}
         self._overheads: dict[tuple[str, ...], int] = {}
@@ -42,7 +47,17 @@ class Chat:
     def ids(self, problem: Problem) -> TokenIds:
         """The prompt's tokens. The template or the tokenizer adds the BOS token, never both."""
         text, has_special_tokens = self._render(problem)
-        return self.controls.encode(text, add_special_tokens=not has_special_tokens)
+        return self.checked(self.controls.encode(text, add_special_tokens=not has_special_tokens), problem)
+
+    def checked(self, ids: TokenIds, problem: Problem) -> TokenIds:
+        """Refuses a token that was added to the tokenizer, and not to the model."""
+        if self.without_embedding and (unknown := self.without_embedding.keys() & ids):
+            raise UsageError(
+                f"{problem.place}: the model is to read the token {self.without_embedding[min(unknown)]} (id "
+                f"{min(unknown)}), "
+                "for which it has no embedding.\nSave it again after resize_token_embeddings, or avoid that token."
+            )
+        return ids
 
     def was_templated(self, problem: Problem) -> bool:
         """Whether the prompt is text that starts as the template's own output does, not a question about a token."""

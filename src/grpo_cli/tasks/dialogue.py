@@ -20,20 +20,33 @@ _LONGEST_TOKEN = 64  # characters, at which a huge text is cut before it is toke
 
 
 class Dialogue:
-    def __init__(self, chat: Chat, observation_tokens: int) -> None:
+    def __init__(self, chat: Chat, observation_tokens: int | None) -> None:
         self.chat, self.observation_tokens = chat, observation_tokens
         # A prompt's data may mean tags such as <think> or </tool_response>. A tool's output never does.
         tags = {token.content for token in chat.tokenizer.added_tokens_decoder.values()}
         tags = {*chat.markers.controls, *filter(_TAG.fullmatch, tags)}
         self.controls = ControlTokens(chat.tokenizer, tuple(sorted(tags, key=lambda tag: (-len(tag), tag))))
 
-    def capped(self, observation: Messages) -> Messages:
-        """The messages within the limit, which they share. A long one loses its middle, and shows that it has."""
-        limit = max(self.observation_tokens // len(observation), 2)
-        return [message | {"content": self._within(text_of(message), limit)} for message in observation]
+    def fitted(
+        self, problem: Problem, observation: Messages, last_id: int, room: int
+    ) -> tuple[Messages, TokenIds, bool]:
+        """The observation as it is shown, the tokens that then follow the policy's turn, and whether it was cut.
+
+        Without a limit of its own it is whole if it fits the room. Otherwise it leaves half of that to later turns.
+        """
+        whole = [each | {"content": text_of(each).encode(errors="replace").decode()} for each in observation]
+        limits = [self.observation_tokens] if self.observation_tokens else [room * len(whole), room // 2]
+        for limit in limits:
+            shown = [each | {"content": self._within(text_of(each), max(limit // len(whole), 2))} for each in whole]
+            if len(separator := self.separator(problem, shown, last_id)) <= room:
+                break
+        return shown, separator, shown != whole
 
     def _within(self, text: str, limit: int) -> str:
-        text, reach = text.encode(errors="replace").decode(), limit * _LONGEST_TOKEN
+        """A long text loses its middle, and shows that it has."""
+        if len(text.encode()) <= limit:  # a token is at least a byte
+            return text
+        reach = limit * _LONGEST_TOKEN
         near_ends = text if len(text) <= 2 * reach else text[:reach] + text[-reach:]
         if len(ids := self._encode(near_ends)) <= limit:
             return near_ends if near_ends == text else text[:reach] + _CUT + text[-reach:]
@@ -49,7 +62,7 @@ class Dialogue:
         text = self._after_reply(problem, observation)
         if self.chat.has_no_text(last_id):  # the policy has written the turn's end itself
             text = re.sub(rf"\A\s*{re.escape(self.chat.decode_all([last_id]))}", "", text)
-        return self.controls.encode(text, add_special_tokens=False)
+        return self.chat.checked(self.controls.encode(text, add_special_tokens=False), problem)
 
     def _after_reply(self, problem: Problem, observation: Messages) -> str:
         shown = self.chat.toolset.as_shown(self.controls.guarded(observation))

@@ -4,7 +4,7 @@ import asyncio
 import heapq
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,10 +12,12 @@ from grpo_cli.data.problems import (
     Needs,
     ProblemSet,
     StoredSplit,
+    columns_hash,
     fingerprint,
     hold_out,
     load_problems,
     prompt_key,
+    question_hash,
     subset,
     ticket,
 )
@@ -27,6 +29,7 @@ from grpo_cli.messages import warn_once
 from grpo_cli.records import Problem, TaskName, prompt_text
 from grpo_cli.rewards.conventions import ENVIRONMENTS
 from grpo_cli.rewards.scorer import Scorer
+from grpo_cli.system import files
 from grpo_cli.system.concurrency import Background
 from grpo_cli.system.sandbox.running import Sandbox
 from grpo_cli.tasks.chat import Chat
@@ -48,12 +51,13 @@ _SAMPLED_PROMPTS, _LARGEST_PROMPTS = 1000, 50
 @dataclass(frozen=True)
 class EpisodeLimits:
     max_turns: int
-    observation_tokens: int  # in one turn
+    observation_tokens: int | None  # in one turn
     observed_tokens: int  # in a whole episode
     tool_seconds: float
     concurrency: int
     sandbox: Sandbox
-    paused_by: str | None  # the setting under which training leaves episodes unfinished from one step to the next
+    mcp_variables: list[str]
+    tasks: int  # that have episodes, and so share this process's open files
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ class LoadedTask(Task):
     held_out: dict[str, str] | None  # each row that is kept from training, with its ticket; None if none is
     is_reread: bool  # whether a stored run had other problems from the same files
     trial: Trial
+    longest_test: int = 0  # in tokens, of the evaluation's prompts that are over data.max_prompt_tokens
+    in_the_test: frozenset[str] = frozenset()  # the questions that have left its training problems for that reason
     unread: list[str]  # what its rows hold that neither the prompt nor a reward reads
 
     @cached_property
@@ -91,24 +97,55 @@ class LoadedTask(Task):
         main = self.sources[0].problems
         return [len(self.chat.ids(self.as_opened(each))) for each in main[:: max(len(main) // _SAMPLED_PROMPTS, 1)]]
 
+    @cached_property
+    def questions(self) -> list[str]:
+        """A hash of each training problem's."""
+        return [question_hash(each.prompt, each.setup) for each in self.train]
+
+    @property
+    def left_out_of_the_test(self) -> dict[str, int]:
+        """The rows of data.eval that cannot be graded, by the reason."""
+        is_own = self.eval and self.chat.settings.eval is not None
+        return {
+            reason: count for reason, count in self.sources[-1].left_out.items() if is_own and reason != "duplicate"
+        }
+
+    def without(self, questions: Collection[str]) -> "LoadedTask":
+        """The task without these among its training problems."""
+        if not questions:
+            return self
+        train = [each for each, question in zip(self.train, self.questions, strict=True) if question not in questions]
+        self.sources[0].left_out["in_the_test"] = len(self.train) - len(train)
+        return replace(self, train=train, in_the_test=frozenset(questions))
+
     def as_opened(self, problem: Problem) -> Problem:
         """The problem with the text of the one reset that was tried, which stands for that of its own."""
         return self.chat.opened(problem, self.trial.opening) if self.trial.opening else problem
 
     @cached_property
     def longest_prompt(self) -> int:
-        """The most tokens among those prompts, and among the prompts of every source that have most characters."""
+        """The most tokens among the prompts that have most characters, and some others."""
         if self.multi_turn and self.trial.opening:
             return self.multi_turn.prompt_tokens  # a reset may give any text
-        every = (problem for source in self.sources for problem in source.problems)
+        unfit = {id(self.eval[place]) for place in self.too_long}
+        every = (problem for problem in (*self.train, *self.eval) if id(problem) not in unfit)
         largest = heapq.nlargest(_LARGEST_PROMPTS, every, key=lambda problem: len(prompt_text(problem.prompt)))
-        return max(*self.prompt_lengths, *(len(self.chat.ids(problem)) for problem in largest))
+        usual = (length for length in self.prompt_lengths if length <= self.chat.settings.max_prompt_tokens)
+        return max(self.longest_test, 1, *usual, *(len(self.chat.ids(problem)) for problem in largest))
 
 
 def load_task(
-    name: TaskName, settings: TaskSettings, scorer: Scorer, purpose: Purpose, stored: StoredSplit | None = None
+    name: TaskName,
+    settings: TaskSettings,
+    scorer: Scorer,
+    purpose: Purpose,
+    stored: StoredSplit | None = None,
+    accepted: Collection[str] = (),
 ) -> LoadedTask:
-    """Refuses whatever would stop a run on this task later. `stored` is what a run that is taken up has kept of it."""
+    """Refuses whatever would stop a run on this task later.
+
+    `stored` is what a run that is taken up has kept of it, and `accepted` the splits whose doubts it has passed over.
+    """
     data, trains, background = settings.data, purpose.trains and settings.weight > 0, purpose.background
     environment = _open_environment(settings, purpose) if settings.has_turns else None
     has_reset = bool(environment and environment.description.has_reset)
@@ -118,15 +155,18 @@ def load_task(
     if (room := model.context - purpose.longest_response) < 1:
         raise UsageError(f"The model's context is {model.context} tokens. Lower rollout.max_new_tokens.")
     prompt_limit = min(data.max_prompt_tokens, room)
-    chat = Chat(model.tokenizer, data, model.stop_ids, [*environment.schemas.values()] if environment else [])
+    chat = Chat(
+        model.tokenizer, data, model.stop_ids, [*environment.schemas.values()] if environment else [], model.embeddings
+    )
     read, unread = scorer.reads | (environment.description.reads if environment else set()), list[str]()
-    for source in loaded.values():
-        check_no_images(source, read)
-        screen(source, prompt_limit, chat, scorer, background)
+    for split, source in loaded.items():
+        check_no_images(source, read.union(data.ignore))
+        screen(source, prompt_limit if split == "train" else None, chat, scorer, background)
         unread += [part for part in unread_parts(source, chat, read) if part not in unread]
+        source.settle_doubts(split in accepted)
 
     main = next(iter(loaded.values()))
-    content = fingerprint(main.problems)
+    content = "-".join(filter(None, [fingerprint(main.problems), columns_hash(main.problems, scorer.reads)]))
     tickets, is_reread = _stored_tickets(stored, main, content, data) if "train" in loaded else ((), False)
     holds_out = stored.held_out if stored else purpose.holds_out and data.eval is None
     train, test = (loaded[split].problems if split in loaded else [] for split in ("train", "test"))
@@ -135,16 +175,18 @@ def load_task(
         rest, held = hold_out(train, data.holdout, data.seed, tickets)
         train = rest if holds_out else train
     test = subset(test or held, purpose.eval_limit, data.seed) if purpose.evaluates else []
-    if purpose.evaluates and data.eval is None:
-        whose = f"tasks.{name}." if name else ""
-        log.info("There is no %sdata.eval, so evaluation uses %d problems held out of data.train.", whose, len(test))
+    lengths = {place: len(chat.ids(each)) for place, each in enumerate(test) if chat.longer_than(each, prompt_limit)}
+    too_long = frozenset(place for place, length in lengths.items() if length > room)
+    longest_test = max((length for length in lengths.values() if length <= room), default=0)
+    if test and len(too_long) == len(test):
+        raise UsageError(
+            f"No prompt of {data.eval} fits the model's {model.context} tokens. Lower rollout.max_new_tokens."
+        )
 
     multi_turn, tried, outcome = None, main.problems, None
     if environment:
-        multi_turn = _multi_turn(environment, chat, scorer, prompt_limit, purpose)
-        problem, outcome = try_environment(
-            multi_turn, tried, purpose.episodes.paused_by if trains else None, background
-        )
+        multi_turn = _multi_turn(environment, chat, scorer, max(prompt_limit, longest_test), purpose)
+        problem, outcome = try_environment(multi_turn, tried, settings.reward.max_failure_rate < 1, background)
         tried = [problem] if environment.description.has_state else tried
     trial = try_rewards(
         tried, purpose.group_size if trains else purpose.eval_samples, chat, scorer, background, outcome
@@ -157,6 +199,8 @@ def load_task(
         train if trains else [],
         test,
         multi_turn,
+        too_long,
+        longest_test=longest_test,
         sources=list(loaded.values()),
         fingerprint=content,
         held_out={main.row_id(each): ticket(prompt_key(each), data.seed) for each in held} if holds_out else None,
@@ -168,7 +212,9 @@ def load_task(
 
 def _open_environment(settings: TaskSettings, purpose: Purpose) -> Environment:
     limits, background = purpose.episodes, purpose.background
-    environment = Environment(settings.tools or [], settings.env, limits.sandbox, limits.tool_seconds)
+    environment = Environment(
+        settings.tools or [], settings.env, limits.sandbox, limits.tool_seconds, limits.mcp_variables
+    )
     background.close_at_exit(environment.close)
     if is_url(settings.env or ""):  # a rank that counts an OpenEnv server's sessions takes them all
         purpose.ranks.in_turn(lambda: background.run(environment.open()))
@@ -207,7 +253,7 @@ def _stored_tickets(
     stored: StoredSplit | None, source: ProblemSet, content: str, data: DataSettings
 ) -> tuple[Collection[str], bool]:
     """The tickets of the prompts that a stored run held out, and whether its files now give other problems."""
-    if stored is None or stored.fingerprint == content:
+    if stored is None or stored.is_of(content):
         return stored.tickets if stored else (), False
     if (rows := stored.rows_if_same_files()) is None:
         return (), False
@@ -224,12 +270,14 @@ def _stored_tickets(
 
 def _multi_turn(environment: Environment, chat: Chat, scorer: Scorer, prompt_limit: int, purpose: Purpose) -> MultiTurn:
     limits, ranks = purpose.episodes, purpose.ranks.size
-    places, url = limits.concurrency, environment.env
+    environment.most_processes = most = files.room_to_open() // 2 // limits.tasks or 1  # each takes a pipe
     if capacity := environment.description.capacity:
+        url = environment.env
         if capacity < ranks:
             raise UsageError(f"{url} takes {capacity} sessions, for {ranks} ranks. Raise its max_concurrent_envs.")
-        places = min(places, capacity // ranks)
+        environment.most_processes = most = min(most, capacity // ranks)
         log.warning("%s takes %d sessions at once, so episodes queue. Raise its max_concurrent_envs.", url, capacity)
+    places = asyncio.Semaphore(min(limits.concurrency, most))
     total = min(prompt_limit + purpose.longest_response + limits.observed_tokens, purpose.model().context)
     dialogue, is_read = Dialogue(chat, limits.observation_tokens), ENVIRONMENTS in scorer.reads
-    return MultiTurn(environment, dialogue, limits.max_turns, prompt_limit, total, asyncio.Semaphore(places), is_read)
+    return MultiTurn(environment, dialogue, limits.max_turns, prompt_limit, total, places, purpose.ranks.rank, is_read)

@@ -2,16 +2,21 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from grpo_cli.columns import plain_name, value_at
 from grpo_cli.data.cells import TEXT_ONLY
 from grpo_cli.data.problems import ProblemSet
+from grpo_cli.data.settings import DataSettings
 from grpo_cli.errors import UsageError
+from grpo_cli.graders.base import golds
+from grpo_cli.graders.builtin import Math
+from grpo_cli.graders.choice import options_in
 from grpo_cli.graders.code.reward import TEST_COLUMNS
+from grpo_cli.graders.math.equivalence import equivalent
 from grpo_cli.graders.reasoning_gym import COLUMN as GYM_COLUMN
-from grpo_cli.messages import manual
+from grpo_cli.messages import manual, shorten
 from grpo_cli.records import Problem, text_of
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.system.concurrency import Background
@@ -30,6 +35,8 @@ _ADVICE = {
     " Check data.answer_column and reward.",
 }
 _SAMPLED_ROWS = 1000
+_MUST_BE_SEEN = "data.instruction", "data.system_prompt", "system", "tools", "tool_calls"
+_OPENING = "add_generation_prompt"
 # Columns that are usually part of the question, so that it cannot be solved without them.
 _PART_OF_A_QUESTION = re.compile(
     r"(?:.*_)?(?:body|contexts?|passages?|paragraphs?|story|article|documents?|table|premise|hypothesis|text|input"
@@ -40,7 +47,7 @@ _THE_IMAGE = ("image", "images", "img")
 _IMAGE_FILE = re.compile(r"(?i)^data:(?:image|video)/|^https?://|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp4)\b")
 
 
-def screen(source: ProblemSet, prompt_limit: int, chat: Chat, scorer: Scorer, background: Background) -> None:
+def screen(source: ProblemSet, prompt_limit: int | None, chat: Chat, scorer: Scorer, background: Background) -> None:
     if scorer.needs_answer:
         graders = [reward for reward in scorer.built_ins if reward.needs_answer]
         without_answer = _scored_without_answer(source, chat, scorer, background)
@@ -60,21 +67,46 @@ def screen(source: ProblemSet, prompt_limit: int, chat: Chat, scorer: Scorer, ba
     for reward in scorer.built_ins:
         if reward.needs:
             source.drop(f"no_{reward.needs}", reward.is_lacking_in)
-    source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
+    if prompt_limit:
+        source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
     source.report(_ADVICE)
-    if any(reward.name == "math" for reward in scorer.built_ins):
-        _doubt_math(source)
+    source.doubts += doubts_about_rewards(source.problems, scorer, chat.settings)
+    for problem in source.problems if chat.without_embedding else ():
+        if problem is source.problems[0] or any(
+            token in f"{problem.prompt}{problem.system}" for token in chat.without_embedding.values()
+        ):
+            chat.ids(problem)  # which refuses it
     columns = source.columns
     answers = f"answers from {'.'.join(columns.answer)}" if columns.answer else "no answer column"
     log.info("%s: %d problems; prompts from %s, %s.", source.source, len(source.problems), columns.prompt_name, answers)
 
 
-def _doubt_math(source: ProblemSet) -> None:
-    """Warns of answers that `math` can match, but only in a response that no model would write."""
-    first = source.problems[0]
-    if source.columns.options and re.fullmatch("[A-J]", str(first.answer)):
-        log.warning("%s has options, and `math` misses a letter that is not marked. Use reward=choice.", source.source)
-    if sentence := next((each for each in source.problems[:100] if _SENTENCE.fullmatch(str(each.answer))), None):
+def doubts_about_rewards(problems: list[Problem], scorer: Scorer, settings: DataSettings) -> Iterator[str]:
+    """Where a built-in reward would find right responses wrong, or wrong ones right."""
+    head = problems[:100]
+    is_read = GYM_COLUMN in (*scorer.reads, *settings.ignore)
+    if GYM_COLUMN in head[0].columns and not is_read and any(each.needs_answer for each in scorer.built_ins):
+        yield f"Its rows have a scorer of their own. Use reward=reasoning_gym, or set data.ignore={GYM_COLUMN}."
+    if not (math := next((each for each in scorer.built_ins if isinstance(each, Math)), None)):
+        return
+    lettered = sum(
+        re.fullmatch("[A-J]", str(each.answer)) is not None and len(options_in(each.question)) > 1 for each in head
+    )
+    if lettered > len(head) / 2 and math.format == "lenient":
+        yield (
+            "Its answers are options' letters, which `math` misses unless they are marked. "
+            "Use reward=choice, or reward=math_strict to ask for marks."
+        )
+    for problem in (each for each in problems if isinstance(each.answer, list) and not math.answers):
+        first, *others = golds(problem.answer) or [""]
+        if not all(equivalent(first, other, problem.question) for other in others):
+            yield (
+                f"Row {problem.row} has several answers, {shorten(str(problem.answer))}. Set "
+                "reward.answers=any if each "
+                "is right by itself, or reward.answers=all if a response must give them all."
+            )
+            break
+    if sentence := next((each for each in head if _SENTENCE.fullmatch(str(each.answer))), None):
         log.warning(
             "%s: the answer %r is a sentence, which `math` wants word for word.", sentence.place, sentence.answer
         )
@@ -112,7 +144,8 @@ def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str
     for columns, names in source.parts:
         read = {plain_name(name) for name in (*(path[0] for path in columns.paths), *read_by_rewards)}
         unread |= dict.fromkeys(name for name in names if plain_name(name) not in read)
-    if needed := [name for name in unread if _is_part_of_the_question(name, rows)]:
+    meant = set(map(plain_name, chat.settings.ignore))
+    if needed := [name for name in unread if plain_name(name) not in meant and _is_part_of_the_question(name, rows)]:
         columns = source.columns
         shown = [name for name, _ in columns.fields] or [".".join(columns.prompt)]
         options = [".".join(path) for path in columns.options if ".".join(path) not in shown]
@@ -124,32 +157,44 @@ def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str
             ", ".join(needed),
             example,
         )
-    if GYM_COLUMN in unread:
-        log.warning("%s has a scorer of its own, which only reward=reasoning_gym uses.", source.source)
-    if ignored := _ignored_by_the_template(rows, chat):
-        cause = "the chat template does not read" if chat.uses_template(rows[0]) else "no chat template is applied to"
-        log.warning("%s: the model is not shown %s, since %s that.", source.source, ", ".join(ignored), cause)
-    if chat.tokenizer.chat_template and not chat.markers.opens_reply and chat.uses_template(rows[0]):
-        log.warning(
-            "The chat template ignores add_generation_prompt, so each prompt ends on the user's turn, and the model "
-            "must open its own. Add that opening to the model's chat_template.jinja."
+    ignored = _ignored_by_the_template(rows, chat)
+    cause = "the chat template does not read" if chat.uses_template(rows[0]) else "no chat template is applied to"
+    for name in (name for name in ignored if plain_name(name) not in meant):
+        message = f"The model is not shown {name}, since {cause} that."
+        if name in _MUST_BE_SEEN:
+            source.doubts.append(f"{message} Put it into the prompts' text, or set data.ignore={name}.")
+        else:
+            log.warning("%s: %s", source.source, message)
+    if (
+        chat.tokenizer.chat_template
+        and not chat.markers.opens_reply
+        and chat.uses_template(rows[0])
+        and _OPENING not in meant
+    ):
+        source.doubts.append(
+            f"The chat template ignores {_OPENING}, so each prompt ends on the user's turn. Add the opening "
+            "of the model's "
+            f"turn to its chat_template.jinja. If it is meant to write that itself, set data.ignore={_OPENING}."
         )
     return [*unread, *(name for name in ignored if not name.startswith("data."))]
 
 
-def check_no_images(source: ProblemSet, read_by_rewards: Collection[str]) -> None:
+def check_no_images(source: ProblemSet, not_for_the_model: Collection[str]) -> None:
     """Refuses a column of images, without which the model would be trained to guess.
 
-    A link in a column such as `video_url` may only say where a text is from, so that gets a warning.
+    A link in a column such as `video_url` may only say where a text is from, and so is a doubt.
     """
-    for name in {name for _, names in source.parts for name in names if name not in read_by_rewards}:
+    for name in {name for _, names in source.parts for name in names if name not in not_for_the_model}:
         cells = (value_at(row.columns, (name,)) for row in source.problems)
         if not _IMAGE_COLUMN.fullmatch(plain_name(name)) or not (image := next(filter(_is_image, cells), None)):
             continue
         is_link = isinstance(image, str) and not image.startswith("data:") and plain_name(name) not in _THE_IMAGE
         if not is_link or any("<image>" in row.question for row in source.problems):
             raise UsageError(f"{source.source}: the column {name} holds images. {TEXT_ONLY} Then remove the column.")
-        log.warning("%s: the model is not shown what the column %s links to. It reads only text.", source.source, name)
+        source.doubts.append(
+            f"The model is not shown what the column {name} links to. {TEXT_ONLY} If they can be, set "
+            f"data.ignore={name}."
+        )
 
 
 def _is_image(cell: Any) -> bool:
@@ -188,4 +233,6 @@ def _ignored_by_the_template(rows: list[Problem], chat: Chat) -> list[str]:
             ignored |= dict.fromkeys(name for name, text in (given | {"system": row.system}).items() if text)
         elif row.system and turns and turns[0]["role"] == "system" and text_of(turns[0]) != row.system:
             ignored["system"] = None
+        if settings.instruction and turns and not any(turn["role"] == "user" for turn in turns):
+            ignored["data.instruction"] = None
     return list(ignored)

@@ -3,11 +3,14 @@
 from typing import Annotated
 
 from grpo_cli.data.settings import DataSettings
+from grpo_cli.environments.protocol import BUILT_IN_ENVS
+from grpo_cli.rewards.correctness import Correctness
 from grpo_cli.rewards.settings import RewardSettings
 from grpo_cli.settings import (
     AS_LIST,
     FUNCTION,
     NonNegativeFloat,
+    PositiveInt,
     Section,
 )
 
@@ -23,6 +26,8 @@ class TaskSettings(Section):
     """The task's tools; `[]` for none."""
     env: Annotated[str | None, FUNCTION] = None
     """The task's environment."""
+    max_new_tokens: PositiveInt | None = None
+    """The task's own length limit. Null uses `rollout.max_new_tokens`."""
 
     @property
     def has_turns(self) -> bool:
@@ -34,6 +39,6 @@ class TaskSettings(Section):
         """Whether it may. That the tools' classes have a `get_reward` is only known once they are loaded."""
         return bool(self.reward.fn) or self.has_turns
 
-    @property
-    def judges_correctness(self) -> bool:
-        return self.has_reward and self.reward.judges_correctness
+    def correctness(self, name: str | None = None) -> Correctness:
+        """Which reward decides, as far as the settings show. The calculator is there only to answer."""
+        return Correctness.of(self.reward, bool(self.tools or (self.env and self.env not in BUILT_IN_ENVS)), name)

@@ -24,6 +24,37 @@ To call one, write:
 <tool_call>
 {{"name": NAME, "arguments": {{ARGUMENT: VALUE}}}}
 </tool_call>"""
+_PRELUDE = r"""{%- if tools %}
+{%- set grpo = namespace(turns=[], parts=[]) %}
+{%- for turn in messages %}
+  {%- if turn.role == 'tool' %}
+    {%- set grpo.parts = grpo.parts + ['<tool_response>\n' ~ turn.content ~ '\n</tool_response>'] %}
+  {%- else %}
+    {%- set grpo.parts = [turn.content] if turn.content else [] %}
+    {%- for each in turn.tool_calls or [] %}
+      {%- set call = each.function or each %}
+      {%- set body = {'name': call.name, 'arguments': call.arguments} | tojson %}
+      {%- set grpo.parts = grpo.parts + ['<tool_call>\n' ~ body ~ '\n</tool_call>'] %}
+    {%- endfor %}
+  {%- endif %}
+  {%- if turn.role != 'tool' or loop.last or loop.nextitem.role != 'tool' %}
+    {%- set role = 'user' if turn.role == 'tool' else turn.role %}
+    {%- set grpo.turns = grpo.turns + [{'role': role, 'content': grpo.parts | join('\n')}] %}
+    {%- set grpo.parts = [] %}
+  {%- endif %}
+{%- endfor %}
+{%- for tool in tools %}{%- set grpo.parts = grpo.parts + [(tool.function or tool) | tojson] %}{%- endfor %}
+{%- set text, first = BEFORE ~ grpo.parts | join('\n') ~ AFTER, grpo.turns[0] %}
+{%- if first.role == 'system' %}
+  {%- set messages = [{'role': 'system', 'content': first.content ~ '\n\n' ~ text}] + grpo.turns[1:] %}
+{%- elif HAS_SYSTEM %}
+  {%- set messages = [{'role': 'system', 'content': text}] + grpo.turns %}
+{%- else %}
+  {%- set messages = [{'role': first.role, 'content': text ~ '\n\n' ~ first.content}] + grpo.turns[1:] %}
+{%- endif %}
+{%- set tools = none %}
+{%- endif %}
+"""
 
 
 @dataclass(frozen=True)
@@ -76,6 +107,16 @@ class Toolset:
             return observation
         results = (f"<tool_response>\n{text_of(result)}\n</tool_response>" for result in observation)
         return [{"role": "user", "content": "\n".join(results)}]
+
+
+def template_prelude(has_system_turn: bool) -> str:
+    """Jinja that does to `messages` and `tools` what `in_prompt` does, for the template of an exported model."""
+    before, _, after = _HOW_TO_CALL.format(schemas="\0").partition("\0")
+    return (
+        _PRELUDE.replace("BEFORE", repr(before))
+        .replace("AFTER", repr(after))
+        .replace("HAS_SYSTEM", str(has_system_turn))
+    )
 
 
 def _with_written_calls(turn: dict[str, Any]) -> dict[str, Any]:

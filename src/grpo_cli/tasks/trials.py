@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from grpo_cli.environments.protocol import EnvFailure
+from grpo_cli.blame import Failure
 from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import Response
 from grpo_cli.records import EnvOutcome, Problem, Score, opens_thinking
@@ -14,7 +14,7 @@ from grpo_cli.tasks.task import MultiTurn
 
 log = logging.getLogger(__name__)
 PROBLEMS_TO_TRY = 5  # one bad row is no reason to refuse
-_MESSAGE = "An example response."
+_MESSAGES = "An example response.", "{answer}", "1", "A", "{{}}", ""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def try_rewards(
         text = response.text
         scores = background.run(scorer.score_responses([response] * group_size, retry=False))
         if sound := [score for score in scores if score.error is None]:
-            if sound[0].reward is None and scorer.combination.labels:
+            scorer.correctness.learn_from_trial(sound[0], has_answer=problem.answer is not None and not env_outcome)
+            if sound[0].reward is None and scorer.combination.weights:
                 log.warning("Every reward gave None for the trial response at %s, so it has no score.", problem.place)
             _doubt_own_solution(problem, sound[0], scorer)
             return Trial(text, sound[0], opening)
@@ -54,7 +55,7 @@ def try_rewards(
 def _doubt_own_solution(problem: Problem, score: Score, scorer: Scorer) -> None:
     """Warns where a row's own solution fails its tests, since then right responses probably will too."""
     for reward in scorer.built_ins:
-        if reward.checks_correctness and reward.right_response(problem, "") and (score.parts.get(reward.name) or 0) < 1:
+        if reward.runs_a_check and reward.right_response(problem, "") and (score.parts.get(reward.name) or 0) < 1:
             log.warning(
                 "%s: its own solution does not earn the reward %s (%s). Check that the reward can grade such rows.",
                 problem.place,
@@ -99,49 +100,52 @@ def _right_response(problem: Problem, chat: Chat, scorer: Scorer) -> Response:
 
 
 def try_environment(
-    multi_turn: MultiTurn, problems: list[Problem], paused_by: str | None, background: Background
+    multi_turn: MultiTurn, problems: list[Problem], must_step: bool, background: Background
 ) -> tuple[Problem, EnvOutcome]:
-    """Opens and closes one episode, and refuses a template, a reset or a state that the run could not go on with."""
+    """Opens and closes one episode, and refuses a template, a reset or a step that the run could not go on with."""
     multi_turn.dialogue.check(problems[0], multi_turn.environment.roles)
     for problem in problems[:PROBLEMS_TO_TRY]:
         try:
-            env_outcome = background.run(_try(multi_turn, problem, paused_by))
-        except EnvFailure as error:
+            env_outcome = background.run(_try(multi_turn, problem))
+        except Failure as error:
             failure = error
         else:
-            background.run(_try_a_step(multi_turn, problem))
+            if (
+                multi_turn.environment.env
+                and (cause := background.run(_failure_of_steps(multi_turn, problem)))
+                and must_step
+            ):
+                raise UsageError(
+                    f"The environment failed on each of {len(_MESSAGES)} messages, at {problem.place}:\n{cause}\n"
+                    "Let its step answer a message that it cannot take, or set reward.max_failure_rate=1."
+                )
             return problem, env_outcome
     raise UsageError(f"The environment failed at {problem.place}:\n{failure}")
 
 
-async def _try(multi_turn: MultiTurn, problem: Problem, paused_by: str | None) -> EnvOutcome:
-    session = multi_turn.session(seed=0)
+async def _try(multi_turn: MultiTurn, problem: Problem) -> EnvOutcome:
+    session = multi_turn.session(seed=0, retries=False)
     try:
         env_outcome = EnvOutcome(await session.reset(problem))
         if not (env_outcome.opening or problem.prompt):
-            raise EnvFailure("The row has no prompt, and reset gave no text. One of them must state the task.")
-        if paused_by:
-            try:
-                env_outcome = await session.pause(env_outcome)
-                await session.restore(env_outcome)
-            except EnvFailure as error:
-                raise UsageError(
-                    f"{paused_by} pauses episodes between steps, and this environment cannot be saved: {error}\n"
-                    "Make it picklable, with __getstate__ and __setstate__, or leave that setting out."
-                ) from None
+            raise Failure("The row has no prompt, and reset gave no text. One of them must state the task.")
         return await session.finish(env_outcome, multi_turn.is_read_by_a_reward)
     finally:
         await session.abandon()
 
 
-async def _try_a_step(multi_turn: MultiTurn, problem: Problem) -> None:
-    """Only warns, since an environment may fail on nonsense and still work with a model that writes none."""
-    if not multi_turn.environment.env:
-        return
-    session = multi_turn.session(seed=0)
-    try:
-        await session.react("", _MESSAGE, EnvOutcome(await session.reset(problem)), turn=1, is_last=False)
-    except EnvFailure as error:
-        log.warning("The environment failed on the message %r. Such an episode has no score.\n%s", _MESSAGE, error)
-    finally:
-        await session.abandon()
+async def _failure_of_steps(multi_turn: MultiTurn, problem: Problem) -> Failure | None:
+    """None once any message is answered, since an environment may fail on most nonsense and still work."""
+    for message in _MESSAGES:
+        session = multi_turn.session(seed=0, retries=False)
+        try:
+            text = message.format(answer=problem.answer)
+            await session.react("", text, EnvOutcome(await session.reset(problem)), turn=1, is_last=False)
+        except Failure as error:
+            if (failure := error).timed_out:
+                break
+        else:
+            return None
+        finally:
+            await session.abandon()
+    return failure

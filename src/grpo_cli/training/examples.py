@@ -27,13 +27,15 @@ class Example:
     stale_targets: int = 0  # the first so many were sampled by an earlier policy than the one that trains on them
 
     @classmethod
-    def of(cls, group: Group, place: int, version: int) -> "Example":
+    def of(cls, group: Group, place: int, version: int, backlog: int = 0) -> "Example":
+        """`backlog` is how many tokens of an episode's earlier windows are still to be trained on."""
         episode = group.episodes[place]
-        targets = episode.sampled_places(episode.trained_turns)
+        count = min(sum(len(turn.ids) for turn in episode.fresh_turns) + backlog, episode.length)
+        targets = episode.sampled_places[-count:]
         sequence = TokenSequence.of(group.id, group.prompt_ids_of(episode), episode.ids, targets)
-        logprobs = torch.tensor([logprob for turn in episode.fresh_turns for logprob in turn.logprobs or ()])
-        stale = sum(len(turn.ids) for turn in episode.fresh_turns if turn.version != version)
-        return cls((group.id, place), episode, sequence, logprobs, stale_targets=stale)
+        logprobs = torch.tensor([logprob for turn in episode.turns for logprob in turn.logprobs or ()][-count:])
+        current = sum(len(turn.ids) for turn in episode.fresh_turns if turn.version == version)
+        return cls((group.id, place), episode, sequence, logprobs, stale_targets=count - current)
 
     @property
     def has_fresh_targets(self) -> bool:
@@ -68,3 +70,4 @@ class Updates:
     probe: Example | None  # on which to compare the sampler with the trainer, if no trained token is fresh
     advantages: dict[EpisodeKey, float]  # each episode's mean, for the saved samples
     metrics: Metrics
+    backlog: int = 0  # the tokens of each unfinished episode that are left for a later step

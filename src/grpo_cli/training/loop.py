@@ -24,6 +24,7 @@ class Progress:
     step: int = 0
     num_tokens: int = 0  # sampled
     collector: dict[str, Any] = field(default_factory=dict)  # the state of the selector, the batch rule and any pool
+    backlog: int = 0  # the tokens of each unfinished episode that wait to be trained on
 
 
 class Record(Protocol):
@@ -60,7 +61,7 @@ class Loop:
                 self.scheduler.sync_weights(version=step - 1)  # the adapter goes to the engine, unless it has it
                 batch = self.feed.next_batch(step)  # groups of episodes, each with its reward
             with timed("estimate"):
-                updates = self.trainer.prepare(batch, step)  # each token's advantage, weight and old log-prob
+                updates = self.trainer.prepare(batch, step, progress.backlog)  # advantages, weights, old log-probs
             with timed("update"):
                 metrics = self.trainer.update(updates, step)  # the optimiser's steps
             with timed("sample"):
@@ -70,7 +71,7 @@ class Loop:
                     self.feed.start(step + 1)
 
             tokens = progress.num_tokens + sampled_tokens(batch) + position.tokens_ahead
-            progress = Progress(step, tokens, position.state)
+            progress = Progress(step, tokens, position.state, updates.backlog)
             if self.record:
                 self.record.step(progress, batch, updates, metrics, timed)
             if self.evaluates_at(step):

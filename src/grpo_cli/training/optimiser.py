@@ -64,6 +64,11 @@ class Optimiser:
             [group for group in groups if group["params"]], weight_decay=settings.weight_decay, fused=True
         )
 
+    @property
+    def has_had_a_gradient(self) -> bool:
+        """In any step of the run, before a resume too."""
+        return any(moments["exp_avg_sq"].any() for moments in self.adamw.state.values())
+
     def rate_at(self, step: int) -> float:
         return self.peak_rate * self.schedule.share_at(step - self.idle_steps)
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
+from annotated_types import Interval
 from pydantic import BaseModel, ConfigDict, Field
 
 from grpo_cli.algorithms.advantages import GroupAdvantage
@@ -55,6 +56,9 @@ class CriticSettings(Section):
     """The critic's gradient is scaled down if its norm is above this."""
     pretrain_steps: NonNegativeInt = 0
     """How many steps at the start train only the critic, as in VC-PPO. They count in `train.steps`."""
+    trusted_at: Annotated[Annotated[float, Interval(gt=0, le=1)] | None, ReadBy("algo.collector", ("windowed",))] = 0.5
+    """T-PPO trains on unfinished responses only in a step in which the critic explains this share of the variance of
+    the finished ones' rewards. Otherwise their tokens wait. Null always does, as the paper does."""
     init: Annotated[str | None, PATH] = None
     """A checkpoint of an earlier run, as `RUN/checkpoints/step-N`, whose critic this run starts from."""
 
@@ -83,7 +87,9 @@ class AlgoSettings(Section):
     per_reward: bool = False
     """Computes an advantage from each reward by itself, and adds those up by `reward.weights`, as GDPO does."""
     whiten: bool = False
-    """Shifts and scales the advantages to a mean of 0 and a standard deviation of 1, over all tokens of the batch."""
+    """Shifts and scales the advantages to a mean of 0 and a standard deviation of 1, over the batch's responses, or
+    with a
+    critic or a teacher over its tokens."""
     rescale: bool = False
     """Scales the advantages up to make up for tied groups, as GPG does: by all responses over those in other groups."""
     entropy: NonNegativeFloat = 0.0
@@ -140,6 +146,8 @@ class TrainSettings(Section):
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
     """The policy's gradient is scaled down if its norm is above this."""
+    needs_update: Annotated[bool, HOUSEKEEPING] = True
+    """A run fails if it ends without one update of the policy. Set it to false to train only a critic."""
     micro_batch_tokens: Annotated[PositiveInt | None, HOUSEKEEPING] = None
     """How many tokens go through the model at once. It sets the memory of an update, and not its result. Null is 1,024
     on a CPU, and on a GPU what fits."""

@@ -31,21 +31,28 @@ class Trainer:
     updates_per_step: int
     max_new_tokens: int
     seed: int
+    window: int = 0  # the tokens that an episode grows by in a step, under T-PPO
 
     @property
     def optimisers(self) -> list[Optimiser]:
         return [part.optimiser for part in (self.actor, self.baseline) if isinstance(part, Actor | Critic)]
 
-    def prepare(self, batch: Batch, step: int) -> Updates:
-        """Fixes every token's advantage, weight and old log-prob. All ranks do so alike, for the whole batch."""
+    def prepare(self, batch: Batch, step: int, backlog: int = 0) -> Updates:
+        """Fixes every token's advantage, weight and old log-prob. All ranks do so alike, for the whole batch.
+
+        `backlog` is what the step before has left untrained of each unfinished episode, in tokens.
+        """
         algo, loss, budget = self.algo, self.actor.loss, batch.token_budget
-        examples, for_critic, metrics = self._with_advantages(batch, step)
+        examples, for_critic, metrics = self._with_advantages(batch, step, backlog)
+        if self.window and isinstance(self.baseline, Critic):
+            backlog = 0 if self.baseline.judges_windows(for_critic, step) else backlog + self.window
+            metrics |= {"critic/judged_windows": float(not backlog)}
         critic_updates = split_by_group(for_critic, batch, self.updates_per_step)
         probe = fresh_example(batch)
         if step <= algo.pretrain_steps:
-            return Updates([], critic_updates, probe, {}, {})
+            return Updates([], critic_updates, probe, {}, metrics, backlog)
         if algo.whiten:
-            examples = whitened(examples)
+            examples = whitened(examples, over_tokens=not algo.compares_responses)
 
         if budget:
             updates = split_by_budget(examples, budget, self.updates_per_step, derive_seed(self.seed, "budget", step))
@@ -59,11 +66,13 @@ class Trainer:
         first = next(filter(None, updates), None)
         updates = [with_fixed_logprobs(update, loss, self.actor.batcher, update is first) for update in updates]
         advantages = {each.key: float(each.advantages.mean()) for each in examples}
-        return Updates(updates, critic_updates, probe, advantages, metrics)
+        return Updates(updates, critic_updates, probe, advantages, metrics, backlog)
 
-    def _with_advantages(self, batch: Batch, step: int) -> tuple[list[Example], list[ValueExample], Metrics]:
+    def _with_advantages(
+        self, batch: Batch, step: int, backlog: int
+    ) -> tuple[list[Example], list[ValueExample], Metrics]:
         """The episodes that enter the policy's loss, those that enter a critic's, and a teacher's figures."""
-        examples = unmasked_examples(batch, self.algo.overlong)
+        examples = unmasked_examples(batch, self.algo.overlong, backlog)
         if isinstance(self.baseline, Teacher):  # which needs no reward
             examples, metrics = self.baseline.assess(examples)
             return examples, [], metrics
@@ -85,10 +94,10 @@ class Trainer:
         return metrics | updates.metrics | memory.peak()
 
 
-def unmasked_examples(batch: Batch, overlong: Overlong) -> list[Example]:
+def unmasked_examples(batch: Batch, overlong: Overlong, backlog: int) -> list[Example]:
     """An example for each episode of the kept groups that is not masked, and whose environment has held."""
     return [
-        Example.of(group, place, batch.version)
+        Example.of(group, place, batch.version, backlog)
         for group in batch.kept
         for place, episode in enumerate(group.episodes)
         if episode.fresh_turns and not (overlong.masks(episode) or episode.has_failed)
@@ -107,14 +116,18 @@ def fresh_example(batch: Batch) -> Example | None:
     return next((each for each in examples if each.has_fresh_targets), None)
 
 
-def whitened(examples: list[Example]) -> list[Example]:
-    """Standardises the advantages over all tokens of the batch."""
+def whitened(examples: list[Example], over_tokens: bool) -> list[Example]:
+    """Standardises the advantages over the batch: over its tokens, or over its episodes if each has only one.
+
+    Over tokens, long wrong answers would lower the mean, and so give every tied group a positive advantage.
+    """
     if not examples:
         return []
-    parts = standardise(torch.cat([each.advantages for each in examples])).split(
-        [len(each.sequence) for each in examples]
-    )
-    return [replace(each, advantages=part) for each, part in zip(examples, parts, strict=True)]
+    own = [each.advantages if over_tokens else each.advantages[:1] for each in examples]
+    parts = standardise(torch.cat(own)).split([len(each) for each in own])
+    return [
+        replace(each, advantages=part.expand(len(each.sequence))) for each, part in zip(examples, parts, strict=True)
+    ]
 
 
 def split_by_group(examples: list[AnyExample], batch: Batch, updates: int) -> list[list[AnyExample]]:

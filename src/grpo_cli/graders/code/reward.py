@@ -155,7 +155,7 @@ class Code(BuiltIn):
 
     name = "code"
     needs = "tests"
-    checks_correctness = uses_sandbox = True
+    runs_a_check = uses_sandbox = True
     credit: Literal["all", "share"] = "all"
     """Whether `code` gives 1 only if all tests pass, or the share of them that do."""
 
@@ -172,7 +172,7 @@ class Code(BuiltIn):
     def seconds_for(self, response: Response, bounds: Bounds) -> float:
         """Enough for every test to reach its own limit: a slow program must get its 0, and not go unscored."""
         tests = tests_of(response.problem)
-        return bounds.seconds + len(tests.cases if tests else ()) * (bounds.sandbox.seconds + _STARTING_SECONDS)
+        return bounds.seconds + len(tests.cases if tests else ()) * (bounds.sandbox.clock_seconds + _STARTING_SECONDS)
 
     def right_response(self, problem: Problem, draft: str) -> str:
         return f"```python\n{reference}\n```" if (reference := reference_of(problem)) else draft
@@ -209,8 +209,8 @@ def _fault_in_calls(program: str, script: str, tests: Tests, sandbox: Sandbox) -
         one_end.close()
         tests_files = _files("tests_side.py") | {"tests.json": described}
         with started(sandbox, tests_files, descriptors=[other_end.fileno()]) as testing:
-            cause = _cause(testing.outcome(sandbox.seconds))
-        crash = running.outcome(0).stderr.strip().splitlines() if cause and cause.startswith("the program") else []
+            cause = _cause(testing.outcome(sandbox, beside=running))
+        crash = running.as_it_is().stderr.strip().splitlines() if cause and cause.startswith("the program") else []
     return f"{cause}: {crash[-1]}" if crash else cause
 
 

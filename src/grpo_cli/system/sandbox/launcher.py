@@ -8,6 +8,8 @@ import os
 import resource
 import sys
 
+_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
+
 if __name__ == "__main__":
     script, (ready, uid, memory, processes, file_bytes) = sys.argv[1], map(int, sys.argv[2:7])
     if uid:
@@ -20,6 +22,10 @@ if __name__ == "__main__":
         limits[resource.RLIMIT_NPROC] = processes
     for kind, limit in limits.items():
         resource.setrlimit(kind, (limit, limit))
+    if sys.platform == "linux" and not processes:  # without bubblewrap, nothing else ends it if its parent is killed
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, _SIGKILL)
     os.write(ready, b"1")
     os.close(ready)
     os.execv(sys.executable, [sys.executable, "-s", "-B", script, *sys.argv[7:]])

@@ -1,0 +1,95 @@
+"""Decides whose fault a failure of a reward, a tool or an environment is. Nothing else does.
+
+What a response causes must cost it, or training would learn to cause it. What a machine or a service causes must cost
+it nothing. An error seldom says which it is, so we experiment: a failure is the response's if it repeats on that
+response, while one that has worked before still works.
+"""
+
+import asyncio
+import errno
+import re
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+_PAUSES = 0.1, 0.4, 1.5  # seconds before each further try, in an outage
+# Failures in a row that convict a response: of one that takes the whole time limit each; as a rule; and where a
+# service has been seen to fail by chance.
+_TRIES_OF_A_HANG, _TRIES, _TRIES_IF_FLAKY = 2, 4, 16
+_OUTAGE_STATUSES = {401, 402, 404, 407, 408, 429, 502, 503, 504, 529}
+_OUTAGE_NUMBERS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE}
+_OUTAGE_NUMBERS |= {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
+# By their names, since each client library has its own classes.
+_OUTAGE_CLASSES = re.compile(r"\w*(?:Connect|Network|RateLimit|Unavailable)\w*|ReadTimeout|APITimeoutError|gaierror")
+
+
+class Failure(Exception):
+    """A reward, a tool or an environment has raised an error, crashed or hung."""
+
+    def __init__(self, cause: str, timed_out: bool = False, is_outage: bool = False) -> None:
+        super().__init__(cause)
+        self.timed_out = timed_out
+        self.is_outage = is_outage  # whether the error itself shows that a machine or a service is at fault
+        self.is_the_responses = False
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether an error, or one that led to it, is of a kind that says nothing about a response."""
+    while error:
+        if isinstance(error, BaseExceptionGroup):
+            return any(map(is_outage, error.exceptions))
+        reply = getattr(error, "response", None)
+        statuses = (getattr(each, name, None) for each in (error, reply) for name in ("status_code", "status"))
+        if is_outage_status(next((each for each in statuses if isinstance(each, int)), 0)):
+            return True
+        if isinstance(error, OSError) and error.errno in _OUTAGE_NUMBERS:
+            return True
+        if any(_OUTAGE_CLASSES.fullmatch(kind.__name__) for kind in type(error).__mro__):
+            return True
+        if isinstance(error, TimeoutError) and _waited_for_a_socket(error):  # others are a grader's own limit
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def is_outage_status(status: int) -> bool:
+    """Of HTTP. A 400 or a 500 may come from what was sent, and so is left to the experiment."""
+    return status in _OUTAGE_STATUSES
+
+
+def _waited_for_a_socket(error: BaseException) -> bool:
+    return any(frame.filename.endswith(("socket.py", "ssl.py")) for frame in traceback.extract_tb(error.__traceback__))
+
+
+class Inquiry:
+    """Looks into the failures of one reward, or of one environment."""
+
+    def __init__(self) -> None:
+        self._is_flaky = False
+
+    async def retried(
+        self, failure: Failure, attempt: Callable[[], Awaitable[T]], others_succeed: Callable[[], Awaitable[bool]]
+    ) -> T:
+        """The result of an attempt that has just failed, or else its last Failure, which says whose it is."""
+        pauses, failures, do_others_succeed = iter(_PAUSES), 1, False
+        while True:
+            needed = _TRIES_OF_A_HANG if failure.timed_out else _TRIES_IF_FLAKY if self._is_flaky else _TRIES
+            if not failure.is_outage and do_others_succeed and failures >= needed:
+                failure.is_the_responses = True
+                raise failure
+            # Before the last try and not after it, since an outage may end at any moment.
+            is_due = not failure.is_outage and failures >= needed - 1
+            do_others_succeed = is_due and await others_succeed()
+            if failure.is_outage or (is_due and not do_others_succeed):
+                if (pause := next(pauses, None)) is None or (failure.timed_out and failures >= needed):
+                    raise failure
+                failures = failures if failure.timed_out else min(failures, needed - 2)
+                await asyncio.sleep(pause)
+            try:
+                result = await attempt()
+            except Failure as again:
+                failure, failures = again, failures + 1
+            else:
+                self._is_flaky = True
+                return result

@@ -1,0 +1,95 @@
+"""Makes a group's scores from its rewards' verdicts, such that no response gains by escaping one of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from grpo_cli.blame import Failure
+from grpo_cli.graders.base import Response, Verdict
+from grpo_cli.records import EnvOutcome, Score
+from grpo_cli.rewards.correctness import Correctness
+from grpo_cli.rewards.settings import ENV
+
+ENV_FAILURE = "the environment:\n"  # how the error of an episode begins whose environment has failed
+Verdicts = dict[str, Verdict]  # on one response, by each reward's label
+
+
+@dataclass(frozen=True)
+class Combination:
+    weights: dict[str, float]  # by label, with the environment's own reward last
+    need_stop: set[str]  # the rewards that give nothing for a response that was cut off
+    correctness: Correctness
+
+    def scores(self, responses: Sequence[Response], verdicts: list[Verdicts]) -> list[Score]:
+        outcomes = [response.env_outcome for response in responses]
+        worst_turn = min((outcome.worst_turn for outcome in outcomes if outcome), default=0.0)
+        verdicts = [own | _of_environment(each, worst_turn) for own, each in zip(verdicts, outcomes, strict=True)]
+        for response, own in zip(responses, verdicts, strict=True):
+            for label in self.need_stop & own.keys() if response.finish == "length" else ():
+                own[label] = own[label] if own[label].value is None else _unanswered(own[label])
+        floors = self._floors(verdicts)
+        verdicts = [_with_floors(own, floors) for own in verdicts]
+        return self.correctness.judged([self._score(own) for own in verdicts], verdicts)
+
+    def _floors(self, verdicts: list[Verdicts]) -> dict[str, float]:
+        """For each reward that applies to the group: its worst value there, or 0 if that is worse."""
+        floors = {}
+        for label, weight in self.weights.items():
+            given = [own[label] for own in verdicts if label in own]
+            if any(each.value is not None or (each.failure and each.failure.is_the_responses) for each in given):
+                floors[label] = (min if weight >= 0 else max)(0.0, *(each.value or 0.0 for each in given))
+        return floors
+
+    def _score(self, verdicts: Verdicts) -> Score:
+        def first(name: str, separator: str) -> str | None:
+            notes = ((label, getattr(verdict, name)) for label, verdict in verdicts.items())
+            return next((f"reward {label}:{separator}{note}" for label, note in notes if note), None)
+
+        # As in TRL, None means that a reward does not apply to this row.
+        terms = [self.weights[label] * each.value for label, each in verdicts.items() if each.value is not None]
+        score = Score(
+            reward=sum(terms) if terms else None,
+            status="scored" if terms else "unscored",
+            parts={label: verdict.value for label, verdict in verdicts.items()},
+            logged={name: value for verdict in verdicts.values() for name, value in verdict.logged.items()},
+            retried=first("retried", "\n"),
+            stalled=first("stalled", " "),
+        )
+        failures = [(label, verdict.failure) for label, verdict in verdicts.items() if verdict.failure]
+        if not failures:
+            return score
+        label, failure = max(failures, key=lambda pair: pair[1].is_the_responses)
+        return replace(
+            score,
+            reward=score.reward if failure.is_the_responses else None,  # a partial sum would rank it wrongly
+            status="timed_out" if failure.timed_out else "failed",
+            error=f"{ENV_FAILURE}{failure}" if label == ENV else f"reward {label}:\n{failure}",
+        )
+
+
+def _of_environment(outcome: EnvOutcome | None, worst_turn: float) -> Verdicts:
+    """An episode that ran out of tokens pays at least what its group's worst turn did."""
+    if outcome and outcome.failure:
+        failure = Failure(outcome.failure)
+        failure.is_the_responses = outcome.is_to_blame
+        return {ENV: Verdict(outcome.reward, failure=failure)}
+    if outcome is None or outcome.reward is None:
+        return {}
+    return {ENV: Verdict(outcome.reward + (0 if outcome.forfeit is None else min(worst_turn - outcome.forfeit, 0)))}
+
+
+def _with_floors(verdicts: Verdicts, floors: dict[str, float]) -> Verdicts:
+    """A response that a reward has passed over gets its floor. One that has made any fail gets all of them."""
+    failures = [verdict.failure for verdict in verdicts.values() if verdict.failure]
+    if any(failure.is_the_responses for failure in failures):
+        return verdicts | {
+            label: replace(verdicts.get(label, Verdict()), value=floor) for label, floor in floors.items()
+        }
+    passed_over = (label for label in floors if label in verdicts and verdicts[label].value is None and not failures)
+    return verdicts | {label: replace(verdicts[label], value=floors[label], answered=False) for label in passed_over}
+
+
+def _unanswered(verdict: Verdict) -> Verdict:
+    """The verdict on a response that was cut off: it earns nothing, and keeps any penalty."""
+    is_right = None if verdict.strict is None else False
+    value = min(verdict.value or 0.0, 0.0)
+    return replace(verdict, value=value, answered=False, extracted=None, strict=is_right, lenient=is_right)
