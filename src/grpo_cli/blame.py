@@ -14,9 +14,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _PAUSES = 0.1, 0.4, 1.5  # seconds before each further try, in an outage
-# Failures in a row that convict a response: of one that takes the whole time limit each; as a rule; and where a
+# Failures in a row that convict a response: where each takes the whole time limit; as a rule; and where a
 # service has been seen to fail by chance.
-_TRIES_OF_A_HANG, _TRIES, _TRIES_IF_FLAKY = 2, 4, 16
+_COSTLY_TRIES, _TRIES, _TRIES_IF_FLAKY = 2, 4, 16
 _OUTAGE_STATUSES = {401, 402, 404, 407, 408, 429, 502, 503, 504, 529}
 _OUTAGE_NUMBERS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE}
 _OUTAGE_NUMBERS |= {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
@@ -69,12 +69,20 @@ class Inquiry:
         self._is_flaky = False
 
     async def retried(
-        self, failure: Failure, attempt: Callable[[], Awaitable[T]], others_succeed: Callable[[], Awaitable[bool]]
+        self,
+        failure: Failure,
+        attempt: Callable[[], Awaitable[T]],
+        others_succeed: Callable[[], Awaitable[bool]],
+        has_repeated: bool = False,
     ) -> T:
-        """The result of an attempt that has just failed, or else its last Failure, which says whose it is."""
+        """The result of an attempt that has just failed, or else its last Failure, which says whose it is.
+
+        `has_repeated` is for an attempt that makes several tries by itself, as a judge's does.
+        """
         pauses, failures, do_others_succeed = iter(_PAUSES), 1, False
         while True:
-            needed = _TRIES_OF_A_HANG if failure.timed_out else _TRIES_IF_FLAKY if self._is_flaky else _TRIES
+            is_costly = failure.timed_out or has_repeated
+            needed = _COSTLY_TRIES if is_costly else _TRIES_IF_FLAKY if self._is_flaky else _TRIES
             if not failure.is_outage and do_others_succeed and failures >= needed:
                 failure.is_the_responses = True
                 raise failure
@@ -82,9 +90,9 @@ class Inquiry:
             is_due = not failure.is_outage and failures >= needed - 1
             do_others_succeed = is_due and await others_succeed()
             if failure.is_outage or (is_due and not do_others_succeed):
-                if (pause := next(pauses, None)) is None or (failure.timed_out and failures >= needed):
+                if (pause := next(pauses, None)) is None or (is_costly and failures >= needed):
                     raise failure
-                failures = failures if failure.timed_out else min(failures, needed - 2)
+                failures = failures if is_costly else min(failures, needed - 2)
                 await asyncio.sleep(pause)
             try:
                 result = await attempt()

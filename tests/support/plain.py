@@ -7,6 +7,7 @@ import itertools
 import math
 import random
 from dataclasses import dataclass, field
+from statistics import pvariance
 
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
@@ -149,9 +150,9 @@ def as_batch(rollout):
     return Batch(groups, groups, token_budget=rollout.token_budget)
 
 
-def gae(rewards, values, lam, finished):
+def gae(rewards, values, lam, ahead=0.0):
     """As the sum of discounted deltas, not by the recursion."""
-    following = [*values[1:], 0.0 if finished else values[-1]]
+    following = [*values[1:], ahead]
     deltas = [reward + after - value for reward, after, value in zip(rewards, following, values, strict=True)]
     return [sum(lam**k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
 
@@ -198,7 +199,7 @@ def _term(algo, lp, old, sequence_ratio, advantage):
     return ratio * advantage
 
 
-def losses(algo, rollout, tables, updates, limit, step, beta=None):
+def losses(algo, rollout, tables, updates, limit, step, beta=None, trusted_at=0.5, reduction=None):
     """The policy's and the critic's loss for each update.
 
     `tables(prompt, ids)` gives a response's lp, entropy, old, reference, teacher, values and old_values.
@@ -211,7 +212,12 @@ def losses(algo, rollout, tables, updates, limit, step, beta=None):
         shared = _decoupled_advantages(members, {"math": 1, "length": 0.5}) if algo == "gdpo" else shared
         for position, c in enumerate(members):
             row, length = {name: v[c.places] for name, v in tables(group.prompt_ids, c.ids).items()}, len(c.places)
-            row |= {"c": c, "update": place * updates // len(rollout.kept), "mu": [c.logprobs[t] for t in c.places]}
+            row |= {
+                "c": c,
+                "group": place,
+                "update": place * updates // len(rollout.kept),
+                "mu": [c.logprobs[t] for t in c.places],
+            }
             row["tokens"], row["tied"] = list(range(c.start, length)), not any(shared)
             if algo in WITH_CRITIC:
                 finished, values = c.finish != "paused", row["old_values"].tolist()
@@ -219,7 +225,8 @@ def losses(algo, rollout, tables, updates, limit, step, beta=None):
                 if algo != "t_ppo":
                     rewards = [r - beta * float(row["old"][t] - row["reference"][t]) for t, r in enumerate(rewards)]
                 lam = max(0.95, 1 - 1 / (0.05 * length)) if algo == "vapo" else 0.95
-                row["A"] = [None] * c.start + gae(rewards[c.start :], values[c.start :], lam, finished)
+                ahead = 0.0 if finished else float(tables(group.prompt_ids, [*c.ids, 7])["old_values"][-1])
+                row["A"] = [None] * c.start + gae(rewards[c.start :], values[c.start :], lam, ahead)
                 returns = [sum(rewards[t:]) for t in range(len(rewards))]
                 row["targets"] = [a + v for a, v in zip(row["A"], values, strict=True)] if algo == "ppo" else returns
             elif algo == "distill":
@@ -228,7 +235,18 @@ def losses(algo, rollout, tables, updates, limit, step, beta=None):
                 row["A"] = [shared[position]] * length
             rows.append(row)
 
-    everything = [row["A"][t] for row in rows for t in row["tokens"]]
+    if algo == "t_ppo" and trusted_at is not None:
+        ended = [row for row in rows if row["c"].finish != "paused"]
+        pairs = [
+            (target, float(value))
+            for row in ended
+            for target, value in zip(row["targets"], row["old_values"], strict=True)
+        ]
+        explained = 1 - pvariance([target - value for target, value in pairs]) / pvariance(
+            [target for target, _ in pairs]
+        )
+        rows = rows if explained >= trusted_at else ended
+    everything = [row["A"][t] for row in rows for t in (row["tokens"] if algo in WITH_CRITIC else [0])]
     mean = sum(everything) / len(everything)
     std = math.sqrt(sum((a - mean) ** 2 for a in everything) / len(everything))
     for row in rows:
@@ -246,11 +264,14 @@ def losses(algo, rollout, tables, updates, limit, step, beta=None):
             while queue and (room := rollout.token_budget - sum(len(row["tokens"]) for row in batches[-1])):
                 batches[-1].append(queue.pop(0))
                 del batches[-1][-1]["tokens"][room:]
-    policy = [_policy_loss(algo, batch, n == 0, limit, rollout.token_budget, beta) for n, batch in enumerate(batches)]
+    policy = [
+        _policy_loss(algo, batch, n == 0, limit, rollout.token_budget, beta, reduction)
+        for n, batch in enumerate(batches)
+    ]
     return policy, [_value_loss(algo, batch) for batch in batches if algo in WITH_CRITIC]
 
 
-def _policy_loss(algo, batch, on_policy, limit, budget, beta):
+def _policy_loss(algo, batch, on_policy, limit, budget, beta, reduction):
     loss, all_tokens = 0, sum(len(row["tokens"]) for row in batch)
     correct_tokens = sum(len(row["tokens"]) for row in batch if row["c"].correct)
     for row in batch:
@@ -261,6 +282,9 @@ def _policy_loss(algo, batch, on_policy, limit, budget, beta):
         denominator = {"c3po": budget, "dr_grpo": len(batch) * limit, "r1": len(batch), "rloo": len(batch)}.get(algo)
         is_mean_of_means = algo in ("grpo", "gspo", "sapo", "dppo", "maxrl")
         denominator = len(batch) * length if is_mean_of_means else denominator or all_tokens
+        if reduction == "prompt_mean":  # as the papers write it: the mean over prompts of each group's mean over tokens
+            own = sum(len(other["tokens"]) for other in batch if other["group"] == row["group"])
+            denominator = own * len({other["group"] for other in batch})
         for t in row["tokens"]:
             gain = min(math.exp(old[t] - row["mu"][t]), 2.0) * _term(algo, lp[t], old[t], sequence_ratio, row["A"][t])
             if beta and algo not in WITH_CRITIC[:3]:

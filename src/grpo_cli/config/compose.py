@@ -275,7 +275,8 @@ def _check_top_level_of_a_mix(settings: Settings, command_line: Level, base: Lev
             )
     for key, value in settings.items():
         if value is not None and key in SETTINGS and has_tag(key, OWN_TO_A_TASK):
-            if not (base and base.values.get(key) == value):  # a run may be evaluated on tasks in place of its own
+            is_a_tasks = any(full.get(f"tasks.{name}.{key}") == value for name in names)
+            if not (is_a_tasks or (base and key in base.values)):  # a run may be evaluated on tasks in place of its own
                 raise UsageError(
                     f"{key}={value} would not be read beside tasks. Move it into one, as tasks.NAME.{key}."
                 )

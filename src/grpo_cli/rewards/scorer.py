@@ -136,7 +136,7 @@ class Scorer:
 
         try:
             [verdict] = await self._inquiries[call.reward].retried(
-                verdict.failure, partial(self._attempt, alone), others_succeed
+                verdict.failure, partial(self._attempt, alone), others_succeed, traits.retries_itself
             )
         except Failure as failure:
             is_stalled = traits.only_reads_text and failure.is_the_responses
