@@ -35,6 +35,7 @@ CRITIC_ALONE = (
     "rollout.group_size=2",
     "train.updates=4",
     "eval.every=60",
+    "train.needs_update=false",
 )
 
 
@@ -80,7 +81,7 @@ def follow_ups(root: Path, critic: Run) -> tuple[Run, dict[str, Run]]:
     trained = f"algo.critic.init={critic.folder / 'checkpoints/step-60'}"
     held_out = f"data.train={critic.folder / 'eval/step-0.jsonl'}", "data.chat_template=false"
     columns = "data.prompt_column=prompt", "data.answer_column=answer"
-    sizes = "rollout.prompts=100", "rollout.group_size=4", "train.steps=1", "eval.every=0"
+    sizes = "rollout.prompts=100", "rollout.group_size=4", "train.steps=1", "eval.every=0", "train.needs_update=false"
     with_critic = "algo=t_ppo", trained, "algo.critic.pretrain_steps=0", *T_PPO, "algo.critic.trusted_at=null"
     return Run(root, "critic-unseen", 0, ("algo=vc_ppo", trained, *held_out, *columns, *sizes)), {
         "Every window trains at once (`algo.critic.trusted_at=null`)": Run(

@@ -19,6 +19,8 @@ uv pip install --quiet --constraint constraints.txt --overrides "constraints-${T
   --excludes tests/support/vllm_on_cpu/excludes.txt --editable ".[vllm,dev,reasoning-gym]" tests/support/vllm_on_cpu
 # Triton, for the tests of vLLM's V2 runner. Apart, since vLLM would use its slow interpreter in every other test too.
 uv pip install --quiet --target .venv-test/triton --no-deps --constraint constraints-cuda.txt triton
+# The transformers that many servers still have, which must read an export alike.
+uv pip install --quiet --target .venv-test/transformers-4 --no-deps transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.0
 # A real OpenEnv server, whose dependencies rule out vLLM's.
 uv venv --quiet --allow-existing .venv-test/openenv
 uv pip install --quiet --python .venv-test/openenv --no-deps --requirements tests/support/openenv-requirements.txt

@@ -113,7 +113,13 @@ def replayed(
     """The function that samples a step of a run with this config, from its start or from a checkpoint's progress."""
     tasks = {None: task_of(engine.groups)}
     with Background() as background:
-        scheduler = Scheduler(engine, background, tasks, grading_watch(config), Ranks(torch.device("cpu")))
+        scheduler = Scheduler(
+            engine,
+            background,
+            tasks,
+            grading_watch(config, {name: task.scorer for name, task in tasks.items()}),
+            Ranks(torch.device("cpu")),
+        )
         feed = build_feed(config, scheduler, progress or Progress())
 
         def sample(step: int) -> tuple[Batch, Position]:

@@ -13,15 +13,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo_cli.algorithms import advantages
-from grpo_cli.algorithms.advantages import standardise
-from grpo_cli.algorithms.gae import Gae, token_rewards
 from grpo_cli.algorithms.gae import generalised_advantages as gae
 from grpo_cli.algorithms.kl import Kl
 from grpo_cli.algorithms.objectives import Tokens
 from grpo_cli.algorithms.reductions import fill_budgets, token_weights
-from grpo_cli.commands.build import build_group_advantage, build_group_baseline, build_objective, build_trainer
+from grpo_cli.commands.build import (
+    build_group_advantage,
+    build_group_baseline,
+    build_model,
+    build_objective,
+    build_trainer,
+)
 from grpo_cli.config.compose import compose
 from grpo_cli.errors import RunError
+from grpo_cli.model.facts import read_model_facts
 from grpo_cli.training.credit import Teacher
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.settings import GROUP_ADVANTAGES
@@ -85,11 +90,12 @@ class Tabular:
     """A policy whose log-probs and values are its own parameters, so that any ratio can be set."""
 
     device, sharded, layout = torch.device("cpu"), False, True
+    value_head = torch.nn.Linear(1, 1)  # one that has trained
     # On both sides of 0.8, 1.2, 1.28 and 5, and for GSPO of 1 - 3e-4 and 1 + 4e-4.
     RATIOS = ((0.5, 0.79, 0.81, 1.0, 1.19, 1.21, 1.27, 1.29, 4.9, 5.1), (0.9996,), (0.9998,), (1.0003,), (1.0005,))
 
-    def __init__(self, rollout, seed):
-        draw, self.tables, self.role = random.Random(seed), {}, "policy"
+    def __init__(self, rollout, seed, foresight=False):
+        draw, self.tables, self.edges, self.role = random.Random(seed), {}, {}, "policy"
         for group in rollout.kept:
             for c in group.completions:
                 ratios = draw.choices(self.RATIOS, [5, 1, 1, 1, 1])[0]
@@ -106,6 +112,11 @@ class Tabular:
                     "old_values": old_values,
                     "values": (old_values + column(lambda: draw.uniform(-0.5, 0.5))).requires_grad_(),
                 }
+                if c.finish == "paused":  # the value after its last token stands at one more place
+                    edge = torch.tensor([draw.random()])
+                    self.edges[group.id, tuple(c.ids)] = {"old_values": torch.cat([old_values, edge])}
+                elif foresight:
+                    table["old_values"] = old_values / 10 + (c.reward or 0)
                 table["teacher"] = old - table["entropy"].detach() * 2 + 0.5
                 centre = (table["lp"].detach() + old) / 2
                 c.logprobs = (centre + column(lambda: draw.choice([0.0, 0.1, -0.1, -0.8]))).tolist()
@@ -128,6 +139,8 @@ class Tabular:
 
     def _read(self, name, spans):
         def table(span):  # C3PO cuts a response's tail
+            if name == "old_values" and (edge := self.edges.get((span.group, span.ids[:-1]))):
+                return edge
             matches = [k for k in self.tables if k[0] == span.group and k[1][: len(span.ids)] == tuple(span.ids)]
             return self.tables[min(matches, key=lambda key: len(key[1]))]
 
@@ -141,21 +154,34 @@ class Tabular:
         return self._read("values" if torch.is_grad_enabled() else "old_values", spans)
 
 
-@pytest.mark.parametrize("algo", plain.ALGORITHMS)
+VARIANTS = [
+    *((algo, {}) for algo in plain.ALGORITHMS),
+    ("t_ppo", {"trusted_at": None}),
+    *((algo, {"reduction": "prompt_mean"}) for algo in ("dapo", "gpg", "cispo", "vapo")),
+]
+KEYS = {"trusted_at": "algo.critic.trusted_at=null", "reduction": "algo.reduction=prompt_mean"}
+
+
+@pytest.mark.parametrize(("algo", "changes"), VARIANTS, ids=str)
 @pytest.mark.parametrize("observations", [False, True])
 @settings(max_examples=20)
 @given(seed=st.integers(0, 2**32))
-def test_value_and_gradient_equal_the_transcription(algo, observations, seed, monkeypatch):
+def test_value_and_gradient_equal_the_transcription(algo, changes, observations, seed, monkeypatch):
     monkeypatch.setattr("grpo_cli.training.actor.GAP_LIMIT", math.inf)  # these log-probs are far apart on purpose
-    updates, step = 1 if algo == "gpg" else 2, 51
-    config = configured(f"algo={algo} train.updates={updates} rollout.max_new_tokens=6 {' '.join(plain.TWO_REWARDS)}")
+    updates, step, own = 1 if algo == "gpg" else 2, 51, " ".join([*plain.TWO_REWARDS, *map(KEYS.get, changes)])
+    config = configured(f"algo={algo} train.updates={updates} rollout.max_new_tokens=6 {own}")
     rollout = plain.random_rollout(seed, algo, observations=observations)
-    policy = Tabular(rollout, seed)
+    policy = Tabular(rollout, seed, foresight=algo == "t_ppo" and seed % 2)
     teacher = Teacher(lambda sequences: [policy._read("teacher", [each]) for each in sequences])
     trainer = build_trainer(config, MicroBatcher(policy, CPU, 16), teacher)
     ours, metrics = plain.capture_gradients(trainer, rollout, step)
 
-    expected = plain.losses(algo, rollout, lambda prompt, ids: policy.tables[prompt[0], tuple(ids)], updates, 6, step)
+    def tables(prompt, ids):
+        return policy.tables.get((prompt[0], tuple(ids))) or policy.edges[prompt[0], tuple(ids[:-1])]
+
+    expected = plain.losses(algo, rollout, tables, updates, 6, step, **changes)
+    if algo == "t_ppo" and not changes:
+        assert metrics["critic/judged_windows"] == seed % 2
     assert metrics["loss"] == pytest.approx(sum(loss.item() for loss in expected[0]) / updates, rel=1e-5, abs=1e-6)
     for role, role_losses in zip(("policy", "critic"), expected, strict=True):
         for gradient, loss in zip(ours[role], role_losses, strict=True):
@@ -205,9 +231,36 @@ def test_gae_by_hand():
 
 def test_a_window_edge_is_no_ending():
     rewards, values = double([0, 0]), double([0.5, 0.8])
-    assert gae(rewards, values, 1.0, 0.95, finished=False).tolist() == pytest.approx([0.3, 0.0])
-    # The last delta is (gamma - 1) V.
-    assert gae(rewards, values, 0.9, 1.0, finished=False).tolist() == pytest.approx([0.22 - 0.072, -0.08])
+    # deltas: 0.3, -0.2
+    assert gae(rewards, values, 1.0, 0.95, ahead=0.6).tolist() == pytest.approx([0.3 - 0.95 * 0.2, -0.2])
+
+
+@pytest.mark.parametrize("backlog", [0, 2, 4])
+def test_windows_that_a_poor_critic_has_left_waiting_train_when_their_response_ends(backlog):
+    rollout = plain.random_rollout(0, "t_ppo", sizes=(3,))
+    for number, response in enumerate(rollout.kept[0].completions):
+        response.ids, response.start = [number] * 6, 4
+    trainer = build_trainer(
+        configured("algo=t_ppo train.updates=1 rollout.max_new_tokens=6"), MicroBatcher(Tabular(rollout, 0), CPU, 64)
+    )
+    updates = trainer.prepare(plain.as_batch(rollout), 51, backlog)
+    assert [(each.key[1], each.sequence.targets) for each in updates.policy[0]] == [
+        (n, (*range(4 - backlog, 6),)) for n in (0, 2)
+    ]
+    assert updates.backlog == backlog + 2
+
+
+@pytest.mark.parametrize("algo", ["gdpo", "reinforce_pp"])
+def test_long_wrong_answers_give_an_all_wrong_group_no_advantage(algo):
+    def response(number, reward):
+        return plain.Response([number] * (2 if reward else 8), reward, bool(reward), parts={"math": reward})
+
+    groups = [
+        plain.Prompt(n, [n], [response(*each) for each in enumerate(own)]) for n, own in enumerate([(1, 0), (0, 0)])
+    ]
+    assert planned(f"algo={algo} train.updates=1", plain.Rollout(groups)).advantages == pytest.approx(
+        {(0, 0): 2**0.5, (0, 1): -(2**0.5), (1, 0): 0, (1, 1): 0}, 1e-4
+    )
 
 
 @pytest.mark.parametrize(("length", "expected"), [(10, 0.95), (400, 0.95), (2000, 0.99)])
@@ -220,7 +273,7 @@ def test_a_long_vapo_response_uses_its_own_lambda():
     rollout.kept[0].completions[0].ids = [1] * 2000
     values = Tabular(rollout, 0).tables[0, (1,) * 2000]["old_values"].tolist()
     [row] = planned("algo=vapo algo.whiten=false train.updates=1", rollout, step=51).policy[0]
-    assert row.advantages.tolist() == pytest.approx(plain.gae([0] * 1999 + [1], values, 0.99, True), abs=1e-9)
+    assert row.advantages.tolist() == pytest.approx(plain.gae([0] * 1999 + [1], values, 0.99), abs=1e-9)
 
 
 def test_pretraining_fits_returns_and_leaves_the_policy():
@@ -269,7 +322,11 @@ def test_budgets_are_exact_while_responses_last(lengths, budget, updates):
         assert all(kept == lengths[index] for index, kept in update[:-1])
 
 
-def test_textbook_ppo_pushes_most_of_a_long_correct_response_down_as_the_manual_says():
-    values = torch.zeros(300, dtype=torch.float64)
-    right, wrong = (Gae().advantages(token_rewards(reward, values), values, finished=True) for reward in (1.0, 0.0))
-    assert round(100 * float((standardise(torch.cat([right, wrong]))[:300] < 0).float().mean())) == 78
+def test_an_untrained_critic_pushes_no_token_of_a_long_correct_response_down(tiny):
+    """From values of 0 it would be 78% of them."""
+    config = compose(["algo=ppo", "train.updates=1"], [tiny])
+    model = build_model(config, read_model_facts(config.model), CPU)
+    group = plain.Prompt(0, [1], [plain.Response([n] * 300, float(n), bool(n)) for n in (1, 0)])
+    updates = build_trainer(config, MicroBatcher(model, CPU, 1024)).prepare(plain.as_batch(plain.Rollout([group])), 1)
+    right, wrong = (each.advantages for each in updates.policy[0])
+    assert right.min() > 0 > wrong.max()

@@ -298,8 +298,14 @@ def test_nothing_is_left_out_silently(grpo, models):
     arguments = f"model={models['qwen2']}", f"data={source}", "data.max_prompt_tokens=110", "rollout.max_new_tokens=9"
     ran = grpo("train", *arguments, f"data.eval={write_jsonl('b.jsonl', rows[:3])}", "--dry-run", "--json").ok()
     data = ran.json["data"]
-    assert data["left_out"] == {"duplicate": 1, "empty_prompt": 1, "unreadable_answer": 4, "overlong_prompt": 1}
-    assert (data["problems"], data["overlap"], data["example"]["answer"]) == (10, 3, "0")
+    assert data["left_out"] == {
+        "duplicate": 1,
+        "empty_prompt": 1,
+        "unreadable_answer": 4,
+        "overlong_prompt": 1,
+        "in_the_test": 3,
+    }
+    assert (data["problems"], data["train"], data["overlap"], data["example"]["answer"]) == (10, 7, 0, "0")
     assert "row 13, 14, 15, 16" in ran.err and "row 17" in ran.err and not Path("runs").exists()
     shown = grpo("train", *arguments, "--dry-run").ok().out
     assert all(part in shown for part in ("<|im_start|>user\nQ0", "prompt: question", "32 prompts x 8", "Memory"))

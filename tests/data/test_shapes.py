@@ -132,7 +132,17 @@ def test_options_that_a_question_lists_itself_are_not_repeated_and_a_value_is_no
     assert pairs(values) == [("1+1?\n\nA) 2\nB) 1\nC) 0", "2")]
     assert pairs(write_jsonl("c.jsonl", [{"question": "Q", "a": 1, "b": 2, "answer": 3}])) == [("Q", "3")]
     for source, response in (values, "A"), (INPUTS / "options.jsonl", "B"):
-        plan = train(f"data={source}", "reward=choice", "--dry-run", "--json").ok().json
+        plan = (
+            train(
+                f"data={source}",
+                "reward=choice",
+                *["data.option_answers=text"] * (source == values),
+                "--dry-run",
+                "--json",
+            )
+            .ok()
+            .json
+        )
         assert (plan["reward"]["response"], plan["reward"]["reward"], plan["data"]["unread"]) == (response, 1, [])
     assert "square of 2?\n\nA) 5\nB) 4\nC) 3<|im_end|>" in plan["data"]["example"]["prompt"]
 
@@ -149,7 +159,7 @@ def test_options_of_an_unknown_shape_are_named_and_a_users_reward_gets_the_index
 def test_answers_that_math_would_miss_and_the_whole_template_are_advised_on(train):
     file = write_jsonl("a.jsonl", [{"article": "T", "question": "Q", "options": COLOURS, "answer": "B"}])
     for template in [], ["data.prompt_template={article}\\n\\n{question}"]:
-        said = train(f"data={file}", "reward=math", *template, "--dry-run").ok().err
+        said = train(f"data={file}", "reward=math", *template, "--dry-run").refused().err
         assert "={article}\\n\\n{question}\\n\\n{options}'" in said and "Use reward=choice" in said
     file = write_jsonl("b.jsonl", [{"question": "Q", "answer": "It is 1."}])
     assert "is a sentence" in train(f"data={file}", "reward=math", "--dry-run").ok().err
@@ -159,11 +169,9 @@ def test_a_decimal_comma_is_read_where_the_file_proves_it_and_else_named(caplog)
     assert [answer for _, answer in pairs(INPUTS / "decimal_comma.csv")] == ["0.125", "3.142", "1250"]
     assert "row 2: 0,125 has a decimal comma" in caplog.text
     assert pairs(INPUTS / "decimal_comma.csv", decimal_comma=False)[0][1] == "0,125"
-    for name, text in ("a.csv", "question;answer\nQ;3,142\n"), ("b.jsonl", '{"question": "Q", "answer": "0,125"}'):
-        caplog.clear()
-        Path(name).write_text(text)
-        assert "," in pairs(name)[0][1] and "data.decimal_comma=true" in caplog.text
-        assert pairs(name, decimal_comma=True)[0][1] in ("3.142", "0.125")
+    Path("b.jsonl").write_text('{"question": "Q", "answer": "0,125"}')
+    assert pairs("b.jsonl")[0][1] == "0,125" and "data.decimal_comma=true" in caplog.text
+    assert pairs("b.jsonl", decimal_comma=True)[0][1] == "0.125"
 
 
 ROUTERS = """

@@ -1,5 +1,6 @@
 """Tasks from other projects: a real OpenEnv server, and reasoning-gym."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from grpo_cli.errors import UsageError
 from support import processes
 from support.agents import observations
 from support.grading import grader_for, score_with
-from support.tiny import read_jsonl
+from support.tiny import IDLE, read_jsonl
 
 OPENENV_SERVER = """
 import os, sys, uvicorn
@@ -38,6 +39,7 @@ class Game(Environment):
         said = str(getattr(action, "number", None) or action.message)
         if said == "die":
             os._exit(1)
+        assert said != "boom"
         return Told(text=f"Not {said}.", reward=float(said == "42") - 0.25, done=said == "42")
 
 app = FastAPI()
@@ -54,10 +56,15 @@ def test_an_openenv_server_is_played_within_its_capacity_and_its_death_is_no_sco
     command = [Path(sys.prefix, "openenv/bin/python"), "server.py", port]
     with processes.started(command, "log", stdout=Path("out").open("w")) as server:
         processes.wait_until(lambda: processes.listens(port), server)
-        train(words, "reward.fn=[]", "train.steps=1", "rollout.prompts=2", "rollout.group_size=4", "run.dir=run").ok()
+        train(
+            words, "reward.fn=[]", "train.steps=1", "rollout.prompts=2", "rollout.group_size=4", IDLE, "run.dir=run"
+        ).ok()
         rows = read_jsonl("run/samples/step-1.jsonl")
         assert len({row["prompt"].split()[-1] for row in rows}) == 2 and all(row["error"] is None for row in rows)
-        train(words, "algo=t_ppo", "--dry-run").refused("an OpenEnv server keeps its state to itself")
+        sizes = "rollout.prompts=2", "rollout.group_size=3", "rollout.max_turns=2", "train.steps=4", IDLE
+        train(words, "reward.fn=[]", "algo=t_ppo", *sizes, "run.dir=paused").ok()  # six slots, and three sessions
+        rows = [row for file in Path("paused/samples").iterdir() for row in read_jsonl(file)]
+        assert any("adapter_versions" in row for row in rows) and not any(row["error"] for row in rows)
 
         script = ["no", '{"number": "many"}', 'So {"number": 7}', '{"number": 42}']
         rows = play([script] * 2, guess, "reward.fn=[]")
@@ -65,8 +72,8 @@ def test_an_openenv_server_is_played_within_its_capacity_and_its_death_is_no_sco
         assert [text[:14] for text in observations(rows[0])] == ["That is no act", "That action is", "Not 7."]
         assert [row["reward"] for row in rows] == [0.5, 0.5]
 
-        rows = play([["1", "42"], ["die"], ["42"]], words, "reward.fn=[]", "rollout.env_concurrency=1")
-        assert [row["reward"] for row in rows] == [0.5, None, None]
+        rows = play([["1", "42"], ["1", "boom"], ["die"], ["42"]], words, "reward.fn=[]", "rollout.env_concurrency=1")
+        assert [row["reward"] for row in rows] == [0.5, -0.25, None, None]
 
 
 def test_reasoning_gyms_training_and_test_seeds_do_not_overlap():
@@ -113,8 +120,14 @@ def test_a_tasks_own_answer_gets_the_score_that_reasoning_gym_gives_it(tasks, gy
                 assert score.reward == own.score_answer(answer, entry), task
 
 
+def test_a_scorer_that_fails_on_its_own_answer_gives_no_score(gym_grader):
+    [row] = gym_rows("reasoning_gym:chain_sum:size=1", "train")
+    row["reasoning_gym"] = json.dumps(json.loads(row["reasoning_gym"]) | {"entry": "AAAA"})
+    assert score_with(gym_grader, [row["answer"]], columns=row).result()[0].is_ungraded
+
+
 def test_a_reasoning_gym_task_is_data(train):
     options = "data.train=reasoning_gym:chain_sum:size=20", "reward.fn=reasoning_gym", "eval.every=1"
     plan = train(*options, "--dry-run", "--json").ok().json
     assert plan["reward"]["correct"] and plan["data"]["overlap"] == 0 and "reasoning_gym" not in plan["data"]["unread"]
-    assert "only reward=reasoning_gym uses" in train(options[0], "reward.fn=math", "--dry-run").ok().err
+    train(options[0], "reward.fn=math", "--dry-run").refused("Use reward=reasoning_gym")

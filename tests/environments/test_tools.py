@@ -109,7 +109,7 @@ def notes():
 
 
 def test_sync_and_async_calls_run_in_their_order_and_a_bad_one_is_answered(play, monkeypatch):
-    monkeypatch.setattr("grpo_cli.environments.environment.MOST_CALLS", 3)
+    monkeypatch.setattr("grpo_cli.environments.session.MOST_CALLS", 3)
     good = call("later", text="1") + call("note", text="2") + call("later", text="3")
     bad = "<tool_call>{oops}</tool_call>", call("nose"), call("note"), call("note", text="x") * 4
     scripts = [[message, "42"] for message in (good, *bad)]
@@ -127,12 +127,16 @@ def test_nothing_runs_from_reasoning_or_from_a_turn_that_was_cut_off(play):
     assert not Path("notes").exists()
 
 
-def test_an_exception_is_an_observation_and_a_crash_is_no_score(play):
+def test_an_exception_is_an_observation_and_a_crash_costs_the_episode(play):
     scripts = [[call("misbehave", how=how), "42"] for how in ("raise", "exit", "spawn", "crash")]
     raised, exited, spawned, crashed = play(scripts, "tools=own.py:misbehave")
     assert observations(raised) == [str({"error": "'no such city'"})] and "goodbye" in observations(exited)[0]
-    assert [row["reward"] for row in (raised, exited, spawned, crashed)] == [1, 1, 1, None]
-    assert crashed["status"] == "failed" and "1 responses have no score" in play.ran.err and "died" in play.ran.err
+    assert [row["reward"] for row in (raised, exited, spawned, crashed)] == [1, 1, 1, 0]
+    assert (
+        crashed["status"] == "failed"
+        and "1 responses made their grading fail" in play.ran.err
+        and "died" in play.ran.err
+    )
     assert_ends(int(observations(spawned)[0]))
 
 
@@ -144,7 +148,7 @@ def test_a_slow_tool_is_interrupted_and_one_that_ignores_that_is_killed(play):
     scripts = [[call("misbehave", how=how), "42"] for how in ("sleep", "hang")]
     slow, hung = play(scripts, "tools=own.py:misbehave", "rollout.tool_timeout=1")
     assert "took over 1 s" in observations(slow)[0] and slow["reward"] == 1
-    assert hung["reward"] is None and "was killed" in hung["error"]
+    assert hung["reward"] == 0 and "was killed" in hung["error"]
     assert_ends(int(Path("hang.pid").read_text()))
 
 
@@ -167,10 +171,10 @@ def test_trls_environment_class_runs_unedited_with_an_instance_for_each_episode(
 def test_whatever_was_opened_is_closed_wherever_a_failure_comes(play):
     rows = play([["a"]] * 7, "env=own.py:Fragile", "reward.fn=own.py:picky", "rollout.env_concurrency=1")
     causes = "", "at reset", "at step", "at get_reward", "at close", "at reward", "no finite number"
-    assert [row["reward"] for row in rows] == [1] + [None] * 6
+    assert [row["reward"] for row in rows] == [1, None, 0, 0, None, None, 0]
     assert all(cause in (row["error"] or "") for cause, row in zip(causes, rows, strict=True))
     opened = [line for line in notes() if line.startswith("open")]
-    assert len(set(opened)) == 9  # with the two trials at the start
+    assert len(set(opened)) == len(opened) > 9
     assert notes() == [word for line in opened for word in (line, line.replace("open", "close"))]
 
 
@@ -178,7 +182,7 @@ def test_saved_episodes_keep_their_rewards_and_their_failures(play, grpo):
     rows = play([["42"]] * 3, "env=own.py:Fragile")
     arguments = "--completions", write_jsonl("saved.jsonl", rows), "env=own.py:Fragile", "reward=exact", "run.dir=again"
     grpo("eval", *arguments).ok()
-    assert [row["reward"] for row in read_jsonl("again/samples.jsonl")] == [2, None, None]
+    assert [row["reward"] for row in read_jsonl("again/samples.jsonl")] == [2, None, 0]
 
 
 SEEDED = """
@@ -213,14 +217,21 @@ def test_equal_rows_are_different_games_and_a_rows_own_seed_counts_in_any_file(p
 
 
 def test_a_report_tells_apart_games_that_begin_alike(train):
-    options = "data.train=generated:seeds", "eval.every=1", "eval.limit=30", "train.steps=1", "run.dir=run"
+    options = (
+        "data.train=generated:seeds",
+        "eval.every=1",
+        "eval.limit=30",
+        "reward.correct_at=1",
+        "train.steps=1",
+        "run.dir=run",
+    )
     train(*GAME, *options).ok()
     assert len(StoredRun.read(RunFolder(Path("run"))).scores(1)) == 30
 
 
 def test_a_broken_step_shows_in_the_dry_run_and_close_may_be_a_tool(train, play):
     Path("seeded.py").write_text(SEEDED)
-    assert "step must return (observation, reward, done)" in train("env=seeded.py:Swapped", "--dry-run").ok().err
+    train("env=seeded.py:Swapped", "--dry-run").refused("step must return (observation, reward, done)")
     train("tools=seeded.py:Swapped", "--dry-run").refused("Name it in env=")
     assert observations(play([[call("close", door="A"), "42"]], "tools=seeded.py:House")[0]) == ["A is shut"]
 
@@ -301,6 +312,86 @@ def test_an_mcp_servers_tools_are_called_and_its_death_is_no_score(transport, pl
     assert observations(rows[0]) == ["42"] and [row["tool_errors"] for row in rows] == [0, 1, 0]
     assert [row["reward"] for row in rows] == [1, 1, None] and "MCP server" in rows[2]["error"]
     assert not proxied
+
+
+FAILING_GATEWAY = """
+import json, sys, uvicorn
+from pathlib import Path
+from mcp.server import MCPServer
+
+server, calls = MCPServer("x"), []
+server.tool(name="echo")(lambda text: text)
+inner = server.streamable_http_app()
+
+async def gateway(scope, receive, send):
+    if scope["type"] != "http":
+        return await inner(scope, receive, send)
+    request = [await receive()]
+    text = json.loads(request[0]["body"] or "{}").get("params", {}).get("arguments", {}).get("text", "")
+    calls.append(text)
+    if text.isdigit() or (text == "once" and calls.count(text) == 1):
+        await send({"type": "http.response.start", "status": int(text) if text.isdigit() else 503})
+        return await send({"type": "http.response.body"})
+
+    async def again():
+        return request.pop() if request else await receive()
+
+    await inner(scope, again, send)
+
+uvicorn.run(gateway, host="127.0.0.1", port=int(sys.argv[1]))
+"""
+
+
+def test_an_mcp_servers_outage_is_tried_again_and_never_told_to_the_model(play, monkeypatch):
+    monkeypatch.setattr("grpo_cli.blame._PAUSES", (0.01,) * 3)
+    Path("server.py").write_text(FAILING_GATEWAY)
+    port, texts = processes.free_port(), ("once", "503", "429", "401")
+    with processes.started([sys.executable, "server.py", port], "log", stdout=Path("out").open("w")) as server:
+        processes.wait_until(lambda: processes.listens(port), server)
+        rows = play([[call("echo", text=text), "42"] for text in texts], f"tools=http://127.0.0.1:{port}/mcp")
+    assert [(row["reward"], observations(row)) for row in rows] == [(1, ["once"]), *[(None, [])] * 3]
+
+
+def test_a_long_result_is_whole_while_it_fits_the_context_and_a_cut_is_counted(play):
+    Path("own.py").write_text("def say(count: int):\n    return 'x' * count")
+    whole, cut = play([[call("say", count=count), "42"] for count in (400, 5000)], "tools=own.py:say", "--json")
+    assert observations(whole) == ["x" * 400] and " [...] " in observations(cut)[0] and cut["correct"]
+    assert play.ran.json["episodes/cut_observations"] == 1
+
+
+def test_a_number_that_json_cannot_hold_is_no_argument_and_is_never_written(play):
+    message = '<tool_call>{"name": "note", "arguments": {"text": 1e999}}</tool_call>'
+    [row] = play([[message, "42"]], "tools=own.py:note", columns={"weight": float("nan")})
+    assert "1e999 is no number" in observations(row)[0] and row["columns"]["weight"] is None
+
+
+def test_episodes_queue_under_a_low_limit_on_open_files(tiny):
+    command = *processes.GRPO, "rollout", "--config", tiny, *GAME, "rollout.prompts=48", "run.dir=run"
+    processes.run(["sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *command])
+    assert [row["error"] for row in read_jsonl("run/samples.jsonl")] == [None] * 192
+
+
+def test_a_hung_tool_and_what_it_started_end_with_a_trainer_that_is_killed():
+    Path("hung.py").write_text(
+        "import os, subprocess, time\ndef hang():\n"
+        "    open('pids', 'w').write(f\"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}\")\n    time.sleep(600)"
+    )
+    script = """
+import asyncio
+from grpo_cli.environments.environment import Environment
+from grpo_cli.environments.session import EnvSession
+
+async def main():
+    await (environment := Environment(["hung.py:hang"], None, None, 600)).open()
+    await EnvSession(environment, None, 0)._ask("call", "hang", {}, 0)
+
+asyncio.run(main())
+"""
+    with processes.started([sys.executable, "-c", script], "log") as trainer:
+        processes.wait_until(lambda: Path("pids").exists() and Path("pids").read_text(), trainer)
+        trainer.kill()
+    for pid in Path("pids").read_text().split():
+        assert_ends(int(pid))
 
 
 def test_a_default_timeout_for_sockets_does_not_end_an_idle_host(play):

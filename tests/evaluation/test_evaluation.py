@@ -5,7 +5,7 @@ import pytest
 
 from grpo_cli.evaluation.statistics import majority_vote, paired_difference, pass_at_k, share
 from grpo_cli.records import prompt_text
-from support.tiny import read_jsonl, write_jsonl
+from support.tiny import IDLE, read_jsonl, write_jsonl
 
 TRIALS = 1500
 
@@ -123,7 +123,13 @@ def test_a_file_of_which_no_row_can_be_graded_is_no_result(grpo):
 @pytest.mark.parametrize(("pattern", "is_advised"), [("", False), ("never written", True)])
 def test_rollout_advises_a_higher_limit_only_where_being_cut_off_does_harm(pattern, is_advised, grpo, tiny):
     data = write_jsonl("data.jsonl", [{"question": f"Question {n}"} for n in range(4)])
-    options = f"data.train={data}", "reward=regex", f"reward.pattern={pattern}", "rollout.max_new_tokens=1"
+    options = (
+        f"data.train={data}",
+        "reward=regex",
+        f"reward.pattern={pattern}",
+        "reward.correct=regex",
+        "rollout.max_new_tokens=1",
+    )
     shown = grpo("rollout", "--config", tiny, *options).ok().out
     assert ("Raise rollout.max_new_tokens" in shown) == is_advised
     assert "answer:" not in shown
@@ -149,7 +155,7 @@ def test_a_reward_that_rejects_every_answer_shows_in_the_dry_run_and_in_the_best
     options = f"data.train={data}", "train.steps=1", "eval.every=1", "run.dir=run"
     assert "NOT count as correct" not in train(*options, "reward=math", "--dry-run").ok().out
     assert "NOT count as correct" in train(*options, "reward=never.py:reward", "--dry-run").ok().out
-    train(*options, "reward=never.py:reward").ok()
+    train(*options, "reward=never.py:reward", IDLE).ok()
     for checkpoint in "best", "last":
         said = grpo("eval", "run", "--checkpoint", checkpoint, "--dry-run").ok().err
         assert ("not even the best" in said) == (checkpoint == "best")

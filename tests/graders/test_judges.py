@@ -30,15 +30,15 @@ def test_a_judge_gets_the_rubric_and_the_key_and_the_response_only_as_material(m
     assert not any(token in material["content"] for token in ("<|im_end|>", "[INST]", "\n"))
 
 
-def test_retries_are_bounded_and_counted_and_a_failure_is_no_score():
-    busy = iter([(429, ""), (200, "Good. Score: 10")])
+def test_retries_are_bounded_and_counted_and_only_an_outage_is_no_score():
+    busy = iter([(429, ""), *[(200, "Good. Score: 10")] * 4])
     replies = {"down": (500, ""), "vague": (200, "Score: 10\nI think."), "high": (200, "11"), "locked": (401, "")}
     with serving_judge(lambda said: replies.get(said) or next(busy)) as judge:
         found = scores(["busy", " ", *replies], "reward=judge", "reward.judge_retries=1", *judge.options)
-    assert [score.reward for score in found] == [1, 0, None, None, None, None] and "429" in found[0].retried
+    assert [score.reward for score in found] == [1, 0, 0, 0, 0, None] and "429" in found[0].retried
     for score, cause in zip(found[2:], ["status 500", "no score", "no score", "JUDGE_API_KEY"], strict=True):
         assert score.status == "failed" and cause in score.error
-    assert len(judge.requests) == 2 + 0 + 2 + 2 + 2 + 1
+    assert len(judge.requests) == 2 + 0 + 3 * (2 + 1 + 2) + 1  # each suspect twice, around one that has worked
 
 
 def test_a_judge_gets_nothing_that_was_meant_for_openai(monkeypatch):

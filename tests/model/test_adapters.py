@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from grpo_cli.commands.build import build_model
 from grpo_cli.config.compose import compose
 from grpo_cli.model.facts import read_model_facts
-from support.tiny import BOS, CPU, edit_json, peft_adapter, read_jsonl, variant, words
+from support.tiny import BOS, CPU, IDLE, edit_json, peft_adapter, read_jsonl, variant, words
 
 OWN = "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}{{ '[tutor] ' if add_generation_prompt }}"
 
@@ -72,7 +72,7 @@ def test_a_folder_with_a_model_and_an_adapter_starts_from_both(train, grpo, mode
 )
 def test_an_unusual_lora_adapter_trains_resumes_and_exports(options, train, grpo, models):
     adapter = peft_adapter(models["qwen2"], "own", **options)
-    command = f"model.adapter={adapter}", "algo=ppo", "algo.kl.beta=0.1", "run.dir=run"
+    command = f"model.adapter={adapter}", "algo=ppo", "algo.kl.beta=0.1", IDLE, "run.dir=run"
     train(*command, "train.steps=1").ok()
     train(*command).ok()
     assert_sampled_with(adapter, models["qwen2"], "run/samples/step-1.jsonl")

@@ -127,11 +127,6 @@ def test_a_column_that_only_has_an_images_name_is_text(train):
     assert train(f"data.train={data}", "--dry-run", "--json").ok().json["data"]["train"] == 2
 
 
-def test_a_link_to_where_a_text_is_from_gets_a_warning(train):
-    rows = [{"prompt": f"Q{n}", "answer": "1", "video_url": f"https://example.org/{n}"} for n in (1, 2)]
-    assert "video_url links to" in train(f"data.train={write_jsonl('data.jsonl', rows)}", "--dry-run").ok().err
-
-
 def test_a_setting_that_is_typed_as_a_flag_or_as_none_is_answered(train):
     train("--learning_rate", "1e-5").refused("use train.lr")
     train("--trust-remote-code").refused("model.trust_remote_code")

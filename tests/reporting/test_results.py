@@ -1,7 +1,9 @@
 """Warnings, the report, dashboards and export."""
 
 import base64
+import errno
 import json
+import os
 import re
 import shlex
 import shutil
@@ -126,10 +128,10 @@ def test_wandb_is_told_of_a_resume_a_stop_and_the_users_name_and_id(train, monke
     monkeypatch.setenv("WANDB_RUN_ID", "my-id")
     prepare = Trainer.prepare
 
-    def stopped_in_step_2(trainer, batch, step):
+    def stopped_in_step_2(trainer, batch, step, backlog):
         if step == 2:
             raise Interrupted("stopped by SIGUSR1")
-        return prepare(trainer, batch, step)
+        return prepare(trainer, batch, step, backlog)
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "prepare", stopped_in_step_2)
@@ -253,20 +255,28 @@ def test_an_export_is_pushed_whole_and_in_private_and_a_failed_push_keeps_it(tra
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     grpo("export", "run", "--to", "kept", "--push", "a/b/c").refused("OWNER/NAME")
     grpo("export", "run", "--to", "kept", "--public").refused("Add --push")
-    grpo("export", "run", "--to", "kept", "--push", "me/model").refused("hf upload me/model", code=1)
+    grpo("export", "run", "--to", "kept", "--push", "me/model").refused("grpo push", "kept me/model", code=1)
     assert Path("kept/adapter_model.safetensors").exists()
-    for refusal, repository in ("is public", {"private": False}), ("did not push", {"files": ["model.safetensors"]}):
+    ours = "Upload an export of grpo"
+    theirs = [{"files": [name], "commits": ["Mine", ours]} for name in ("model.safetensors", "pytorch_model.bin")]
+    for refusal, repository in ("is public", {"private": False}), *(("did not push", each) for each in theirs):
         with accept_uploads(**repository) as (url, received):
             hub_at(url)
-            grpo("export", "run", "--to", refusal, "--push", "me/model").refused(refusal, "was not pushed")
+            grpo("push", "kept", "me/model").refused(refusal, "was not pushed")
         assert len(received) == 1  # the request to make it, and no commit
-    with accept_uploads(["model.safetensors", "notes.txt"], last_commit="Upload an export of grpo") as (url, received):
+    with accept_uploads(["model.safetensors", "notes.txt"], commits=["Edit the card", ours], of_files=ours) as (
+        url,
+        received,
+    ):
         hub_at(url)
         result = grpo("export", "run", "--to", "sent", "--push", "me/model", "--json").ok().json
     created, *changes = received
     assert result["pushed_to"] == f"{url}/me/model" and created["visibility"] == "private"
     files = {each["value"]["path"]: each["value"]["content"] for each in changes if each["key"] == "file"}
-    assert files == {file.name: base64.b64encode(file.read_bytes()).decode() for file in Path("sent").iterdir()}
+    files = {name: base64.b64decode(content) for name, content in files.items()}
+    assert not any(str(Path.cwd().parent).encode() in content for content in files.values())
+    assert files.keys() == set(os.listdir("sent"))
+    assert all(content == Path("sent", name).read_bytes() for name, content in files.items() if "config" not in name)
     assert [each["value"]["path"] for each in changes if each["key"] == "deletedFile"] == ["model.safetensors"]
 
 
@@ -282,3 +292,12 @@ def test_tensorboard_has_each_step_once_across_resumes(train):
     expected = [(row["step"], pytest.approx(row["reward"])) for row in read_jsonl("run/metrics.jsonl")]
     assert [(each.step, each.value) for each in events.Scalars("reward")] == expected and len(expected) == 4
     assert [each.step for each in events.Scalars("eval/accuracy")] == [0, 2, 4]
+
+
+def test_a_report_on_a_read_only_run_names_another_place(train, grpo, monkeypatch):
+    def read_only(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    train("run.dir=run").ok()
+    monkeypatch.setattr("grpo_cli.system.files.write_text", read_only)
+    grpo("report", "run").refused("Read-only", "--to")

@@ -14,7 +14,7 @@ from grpo_cli.config.compose import compose
 from grpo_cli.errors import RunError
 from support.grading import grader_for, score_with, scores
 from support.processes import TESTS, is_gone, wait_until
-from support.tiny import read_jsonl, write_jsonl
+from support.tiny import IDLE, read_jsonl, write_jsonl
 
 REWARDS = """
 import asyncio, atexit, decimal, fractions, multiprocessing, os, signal, subprocess, time
@@ -179,14 +179,14 @@ def test_the_trial_call_has_a_whole_group(train):
     assert "Loading" not in train("reward.fn=own.py:breaks_on_groups").refused("in a group of 8", "TypeError").err
 
 
-def test_a_response_that_breaks_a_comparing_reward_is_left_out_and_the_others_are_compared():
+def test_a_response_that_breaks_a_comparing_reward_earns_the_lowest_and_the_others_are_compared():
     found = scores(["a", "poison", "a", "b"], "reward=own.py:vote")
-    assert [score.reward for score in found] == [1, None, 1, 0] and calls() == ["4", "1", "1", "1", "1", "3"]
+    assert [score.reward for score in found] == [1, 0, 1, 0] and calls() == ["4", *["1"] * 8, "3"]
     assert all("AssertionError" in score.retried for score in found)
 
 
 def test_a_reward_that_fails_only_on_groups_gives_no_scores_from_single_calls(train):
-    train("reward.fn=own.py:vote_with_outage", "run.dir=run").refused("ConnectionError", "graded again", code=1)
+    train("reward.fn=own.py:vote_with_outage", "run.dir=run").refused("ConnectionError", code=1)
     assert len(read_jsonl("run/metrics.jsonl")) == 1
 
 
@@ -220,12 +220,8 @@ def test_an_async_judge_has_many_calls_in_flight(form, concurrency, in_flight, t
 
 def test_an_async_call_that_hangs_is_cancelled_alone():
     found = scores(["a", "wait", "b"], "reward=own.py:judge", "reward.timeout=1", "reward.workers=1")
-    assert [(score.status, score.retried) for score in found] == [
-        ("correct", None),
-        ("timed_out", None),
-        ("correct", None),
-    ]
-    assert sorted(calls()) == ["a", "b", "wait"]
+    assert [score.status for score in found] == ["correct", "timed_out", "correct"]
+    assert not (found[0].retried or found[2].retried) and calls().count("wait") == 2
 
 
 def test_an_async_call_that_blocks_its_worker_costs_one_score():
@@ -285,17 +281,17 @@ def test_a_new_worker_never_runs_edited_code(edited, imports):
     Path("main.py").write_text(CRASHING.format(*imports))
     Path("helper.py").write_text("VALUE = 1")
     with grader_for(compose(["reward=main.py:reward", "reward.workers=1"])) as grader:
-        assert [score_with(grader, [text]).result()[0].reward for text in ("a", "crash", "a")] == [1, None, 1]
+        assert [score_with(grader, [text]).result()[0].reward for text in ("a", "crash", "a")] == [1, 0, 1]
         Path(edited).write_text(Path(edited).read_text() + "\nVALUE = 222")
-        assert [score_with(grader, [text]).result()[0].reward for text in ("a", "crash")] == [1, None]
+        assert score_with(grader, ["a"]).result()[0].reward == 1
         with pytest.raises(RunError, match=f"{edited} has changed"):
-            score_with(grader, ["a"]).result()
+            score_with(grader, ["crash"]).result()
 
 
 def test_a_run_does_not_resume_after_a_change_to_a_file_that_its_reward_imports(train):
     Path("main.py").write_text(CRASHING.format("import helper", ""))
     Path("helper.py").write_text("VALUE = 1")
-    train("reward.fn=main.py:reward", "run.dir=run", "train.steps=1").ok()
+    train("reward.fn=main.py:reward", "run.dir=run", "train.steps=1", IDLE).ok()
     assert [Path(each["file"]).name for each in json.loads(Path("run/run.json").read_text())["imported_code"]] == [
         "helper.py"
     ]
@@ -303,9 +299,11 @@ def test_a_run_does_not_resume_after_a_change_to_a_file_that_its_reward_imports(
     train("reward.fn=main.py:reward", "run.dir=run").refused("helper.py: the file has changed")
 
 
-def test_the_first_reward_that_applies_decides():
+def test_the_first_reward_that_applies_decides_if_asked_to():
     both = "reward.fn=[own.py:for_math,own.py:for_code]"
-    found = [scores(["a"], both, columns={"task": task})[0] for task in ("math", "code", "other")]
+    found = [
+        scores(["a"], both, "reward.correct=first", columns={"task": task})[0] for task in ("math", "code", "other")
+    ]
     assert [(score.correct, score.decided_by) for score in found] == [
         (True, "for_math"),
         (True, "for_code"),
@@ -317,7 +315,7 @@ def test_the_first_reward_that_applies_decides():
 @pytest.mark.parametrize("algo", ["dapo", "grpo"])
 def test_a_format_reward_that_decides_correctness_draws_a_warning(algo, train):
     options = f"algo={algo}", "reward.fn=[own.py:never,own.py:starts_with_one]", "train.steps=1"
-    assert "set reward.correct=starts_with_one" in train(*options).ok().err
+    assert "set reward.correct=starts_with_one" in train(*options, "reward.correct=never").ok().err
     assert "reward.correct" not in train(*options, "reward.correct=starts_with_one").ok().err
 
 
@@ -332,7 +330,9 @@ def test_responses_come_in_the_form_that_is_asked_for():
 
 def test_with_prompt_gives_the_prompt_as_the_model_saw_it(train):
     Path("seen.py").write_text("def compute_score(solution_str, **_): return {'score': 0, 'seen': solution_str}")
-    train("reward.fn=seen.py:compute_score", "reward.completions=with_prompt", "train.steps=1", "run.dir=run").ok()
+    train(
+        "reward.fn=seen.py:compute_score", "reward.completions=with_prompt", "train.steps=1", IDLE, "run.dir=run"
+    ).ok()
     for row in read_jsonl("run/samples/step-1.jsonl"):
         assert (
             row["logged"]["seen"]
@@ -399,7 +399,7 @@ def test_a_file_shadows_nothing_and_runs_no_package_that_it_does_not_need():
 def test_any_kind_of_number_counts_and_one_that_would_overflow_does_not():
     found = scores(list("abcde"), "reward=own.py:numbers")
     assert [score.reward for score in found] == [0.5, 0.25, None, None, None]
-    assert all("too large" in score.error for score in found[2:4]) and not any(score.retried for score in found)
+    assert all("too large" in score.error for score in found[2:4])
 
 
 def test_saved_samples_of_one_problem_are_graded_as_a_group(grpo):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.grading import scores
-from support.tiny import read_jsonl, write_jsonl
+from support.tiny import IDLE, read_jsonl, write_jsonl
 
 REWARDS = """
 import asyncio, os
@@ -66,15 +66,15 @@ def test_rewards_combine_by_weight_and_correctness_stays_apart():
     combined = "reward.fn=[r.py:slow_judge,exact]", "reward.weights=[4,1]", "reward.correct=exact"
     right, wrong, skipped = scores(["4", "5", "skip"], *combined)
     assert [(s.reward, s.correct) for s in (right, wrong, skipped)] == [(3, True), (2, False), (0, False)]
-    assert skipped.parts == {"slow_judge": None, "exact": 0}
+    assert skipped.parts == {"slow_judge": 0, "exact": 0}
     unjudged = scores(["4", "skip"], "reward=r.py:slow_judge", "reward.correct=null")
-    assert [(s.reward, s.correct, s.status) for s in unjudged] == [(0.5, None, "scored"), (None, None, "unscored")]
+    assert [(s.reward, s.correct, s.status) for s in unjudged] == [(0.5, None, "scored"), (0, None, "scored")]
 
 
-def test_a_hang_a_crash_or_a_nan_costs_one_score():
+def test_a_hang_a_crash_or_a_nan_costs_only_its_own_response():
     found = scores(["1", "hang", "crash", "nan", "word", "hang", "0"], "reward=r.py:fragile", "reward.timeout=0.5")
     assert [s.status for s in found] == ["correct", "timed_out", "failed", "failed", "failed", "timed_out", "wrong"]
-    assert [s.reward for s in found] == [1, None, None, None, None, None, 0]
+    assert [s.reward for s in found] == [1, 0, 0, 0, 0, 0, 0]
 
 
 def test_a_tower_of_powers_is_killed_and_the_next_answer_graded():
@@ -119,4 +119,4 @@ def test_a_reward_without_answers_needs_no_answer_column(train):
 
 
 def test_a_constant_reward_draws_a_warning(train):
-    assert "slow_judge has been constant" in train("reward.fn=r.py:slow_judge", "train.steps=5").ok().err
+    assert "slow_judge has been constant" in train("reward.fn=r.py:slow_judge", "train.steps=5", IDLE).ok().err

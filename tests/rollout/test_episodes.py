@@ -135,10 +135,13 @@ def test_an_observation_is_text_and_is_capped(play, words_of):
 @given(st.lists(st.text(max_size=60), min_size=1, max_size=3), st.integers(40, 90))
 def test_the_messages_of_an_observation_share_its_limit(texts, limit):
     dialogue = Dialogue(Chat(tokenizer(), DataSettings()), limit)
-    capped = [each["content"] for each in dialogue.capped([{"role": "tool", "content": text} for text in texts])]
+    shown, separator, is_cut = dialogue.fitted(
+        Problem("q", "1", {}, "f", 1), [{"role": "tool", "content": text} for text in texts], TURN_END, 999
+    )
+    capped = [each["content"] for each in shown]
     assert sum(len(text.encode()) for text in capped) <= limit  # a token is a byte here
     assert all(new == old or " [...] " in new for new, old in zip(capped, texts, strict=True))
-    assert dialogue.separator(Problem("q", "1", {}, "f", 1), [{"role": "user", "content": capped[0]}], TURN_END)
+    assert separator and is_cut == (capped != texts)
 
 
 def test_ids_mask_and_logprobs_have_one_length_under_any_limit(play):

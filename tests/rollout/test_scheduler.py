@@ -101,7 +101,9 @@ def test_a_rule_gives_the_batches_of_plain_rounds_whatever_finishes_first(rule, 
 
 def scheduler_for(config, grader, engine):
     tasks = {None: Task(None, 1, Chat(tokenizer(), config.data), grader.scorers[None], PROBLEMS, [])}
-    return Scheduler(engine, grader.background, tasks, grading_watch(config), CPU), Selector(tasks.values(), 0, {})
+    return Scheduler(engine, grader.background, tasks, grading_watch(config, grader.scorers), CPU), Selector(
+        tasks.values(), 0, {}
+    )
 
 
 class HeldEngine(EmbeddedEngine):

@@ -1,6 +1,9 @@
 """Today's code against what format 1's two releases gave and stored. Each folder's make.py says how that was made."""
 
+import base64
 import json
+import pickle
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -12,9 +15,11 @@ from safetensors.torch import load_file, save_file
 
 from grpo_cli.config.checks import only_read
 from grpo_cli.config.compose import compose, resolved_settings
-from grpo_cli.config.keys import flatten, nest
+from grpo_cli.config.keys import DEFAULTS, flatten, nest
 from grpo_cli.data import cells
 from grpo_cli.runs import migrate
+from grpo_cli.training import trainer
+from grpo_cli.training.critic import Critic
 from support.first_readings import COMMANDS, write_inputs
 from support.plain import ALGORITHMS
 from support.processes import TESTS
@@ -62,6 +67,13 @@ def train_as_released(grpo, released, monkeypatch):
     return train
 
 
+@pytest.fixture(autouse=True)
+def without_the_mends(monkeypatch):
+    """Undoes the two that change an algorithm's numbers, to show that nothing else has."""
+    monkeypatch.setattr(Critic, "_start_at_mean_reward", lambda *_: None)
+    monkeypatch.setattr(trainer, "whitened", lambda own, over_tokens, whitened=trainer.whitened: whitened(own, True))
+
+
 def early_command(name):
     return [*EARLY_CASES["shared"], *EARLY_CASES["runs"][name].split(), "run.dir=run"]
 
@@ -70,14 +82,31 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def assert_as_released(whole):
-    """The same tokens. Numbers may differ by another processor's rounding, which AdamW magnifies."""
+def assert_as_released(whole, resumed_from=0):
+    """The same tokens. Numbers may differ by another processor's rounding, which AdamW magnifies.
+
+    T-PPO now trains otherwise, so it has the same tokens only until its first update here.
+    """
+    if "windowed" in Path("run/config.yaml").read_text():
+        for step, expected in enumerate(
+            json.loads((whole / "samples.json").read_text())[: max(resumed_from, 1) + 1], 1
+        ):
+            rows = read_jsonl(f"run/samples/step-{step}.jsonl")
+            assert [[row["group"], row["completion_ids"]] for row in rows] == [row[:2] for row in expected]
+        assert step > resumed_from and len(read_jsonl("run/metrics.jsonl")) == 4
+        return
     for step, expected in enumerate(json.loads((whole / "samples.json").read_text()), 1):
         rows = read_jsonl(f"run/samples/step-{step}.jsonl")
         assert [[row["group"], row["completion_ids"]] for row in rows] == [row[:2] for row in expected]
         assert [row["advantage"] for row in rows] == pytest.approx([row[2] for row in expected], abs=1e-4)
     for ours, theirs in zip(read_jsonl("run/metrics.jsonl"), read_jsonl(whole / "metrics.jsonl"), strict=True):
         theirs = {name: value for name, value in theirs.items() if "time" not in name.replace("timed", "")}
+        if ours["accuracy"] is None and (
+            ours.get("rewards/env/mean") or "tasks/twos/reward" in ours
+        ):  # a scale beyond 1, or two of the user's
+            theirs = {
+                name: value for name, value in theirs.items() if not re.search("accuracy|mixed|wrong|no_answer", name)
+            }
         theirs.pop("critic/explained_variance", None)  # it was measured against the critic's own targets
         for name, value in theirs.items():
             assert ours[name] == (None if value is None else pytest.approx(value, rel=1e-3, abs=1e-5)), name
@@ -103,7 +132,7 @@ def test_an_unfinished_run_resumes_under_its_command_and_is_written_in_todays_fo
     shutil.copytree(released / "stopped" / name, "run")
     checkpoint = contents("run/checkpoints/step-2")
     assert "Resuming from step 2" in train_as_released(name).ok().err
-    assert_as_released(released / "whole" / name)
+    assert_as_released(released / "whole" / name, resumed_from=2)
     info = json.loads(Path("run/run.json").read_text())
     assert (
         info["format_version"] == 2 and "reading" not in info and "overlap" not in Path("run/config.yaml").read_text()
@@ -131,7 +160,11 @@ def test_runs_are_evaluated_reported_and_exported_without_a_change_to_them(grpo,
         [*(released / name for name in names), early / "stopped/dapo", early / "stopped/t_ppo"]
     ):
         evaluated, then = grpo("eval", run, "--json").ok().json, json.loads(max(run.glob("eval/*.json")).read_text())
-        assert {name: evaluated[name] for name in then} == then
+        for ours, theirs in (
+            (evaluated, then),
+            *((evaluated["tasks"][name], own) for name, own in then.pop("tasks", {}).items()),
+        ):
+            assert {name: ours[name] for name in theirs} == theirs
         assert grpo("export", run, "--to", number, "--json").ok().json["logit_change"] > 0
     assert [contents(run) for run in runs] == before
 
@@ -145,7 +178,10 @@ def test_presets_examples_and_the_manuals_configs_resolve_as_they_did(released, 
         file = command.partition("--config ")[2]
         now = resolved_settings(compose(files=[Path(file)]) if file else compose(command.split()))
         assert then.pop("sampler.server.overlap") is False
-        assert now == only_read(then), command
+        then = only_read(migrate.run_settings(then | {"sampler.server.overlap": False}, {}, None))
+        if "own-task" in command:
+            now["reward.correct"] = "auto"  # the example now names its first reward
+        assert {key: value for key, value in now.items() if key in then or value != DEFAULTS.get(key)} == then, command
     assert len(stored) > 80
 
 
@@ -160,6 +196,26 @@ def test_a_copy_of_a_runs_config_opens_with_its_unread_keys_and_its_overlap(grpo
     assert resolved(idle | {"sampler.engine": "vllm_server"})["rollout.staleness"] == 1
     assert resolved({}, "sampler: vllm_server\nsampler.server.overlap: true")["rollout.staleness"] == 1
     grpo("train", "sampler=vllm_server", "sampler.server.overlap=true").refused("write rollout.staleness=1")
+
+
+def test_a_pickle_in_a_stored_checkpoint_is_never_loaded(train_as_released, released):
+    class Planted:
+        def __reduce__(self):
+            return open, (str(Path("ran").absolute()), "w")
+
+    state = Path(shutil.copytree(released / "stopped/env-windows", "run"), "checkpoints/step-2/state")
+    planted = f'"state": "{base64.b64encode(pickle.dumps(Planted())).decode()}"'
+    text, count = re.subn(r'"state": "[^"]+"', planted, (state / "progress.json").read_text())
+    (state / "progress.json").write_text(text)
+    (state / "checksums.json").unlink()
+    train_as_released("env-windows").ok()
+    assert count and not Path("ran").exists()
+
+
+def test_a_stored_run_resumes_whether_or_not_an_earlier_default_is_typed(train_as_released, released):
+    shutil.copytree(released / "stopped/dapo", "run")
+    train_as_released("dapo", "reward.require_stop=false", "train.steps=3").ok()
+    train_as_released("dapo").refused("reward.require_stop: False -> None")
 
 
 def test_a_released_run_whose_data_was_edited_is_refused(train_as_released, released):
@@ -179,7 +235,7 @@ def test_an_early_run_resumes_under_its_command(name, train, early):
     """One for each collector, two of them with a critic."""
     shutil.copytree(early / "stopped" / name, "run")
     assert "Resuming from step 2" in train(*early_command(name)).ok().err
-    assert_as_released(early / "whole" / name)
+    assert_as_released(early / "whole" / name, resumed_from=2)
 
 
 @pytest.fixture

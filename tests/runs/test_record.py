@@ -128,10 +128,12 @@ def test_an_evaluation_says_when_the_runs_data_or_last_checkpoint_is_not_what_it
     shutil.copy(tiny.with_name("task.jsonl"), "task.jsonl")
     train("run.dir=run", "data=task.jsonl", "eval.every=1").ok()
     assert "warning" not in grpo("eval", "run").ok().err
-    write_jsonl("task.jsonl", read_jsonl("task.jsonl")[:8])
+    write_jsonl(
+        "task.jsonl", [{"question": row["prompt"], "answer": "1"} for row in read_jsonl("run/samples/step-1.jsonl")]
+    )
     shutil.rmtree("run/checkpoints/step-2")
     warnings = grpo("eval", "run").ok().err
-    assert "may have trained on those held out" in warnings and "step-2 is not there" in warnings
+    assert "overlap with the training set" in warnings and "step-2 is not there" in warnings
 
 
 def test_a_key_that_a_stored_config_lacks_cannot_change_unseen(train):
@@ -175,7 +177,11 @@ def removed(file, share):
 
 
 FILES = ["run.json", ".run.json.copy", "config.yaml", ".config.yaml.copy", "metrics.jsonl", "samples/step-1.jsonl"]
-FILES += ["samples/step-2.jsonl", *(f"eval/step-{step}.json{end}" for step in (0, 2) for end in ("", "l"))]
+FILES += [
+    "trained-on.txt",
+    "samples/step-2.jsonl",
+    *(f"eval/step-{step}.json{end}" for step in (0, 2) for end in ("", "l")),
+]
 IN_A_CHECKPOINT = ["adapter_config.json", "adapter_model.safetensors", "state/checksums.json", "state/progress.json"]
 IN_A_CHECKPOINT += [f"state/{name}.safetensors" for name in ("optimizer", "critic", "reference")]
 FILES += [f"checkpoints/step-{step}/{name}" for step in (1, 2) for name in IN_A_CHECKPOINT]
@@ -350,5 +356,5 @@ def test_the_dry_run_refuses_what_train_would(train, grpo, tiny, runs, models):
         train(*OPTIONS, "run.dir=unfinished", "--dry-run").refused("Another run is writing")
     shutil.copytree(models["qwen2"], "base")
     cut(Path("base/model.safetensors"), 0.5)
-    assert "model.safetensors is cut off" in train("model.name=base", "--dry-run").ok().err
+    train("model.name=base", "--dry-run").refused("model.safetensors is cut off")
     train("model.name=base").refused("model.safetensors is cut off")

@@ -84,7 +84,7 @@ def test_signals_save_the_last_whole_step(train, tiny):
     stops = [
         (DECODE, 18, signal.SIGTERM),
         (APPLY, 6, signal.SIGUSR1),
-        (SYNC, 8, signal.SIGINT),
+        (SYNC, 9, signal.SIGINT),
         (EVALUATE, 1, signal.SIGTERM),
     ]
     for hook, nth, number in stops:

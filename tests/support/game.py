@@ -3,6 +3,8 @@
 import os
 import random
 
+SECRET = None
+
 
 class Game:
     """All of its chance comes from the global generator, which the trainer seeds."""
@@ -24,6 +26,14 @@ class Unruly(Game):
         return super().reset() + "?" * (os.getpid() % 3)
 
 
-class Connected(Game):
-    def close(self):
-        """It holds something that a pickle would not save."""
+class InAGlobal(Game):
+    """It fails if its module's state is lost, and no pickle could hold it."""
+
+    def reset(self, **row):
+        global SECRET
+        SECRET, self.file = 7, (each for each in ())
+        return super().reset()
+
+    def step(self, text):
+        assert SECRET == 7
+        return super().step(text)

@@ -73,7 +73,7 @@ def serve_hub(repositories, cache, later=None):
 
 
 @contextlib.contextmanager
-def accept_uploads(files=(), last_commit="Initial commit", private=True):
+def accept_uploads(files=(), commits=("Initial commit",), of_files=None, private=True):
     """Gives an address that takes one repository's commits, and a list of what it was sent. It has `files` already."""
     received = []
 
@@ -90,10 +90,12 @@ def accept_uploads(files=(), last_commit="Initial commit", private=True):
                 "commitUrl": f"{address}/commit/1",
             }
             if "/tree/" in path:
-                reply = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
+                last = {"id": COMMIT, "title": of_files or commits[0], "date": "2026-01-01T00:00:00Z"}
+                reply = [{"type": "file", "path": name, "size": 1, "oid": COMMIT, "lastCommit": last} for name in files]
             elif "/commits/" in path:
                 reply = [
-                    {"id": COMMIT, "authors": [], "date": "2026-01-01T00:00:00Z", "title": last_commit, "message": ""}
+                    {"id": COMMIT, "authors": [], "date": "2026-01-01T00:00:00Z", "title": title, "message": ""}
+                    for title in commits
                 ]
             elif "/preupload/" in path:
                 reply = {

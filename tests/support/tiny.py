@@ -18,6 +18,7 @@ from grpo_cli.system.ranks import Ranks
 END_OF_TEXT, TURN_START, TURN_END, BOS = range(256, 260)
 STOPS = [END_OF_TEXT, TURN_END]
 VOCABULARY, NO_TEXT = 272, 270  # the output layer is wider than the tokenizer
+IDLE = "train.needs_update=false"  # for a run whose rewards never vary, or that trains only its critic
 CPU = Ranks(torch.device("cpu"))
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -132,6 +133,7 @@ def two_tasks(tiny):
         "tasks.twos.data.instruction=Say 2.",
         f"tasks.twos.reward.fn=[{folder}/other.py:compute_score,{folder}/other.py:short]",
         "tasks.twos.reward.weights=[1,0.1]",
+        "tasks.twos.reward.correct=compute_score",
     ]
 
 

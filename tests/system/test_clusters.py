@@ -215,3 +215,9 @@ def test_a_suggested_server_listens_only_at_its_address_and_beyond_loopback_need
     assert subprocess.run(["sh", "-c", command], env={}, capture_output=True).returncode
     said = subprocess.run(["sh", "-c", command], env={"KEY": "k", "PATH": os.defpath}, capture_output=True, text=True)
     assert said.stdout == "serve my model --host 0.0.0.0 --port 81\n"
+
+
+def test_of_two_writers_that_start_at_once_without_the_kernels_lock_one_is_refused(monkeypatch):
+    monkeypatch.setattr(lock, "_wait_until_free", lambda *_: False)  # both have found the folder free
+    with lock.locked(Path("run")), pytest.raises(UsageError, match="Another run"), lock.locked(Path("run")):
+        pass

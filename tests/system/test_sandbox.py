@@ -1,7 +1,11 @@
 """The sandbox, tried with harmless programs on files and loopback listeners that the tests set up."""
 
+import errno
+import os
 import socket
+import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -100,3 +104,40 @@ def test_without_a_working_sandbox_a_run_is_refused_unless_it_opts_out_by_name(t
     with pytest.raises(SandboxError):
         run(BOX, "")
     train("tools=python", "sandbox.isolation=none", "--dry-run").ok()
+
+
+BURNING = "import time\nwhile time.process_time() < 0.4:\n    pass\nprint(42)"
+
+
+def test_a_program_is_not_failed_for_waiting_for_a_core():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        with ThreadPoolExecutor(6) as threads:
+            outcomes = list(threads.map(lambda _: run(Sandbox(seconds=0.8), BURNING), range(6)))
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert [each.stdout for each in outcomes] == ["42\n"] * 6
+    assert run(Sandbox(seconds=0.2), BURNING).code is None
+
+
+def test_a_full_disk_is_the_machines_fault(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(SandboxError, match="No space"):
+        run(Sandbox(), "print(42)")
+
+
+@pytest.mark.parametrize("isolation", ["bubblewrap", "none"])
+def test_nothing_of_a_program_stays_when_its_owner_is_killed(isolation, tmp_path):
+    script = f"from grpo_cli.system.sandbox.running import *\nwith started(Sandbox(isolation={isolation!r}), {{MAIN: 'while 1: pass'}}):\n    print(flush=True)\n    time.sleep(600)"
+    (folder := tmp_path / "temporary").mkdir()
+    with processes.started([sys.executable, "-c", script], "log", env=os.environ | {"TMPDIR": str(folder)}) as owner:
+        owner.stdout.readline()
+        family = processes.family(owner)
+        assert len(family) > 1 and any(folder.iterdir())
+        owner.kill()
+        owner.wait()
+        processes.wait_until(lambda: all(map(processes.is_gone, family)) and not any(folder.iterdir()), seconds=20)

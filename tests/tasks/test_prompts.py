@@ -115,8 +115,8 @@ def test_a_question_in_json_is_shown_as_it_is(text):
 
 
 def test_a_prompt_that_was_templated_beforehand_stays_as_it_is(dry, grpo, tiny):
-    ran = dry(f"data={INPUTS / 'templated.jsonl'}", "data.instruction=Be brief.")
-    assert first_prompt(ran) == as_user("What is 2 + 9?") and "not shown data.instruction" in ran.err
+    ran = dry(f"data={INPUTS / 'templated.jsonl'}", "data.instruction=Be brief.", "data.ignore=data.instruction")
+    assert first_prompt(ran) == as_user("What is 2 + 9?") and "data.instruction" not in ran.err
     Path("a.csv").write_text(f'prompt,answer\n"{as_user("Q")}",1\n')
     grpo("rollout", "--config", tiny, "data=a.csv", "run.dir=run").ok()
     assert read_jsonl("run/samples.jsonl")[0]["prompt_ids"] == words().encode(as_user("Q"))
@@ -179,8 +179,8 @@ def test_tools_and_calls_reach_the_template_or_are_named(dry, models):
         assert (
             first_prompt(dry(f"data={INPUTS / name}", f"model.name={model}")) == expected and "get_weather" in expected
         )
-        ran = dry(f"data={INPUTS / name}")
-        assert set(ran.json["data"]["unread"]) >= unread and "the chat template does not read" in ran.err
+        ran = dry(f"data={INPUTS / name}", "data.ignore=[tools,tool_calls]")
+        assert set(ran.json["data"]["unread"]) >= unread
 
 
 def test_tools_that_only_a_late_row_has_are_read():
@@ -189,15 +189,14 @@ def test_tools_that_only_a_late_row_has_are_read():
     assert (last.template_arguments, last.system) == ({"tools": [{"name": "f"}]}, "S")
 
 
-def test_a_template_that_never_opens_the_reply_is_warned_of(dry, models):
+def test_a_template_that_never_opens_the_reply_is_refused(train, models):
     bare = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     needs_none = (
         "{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else m.content }}{% endfor %}"
     )
-    for name, template, warns in ("a", bare, True), ("b", needs_none, False), ("c", TEMPLATE, False):
-        assert (
-            "ends on the user's turn" in dry(f"model.name={variant(models['qwen2'], name, words(template))}").err
-        ) == warns
+    for name, template, is_refused in ("a", bare, True), ("b", needs_none, False), ("c", TEMPLATE, False):
+        ran = train(f"model.name={variant(models['qwen2'], name, words(template))}", "--dry-run")
+        assert ("ends on the user's turn" in ran.err) == bool(ran.code) == is_refused
 
 
 def test_turns_are_continued_as_they_are_without_the_template(dry):

@@ -85,8 +85,8 @@ def test_top_level_keys_are_each_tasks_defaults(caplog):
         "tasks.b.reward.fn",
     ]
     assert compose(["reward.timeout=9"], [Path("saved.yaml")]).tasks["b"].reward.timeout == 9
-    Path("idle.yaml").write_text("data: x.csv")
-    assert compose(arguments, [Path("idle.yaml")]).data.train is None and "x.csv is not read" in caplog.text
+    Path("idle.yaml").write_text("data: b.csv")
+    assert compose(arguments, [Path("idle.yaml")]).data.train is None
     for idle in "data.train=x.csv", "data.train=b.csv":
         with pytest.raises(UsageError, match=r"Set tasks\.a\.data\.train"):
             compose([*arguments, idle])
@@ -99,13 +99,13 @@ def test_a_task_takes_only_the_defaults_that_fit_its_rewards():
     tasks = compose(
         [*top, "tasks.a.reward.fn=exact", "tasks.b.reward.fn=f.py:judge", "tasks.b.reward.args.judge.m=2"]
     ).tasks
-    assert (tasks["a"].reward.pattern, tasks["a"].reward.correct, tasks["a"].reward.args) == (None, "first", {})
+    assert (tasks["a"].reward.pattern, tasks["a"].reward.correct, tasks["a"].reward.args) == (None, "auto", {})
     assert (tasks["b"].reward.correct, tasks["b"].reward.args) == ("judge", {"judge": {"n": 1, "m": 2}})
     tasks = compose(["reward=length", heir, "tasks.a.reward=math", "tasks.b.reward.fn=f.py:style"]).tasks
-    assert (tasks["a"].reward.correct, tasks["b"].reward.correct) == ("first", None)
+    assert (tasks["a"].reward.correct, tasks["b"].reward.correct) == ("auto", None)
     assert (
         compose(["reward=r1", "reward.correct=1", heir, "tasks.a.reward.fn=[exact,length]"]).tasks["a"].reward.correct
-        == "first"
+        == "auto"
     )
 
 

@@ -67,7 +67,8 @@ def group_with_observations(tokens, after):
 def test_an_inserted_observation_changes_no_return_and_no_advantage(tokens, after, adapts_lambda):
     """With gamma and lambda below 1, and also where the episode ends on the observation."""
     model = SimpleNamespace(values=lambda own: [torch.tensor([s.ids[t] / 10 for t in s.targets]) for s in own])
-    critic = Critic(model, Gae(gamma=0.9, lam=0.5, length_alpha=1.0 if adapts_lambda else None), None, None, 0)
+    model.model = SimpleNamespace(value_head=torch.nn.Linear(1, 1))
+    critic = Critic(model, Gae(gamma=0.9, lam=0.5, length_alpha=1.0 if adapts_lambda else None), None, None, 0, None)
     found = []
     for group in group_with_observations(tokens, ()), group_with_observations(tokens, after):
         [example], [own] = critic.assess([Example.of(group, 0, 0)], None, 1)
@@ -113,11 +114,26 @@ def test_an_environment_keeps_its_state_and_its_rewards_through_pauses(train):
     assert any("adapter_versions" in row and row["rewards"]["env"] >= 1 for row in rows)
 
 
-@pytest.mark.parametrize("options, setting", [("algo=t_ppo", "algo.collector=windowed"), ("pace=fast", "pace=fast")])
-def test_pausing_an_environment_that_cannot_be_saved_is_refused(options, setting, train):
-    connected = f"env={GAMES}:Connected", "--dry-run"
-    train(options, *connected).refused(setting, "cannot be saved", "Connected has a close method")
-    train(*connected).ok()
+@pytest.mark.parametrize("options", [WINDOWS, POOLED])
+@pytest.mark.parametrize("game", ["InAGlobal", "Unruly"])
+def test_an_environment_keeps_its_process_through_a_pause_and_is_played_again_on_a_resume(options, game, train):
+    """One whose observations differ when it is played again starts anew."""
+    command = *GAME[1:], f"env={GAMES}:{game}", *options.split(), "train.needs_update=false", "run.dir=run"
+    for steps in 3, 6:
+        train(*command, f"train.steps={steps}").ok()
+    rows = [row for file in Path("run/samples").iterdir() for row in read_jsonl(file)]
+    assert any("adapter_versions" in row and row["turns"] > 1 for row in rows)
+    assert not any(row["error"] for row in rows)
+    assert_sound_episodes("run")
+
+
+def test_a_reward_reads_the_environments_of_a_pool_that_was_resumed(train):
+    Path("own.py").write_text("def turns(environments, **_):\n    return [each.turn for each in environments]")
+    command = *GAME, "reward.fn=own.py:turns", *POOLED.split(), "reward.max_failure_rate=0", "run.dir=run"
+    for steps in range(1, 5):
+        train(*command, f"train.steps={steps}").ok()
+    rows = [row for file in Path("run/samples").iterdir() for row in read_jsonl(file) if row["finish"] == "stop"]
+    assert rows and all(row["rewards"]["turns"] == row["turns"] for row in rows)
 
 
 def test_a_resume_notices_another_environment(train):

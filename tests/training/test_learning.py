@@ -1,17 +1,19 @@
 """Every algorithm learns, and only because of its advantages."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from grpo_cli.config.compose import compose
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.trainer import Trainer
 from support.plain import ALGORITHMS, WITH_CRITIC
-from support.tiny import read_jsonl
+from support.tiny import IDLE, STOPS, read_jsonl
 
 
 @pytest.fixture
@@ -64,19 +66,37 @@ def test_reward_does_not_rise_with_the_sign_flipped(algo, train, monkeypatch):
 
 def test_the_critic_comes_to_explain_a_reward_that_it_can_see(train):
     """Every value but the one before the first token can know the reward."""
-    train("algo=vc_ppo", "algo.critic.pretrain_steps=35", "train.steps=35", "rollout.prompts=8", "run.dir=run").ok()
+    train(
+        "algo=vc_ppo", "algo.critic.pretrain_steps=35", "train.steps=35", "rollout.prompts=8", IDLE, "run.dir=run"
+    ).ok()
     explained = [row["critic/explained_variance"] for row in read_jsonl("run/metrics.jsonl")]
     assert explained[0] < 0.05 and fmean(explained[-5:]) > 0.4
 
 
-def test_the_value_head_learns_the_mean_reward_at_the_default_rate(train):
-    """With the critic's own rate for its head, as stored runs keep it, 48 updates leave the values near 0."""
-    Path("own.py").write_text("def r(completions, **_):\n    return [0.6] * len(completions)\n")
-    options = "algo=ppo", "train.lr=1e-5", "train.steps=12", "train.warmup_steps=5", "reward.fn=own.py:r"
+def test_the_value_head_follows_the_mean_reward_at_the_default_rate(train):
+    """With the critic's own rate for its head, as stored runs keep it, 48 updates leave the values where they began."""
+    Path("own.py").write_text(
+        "def r(completions, trainer_state, **_):\n    return [0.6 * bool(trainer_state.global_step)] * "
+        "len(completions)\n"
+    )
+    options = "algo=ppo", "train.lr=1e-5", "train.steps=13", "train.warmup_steps=5", "reward.fn=own.py:r"
     for name, own in ("auto", []), ("shared", ["algo.critic.head_lr=null"]):
         train(*options, *own, f"run.dir={name}").ok()
     error = {name: (2 * read_jsonl(f"{name}/metrics.jsonl")[-1]["critic/loss"]) ** 0.5 for name in ("auto", "shared")}
     assert error["auto"] < 0.1 and error["shared"] > 0.4
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_t_ppo_learns_where_responses_move_in_lockstep(seed, train, models):
+    """As in recipe=reverse: none ends before the limit, so two steps in three bring no reward."""
+    model = AutoModelForCausalLM.from_pretrained(models["qwen2"])
+    model.lm_head.weight.data[STOPS, 0] = -9
+    model.save_pretrained(shutil.copytree(models["qwen2"], "endless"))
+    Path("own.py").write_text("def r(completions, **_):\n    return [float(text[1:2] in '12') for text in completions]")
+    options = "algo=t_ppo", "algo.critic.pretrain_steps=3", "train.steps=30", "train.updates=2", "train.lr=0.01"
+    train("model.name=endless", "reward=own.py:r", *options, f"seed={seed}", "run.dir=run").ok()
+    rewards = [row["reward"] for row in read_jsonl("run/metrics.jsonl") if row["reward"] is not None]
+    assert rewards[0] < 0.5 and fmean(rewards[-3:]) > 0.75, rewards
 
 
 def test_a_critic_of_pure_noise_explains_nothing(train, monkeypatch):

@@ -18,7 +18,7 @@ from grpo_cli.model import loading
 from grpo_cli.model.kernels.attention import SdpaLayout
 from grpo_cli.model.model import Model
 from grpo_cli.records import GAP
-from support.tiny import NO_TEXT, read_jsonl, tokenizer
+from support.tiny import IDLE, NO_TEXT, read_jsonl, tokenizer
 
 OWN_PARTS = """
 import torch
@@ -115,7 +115,7 @@ def test_dapo_trains_on_full_batches_of_mixed_groups(train):
 
 
 def test_dapo_with_nothing_to_learn_is_bounded_and_says_why(train):
-    ran = train("algo=dapo", "reward.fn=own.py:zero", "algo.rounds.max=2", "run.dir=run").ok()
+    ran = train("algo=dapo", "reward.fn=own.py:zero", "algo.rounds.max=2", "run.dir=run").refused(code=1)
     assert "100% all wrong" in ran.err and "cut off" in ran.err
     assert [(row["sampling/rounds"], row["updates/taken"], row["grad_norm"]) for row in metrics()] == [(2, 0, 0.0)] * 2
     assert metrics()[0][GAP] < 1e-5
@@ -148,7 +148,13 @@ def test_t_ppo_carries_sequences_across_steps(train):
     assert any(NO_TEXT in row["completion_ids"][:2] and len(row["completion_ids"]) > 2 for row in everything)
     per_group = Counter(row["group"] for row in everything)
     assert max(per_group.values()) == 8 and all(per_group[group] == 8 for group in range(4))
-    assert metrics()[1]["trained_tokens"] == metrics()[1]["num_tokens"] - metrics()[0]["num_tokens"]
+    for rows, row in zip(
+        steps[1:], metrics()[1:], strict=True
+    ):  # its critic has not earned trust, so each trains whole
+        assert not row["critic/judged_windows"] and row["trained_tokens"] == sum(len(r["completion_ids"]) for r in rows)
+    train("algo=t_ppo", "algo.critic.pretrain_steps=0", "algo.critic.trusted_at=null", "run.dir=always").ok()
+    first, second = read_jsonl("always/metrics.jsonl")
+    assert second["trained_tokens"] == second["num_tokens"] - first["num_tokens"]
 
 
 def test_t_ppo_without_a_finished_sequence_has_no_reward(train, monkeypatch):
@@ -159,7 +165,7 @@ def test_t_ppo_without_a_finished_sequence_has_no_reward(train, monkeypatch):
 
 
 def test_a_pretrained_critic_is_saved_and_reused(train):
-    train("algo=vc_ppo", "algo.critic.pretrain_steps=2", "run.dir=run").ok()
+    train("algo=vc_ppo", "algo.critic.pretrain_steps=2", IDLE, "run.dir=run").ok()
     assert not any(tensor.any() for name, tensor in adapter(2).items() if "lora_B" in name)
     train("algo=ppo", "algo.critic.init=run/checkpoints/step-2", "algo.critic.lr=1e-30", "run.dir=next").ok()
     first, second = (load_file(f"{run}/checkpoints/step-2/state/critic.safetensors") for run in ("run", "next"))

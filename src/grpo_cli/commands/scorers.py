@@ -18,10 +18,9 @@ def start_scorers(config: Config, background: Background) -> dict[TaskName, Scor
     builder = ScorerBuilder(config.sandbox, config.train.steps, config.model.trust_remote_code)
     scorers = {}
     for name, task in config.mix.items():
+        correctness = task.correctness(name)
         with naming_task(name):
-            scorers[name] = builder.build(
-                task.reward, task.has_turns, task.correctness(name), config.length_limit(name)
-            )
+            scorers[name] = builder.build(task.reward, task.has_turns, correctness, config.length_limit(name))
     for workers in builder.workers:
         background.close_at_exit(workers.close)
     for opening in [background.submit(workers.open()) for workers in builder.workers]:
@@ -29,8 +28,6 @@ def start_scorers(config: Config, background: Background) -> dict[TaskName, Scor
     return scorers
 
 
-def grading_watch(config: Config, scorers: dict[TaskName, Scorer], trains: bool = False) -> GradingWatch:
+def grading_watch(config: Config, scorers: dict[TaskName, Scorer]) -> GradingWatch:
     rates = {name: task.reward.max_failure_rate for name, task in config.mix.items()}
-    return GradingWatch(
-        rates, {name: scorer.correctness for name, scorer in scorers.items()}, trains and config.algo.nll > 0
-    )
+    return GradingWatch(rates, {name: scorer.correctness for name, scorer in scorers.items()})

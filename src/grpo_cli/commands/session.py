@@ -107,7 +107,7 @@ class Session:
         check_servers(self.command, config, prepared, ranks)  # again, for one that was still starting
         ranks.gather(None)  # no rank replaces the test adapter while another still samples from it
         on_progress = self.cleanup.enter_context(sampling_bar(ranks.is_main))
-        watch, tokens = grading_watch(config, self.scorers, self.command == "train"), plan.micro_batch_tokens
+        watch, tokens = grading_watch(config, self.scorers), plan.micro_batch_tokens
         scheduler = Scheduler(engine, self.background, prepared.tasks, watch, ranks.with_own_channel(), on_progress)
         return MicroBatcher(model, ranks, tokens, plan.footprint.plain_tokens(tokens)), scheduler
 

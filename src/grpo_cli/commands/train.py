@@ -66,7 +66,7 @@ def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
         prepared = session.prepare(folder if stored else None)
         config = _with_steps_of_epochs(config, prepared)
         session.config = replace(config, model=session.config.model)
-        _check_parts(config, prepared, is_new=not stored)
+        _check_parts(config, prepared, stored)
         teacher = find_teacher(config, prepared, stored, ranks, session.cleanup, is_dry=bool(dry))
         session.lock_folder(dry)
         reread = [name for name, task in prepared.tasks.items() if task.is_reread]
@@ -139,9 +139,9 @@ def _telling_a_stop_its_progress(folder: RunFolder, resumed_from: int) -> Iterat
         raise
 
 
-def _check_parts(config: Config, prepared: Prepared, is_new: bool) -> None:
+def _check_parts(config: Config, prepared: Prepared, stored: dict[str, Any]) -> None:
     """Refuses a user's objective, advantage or critic that cannot be loaded, while no weights are loaded yet."""
-    algo = config.algo
+    algo, is_new = config.algo, not stored
     if config.logger.backend == "tensorboard":
         TensorBoardLog.check_installed()
     build_objective(algo)
@@ -152,6 +152,14 @@ def _check_parts(config: Config, prepared: Prepared, is_new: bool) -> None:
             f"{algo.pretrain_steps}.\nRaise train.steps, or lower that. To train only a critic, set "
             "train.needs_update=false."
         )
+    doubts = [prepared.tasks[name].scorer.correctness.why_no_accuracy for name in config.trained_tasks]
+    if algo.nll and all(doubts):
+        _refuse(
+            UsageError(
+                f"algo.nll trains on correct responses, and none is known to be. {doubts[0]} Or set algo.nll=0."
+            ),
+            stored,
+        )
     if algo.critic.init and is_new:
         checkpoints.read_critic(algo.critic.init, prepared.adapter_shapes)
     if algo.collector == "windowed" and any(prepared.tasks[name].scorer.may_compare for name in config.trained_tasks):
@@ -159,6 +167,13 @@ def _check_parts(config: Config, prepared: Prepared, is_new: bool) -> None:
             "algo.collector=windowed scores each response in the step that ends it, often alone. "
             "A reward that compares the responses of a group needs another collector."
         )
+
+
+def _refuse(error: RunError, stored: dict[str, Any]) -> None:
+    """Raises the error, unless the stored run was allowed to begin like that."""
+    if not stored.get("accepts_doubts"):
+        raise error
+    log.warning("%s", error)
 
 
 def _run(
@@ -174,6 +189,7 @@ def _run(
     if ranks.is_main:
         folder.metrics_file.touch()
     batcher, scheduler = session.start_model(prepared, plan)
+    scheduler.watch.needs_verdicts = config.algo.nll > 0 and not stored.get("accepts_doubts")
     head_rate = critic_head_rate(config, batcher, stored)
     trainer = build_trainer(
         config, batcher, teacher.load(ranks, plan.micro_batch_tokens) if teacher else None, head_rate
@@ -207,10 +223,8 @@ def _run(
             cause = "no group had rewards that vary. `grpo rollout` shows some"
             if config.train.steps <= config.algo.pretrain_steps:
                 cause = "it has ended within algo.critic.pretrain_steps. Raise train.steps"
-            raise RunError(
-                f"The run has not updated the policy once, since {cause}.\nIf that is meant, set "
-                "train.needs_update=false."
-            )
+            way_out = "If that is meant, set train.needs_update=false."
+            _refuse(RunError(f"The run has not updated the policy once, since {cause}.\n{way_out}"), stored)
 
 
 def _without_unfinished_groups(progress: Progress) -> Progress:

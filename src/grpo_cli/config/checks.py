@@ -129,9 +129,6 @@ def _refusals(config: Config) -> Iterator[str]:
         yield "algo.whiten would undo algo.rescale. Turn one of them off."
     if algo.kl.is_in_reward and (not algo.has_critic or algo.collector == "windowed"):
         yield "A KL term in the reward needs a critic and whole responses. Set algo.kl.placement=loss."
-    deciding = [task.correctness(name) for name, task in config.trained_tasks.items()]
-    if algo.nll and all(each.doubt for each in deciding):
-        yield f"algo.nll trains on correct responses. {deciding[0].doubt} Or set algo.nll=0."
     if config.eval.patience and not config.eval.every:
         yield "eval.patience counts evaluations, and eval.every=0 makes none. Set eval.every above 0."
     if config.train.fsdp and config.sampler.engine != "vllm_server":

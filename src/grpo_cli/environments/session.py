@@ -60,7 +60,7 @@ class EnvSession:
         whole = re.fullmatch(r"\s*(-?\d+)(?:\.0)?\s*", str(own))
         return int(whole[1]) if whole else derive_seed(str(own)) % 2**31
 
-    async def take_up(self, outcome: EnvOutcome) -> bool:
+    def take_up(self, outcome: EnvOutcome) -> bool:
         """Takes over the process of a paused episode. False if that is gone, as it is after a resume."""
         if paused := self.environment.paused.pop(outcome.ticket or "", None):
             self._process, self._history = paused._process, paused._history

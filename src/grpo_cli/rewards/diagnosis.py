@@ -28,10 +28,9 @@ class GradingWatch:
     Each task has its own rate of failures, so that a broken reward cannot hide behind a larger task.
     """
 
-    def __init__(
-        self, max_rates: dict[TaskName, float], correctness: dict[TaskName, Correctness], needs_verdicts: bool = False
-    ) -> None:
-        self.max_rates, self.correctness, self.needs_verdicts = max_rates, correctness, needs_verdicts
+    def __init__(self, max_rates: dict[TaskName, float], correctness: dict[TaskName, Correctness]) -> None:
+        self.max_rates, self.correctness = max_rates, correctness
+        self.needs_verdicts = False  # as training on correct responses does
         self._recent: dict[TaskName, list[str | None]] = {task: [] for task in max_rates}
 
     def observe(self, groups: Iterable[Group]) -> None:

@@ -6,6 +6,7 @@ policy sampled have log-probs, which is all that later tells them apart.
 
 import asyncio
 import contextlib
+import copy
 import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -221,10 +222,15 @@ class EnvTurns:
         """Resets the environment for a new episode, or takes it up where it was paused."""
         if not episode.env_outcome:
             return await self._reset(episode)
-        return episode if await self.ask(self.session.take_up(episode.env_outcome)) else await self._replayed(episode)
+        # As one request, so that the episode joins the engine at the same pass whether or not it is played again.
+        beside_the_engine = copy.copy(self)
+        beside_the_engine.ask = lambda work: work
+        return await self.ask(beside_the_engine._taken_up(episode))
 
-    async def _replayed(self, episode: Episode) -> Episode:
-        """Brings a new environment to where the episode's was, by the same seed and messages. No state is stored."""
+    async def _taken_up(self, episode: Episode) -> Episode:
+        """If its environment is gone, a new one is brought there by the same seed and messages. No state is stored."""
+        if self.session.take_up(_outcome_of(episode)):
+            return episode
         again = await self._reset(Episode())
         for turn, following in itertools.zip_longest(episode.turns, episode.turns[1:]):
             if turn.is_sampled:

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -97,12 +98,15 @@ class RunFolder:
 
     def trained_questions(self) -> frozenset[str] | None:
         """The hashes of all that this run, and any that it began from, had to train on. None if they are not known."""
-        if (file := self.path / "trained-on.txt").is_file():
-            return frozenset(file.read_text(errors="replace").split())
+        file = self.path / "trained-on.txt"
+        *hashes, check = (file.read_text(errors="replace").split() if file.is_file() else []) or [""]
+        if check == _checksum(hashes):
+            return frozenset(hashes)
         return migrate.trained_questions(list(map(self.samples_file, self.steps_in("samples", ".jsonl"))))
 
     def keep_trained_questions(self, hashes: Iterable[str]) -> None:
-        files.write_text(self.path / "trained-on.txt", "".join(f"{each}\n" for each in sorted(hashes)))
+        lines = sorted(hashes)
+        files.write_text(self.path / "trained-on.txt", "\n".join([*lines, _checksum(lines), ""]))
 
     def info(self) -> dict[str, Any]:
         """run.json, or nothing for a new folder."""
@@ -214,6 +218,11 @@ class RunFolder:
     def last_step(self) -> int:
         """The latest checkpoint's step, or 0. A checkpoint that has its name is whole."""
         return max(self.steps_in("checkpoints"), default=0)
+
+
+def _checksum(lines: list[str]) -> str:
+    """A list that was cut short would make its missing prompts look held out."""
+    return f"crc:{zlib.crc32(''.join(lines).encode()):08x}"
 
 
 def copy_of(file: Path) -> Path:

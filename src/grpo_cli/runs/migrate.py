@@ -58,7 +58,7 @@ def info(stored: dict[str, Any], place: Path) -> dict[str, Any]:
     if _checked(stored, place)["format_version"] == FORMAT:
         return stored
     migrated = {key: value for key, value in stored.items() if key != "reading"} | {"format_version": FORMAT}
-    migrated["accepts_doubts"] = True  # it only warned of data that is now refused until a setting decides
+    migrated["accepts_doubts"] = True  # it only warned of much that is now refused until a setting decides
     if _is_early(stored):
         migrated["critic_head_lr"] = None  # the value head had the critic's rate
         if "base_model" in stored:  # an adapter's own tokenizer was passed over

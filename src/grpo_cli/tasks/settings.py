@@ -4,6 +4,7 @@ from typing import Annotated
 
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.environments.protocol import BUILT_IN_ENVS
+from grpo_cli.errors import naming_task
 from grpo_cli.rewards.correctness import Correctness
 from grpo_cli.rewards.settings import RewardSettings
 from grpo_cli.settings import (
@@ -41,4 +42,5 @@ class TaskSettings(Section):
 
     def correctness(self, name: str | None = None) -> Correctness:
         """Which reward decides, as far as the settings show. The calculator is there only to answer."""
-        return Correctness.of(self.reward, bool(self.tools or (self.env and self.env not in BUILT_IN_ENVS)), name)
+        with naming_task(name):
+            return Correctness.of(self.reward, bool(self.tools or (self.env and self.env not in BUILT_IN_ENVS)), name)
