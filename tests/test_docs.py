@@ -50,7 +50,8 @@ def write_documented_files(model):
     Path("scripts").symlink_to(ROOT / "scripts")
     Path("tiny/model").mkdir(parents=True)
     Path("tiny/model/smollm2-135m.yaml").write_text(f"name: {model}\nlora: {{rank: 2}}")
-    sizes = "rollout: {prompts: 2, group_size: 2, max_new_tokens: 3}\ntrain: {steps: 2, needs_update: false}\neval: {limit: 2}\n"
+    sizes = "rollout: {prompts: 2, group_size: 2, max_new_tokens: 3}\neval: {limit: 2}\n"
+    sizes += "train: {steps: 2, needs_update: false}\n"
     Path("sizes.yaml").write_text(sizes + "logger: {report: false}")
     return "--config-dir", Path("tiny").absolute(), "--config", Path("sizes.yaml").absolute()
 

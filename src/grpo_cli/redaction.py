@@ -43,7 +43,9 @@ def learn_environment() -> None:
 def keep_secret(value: str) -> None:
     """By its words, since an error may show it with its line breaks escaped."""
     global _pattern
-    _secrets.update(word for word in value.split() if len(word) >= _SHORTEST and word.lower() != "bearer")
+    _secrets.update(
+        word for word in value.split() if len(word) >= _SHORTEST and not re.match(r"(?i)bearer$|\$\{", word)
+    )
     _pattern = re.compile("|".join(map(re.escape, sorted(_secrets, key=len, reverse=True))) or "(?!)")
 
 

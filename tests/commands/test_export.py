@@ -123,7 +123,8 @@ def test_an_adapted_output_layer_is_untied_before_it_is_merged(dtype, base, trai
 IN_TRANSFORMERS_4 = """
 import json, sys, torch, transformers
 assert transformers.__version__.startswith("4.")
-model, words = transformers.AutoModelForCausalLM.from_pretrained("merged"), transformers.AutoTokenizer.from_pretrained("merged")
+model = transformers.AutoModelForCausalLM.from_pretrained("merged")
+words = transformers.AutoTokenizer.from_pretrained("merged")
 ids = words.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
 print(json.dumps([ids, model(torch.tensor([[5, 6, 7, 8]])).logits.tolist(), model.generation_config.eos_token_id]))
 """
@@ -201,7 +202,7 @@ def test_the_exported_template_gives_the_ids_that_training_saw(template, options
     own = {"bos": tokenizer(bos=True), "none": tokenizer(template=False)}.get(template) or words(template)
     model = variant(models["llama"], "own", own)
     data = write_jsonl("data.jsonl", [{"prompt": [*earlier, {"role": "user", "content": "Q?"}], "answer": "1"}])
-    sizes = "train.steps=1", "train.needs_update=false", "rollout.prompts=1", "rollout.group_size=2"
+    sizes = "train.steps=1", "train.needs_update=false", "rollout.prompts=1", "reward.completions=text"
     train(f"model.name={model}", f"data.train={data}", *options, *sizes, "run.dir=run").ok()
     ran, row = grpo("export", "run", "--to", "out").ok(), read_jsonl("run/samples/step-1.jsonl")[0]
     ids = AutoTokenizer.from_pretrained("out").apply_chat_template(row["prompt"], add_generation_prompt=True)

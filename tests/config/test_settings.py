@@ -41,9 +41,10 @@ from grpo_cli.config.keys import SETTINGS
 from grpo_cli.commands.build import build_objective
 
 assert build_objective(compose(["algo.objective=truncated", "algo.ceiling=3"]).algo).ceiling == 3
+GATE = "reward.correct=contains", "--min-accuracy=1"
 assert SETTINGS["algo.ceiling"].help == "The largest ratio."
 assert run(["train", "algo.ceiling=3"]) == 2
-assert not run(["eval", "--completions=rows.jsonl", "reward.fn=contains", "reward.needle=a,${b", "--min-accuracy=1"])
+assert not run(["eval", "--completions=rows.jsonl", "reward.fn=contains", "reward.needle=a,${b", *GATE])
 """
 
 

@@ -132,7 +132,12 @@ def test_a_full_disk_is_the_machines_fault(monkeypatch):
 
 @pytest.mark.parametrize("isolation", ["bubblewrap", "none"])
 def test_nothing_of_a_program_stays_when_its_owner_is_killed(isolation, tmp_path):
-    script = f"from grpo_cli.system.sandbox.running import *\nwith started(Sandbox(isolation={isolation!r}), {{MAIN: 'while 1: pass'}}):\n    print(flush=True)\n    time.sleep(600)"
+    script = f"""
+from grpo_cli.system.sandbox.running import *
+with started(Sandbox(isolation={isolation!r}), {{MAIN: "while True: pass"}}):
+    print(flush=True)
+    time.sleep(600)
+"""
     (folder := tmp_path / "temporary").mkdir()
     with processes.started([sys.executable, "-c", script], "log", env=os.environ | {"TMPDIR": str(folder)}) as owner:
         owner.stdout.readline()

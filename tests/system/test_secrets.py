@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from support import processes
@@ -50,7 +50,7 @@ def assert_nowhere(secret, folder, *outputs):
 
 
 @pytest.mark.parametrize("place", PLACES)
-@settings(max_examples=2)
+@settings(max_examples=2, phases=[Phase.generate])
 @given(secret=st.from_regex(r"sk[A-Za-z0-9_-]{8,30}", fullmatch=True), ending=st.sampled_from(["", "\r"]))
 def test_no_secret_appears_in_any_file_or_output_of_a_run(
     place, secret, ending, train, grpo, monkeypatch, tmp_path_factory

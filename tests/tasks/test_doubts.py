@@ -71,7 +71,11 @@ def test_a_doubtful_comma_among_semicolons_needs_a_setting(planned):
             ["data.instruction=Be brief."],
             "data.instruction",
         ),
-        ({"prompt": [{"role": "system", "content": "Go."}]}, ["data.instruction=Be brief."], "data.instruction"),
+        (
+            {"prompt": [{"role": "system", "content": "Go."}]},
+            ["data.instruction=Be brief.", "reward.completions=text"],
+            "data.instruction",
+        ),
         ({"question": "Weather?", "tools": [{"name": "weather"}]}, [], "tools"),
     ],
 )

@@ -69,7 +69,10 @@ def across_seeds(over_problems: Estimate, tables: Sequence[ArrayLike], bounds: t
         noise = (residues**2).sum() / max((seeds - 1) * (problems - 1), 1) / table.size
         variance += max(of_seeds - noise, 0)
         uncertainty += max(of_seeds, noise) ** 2 / (seeds - 1)
-    margin = student(max(variance**2 / uncertainty, 1) if uncertainty else math.inf) * math.sqrt(variance)
+    freedom = variance**2 / uncertainty if uncertainty else math.inf
+    if len(tables) == 1:  # a few seeds that happen to agree would otherwise pass for many
+        freedom = min(freedom, 2 * (seeds - 1))
+    margin = student(max(freedom, 1)) * math.sqrt(variance)
     return {
         "value": value,
         "low": float(max(min(value - margin, low), bounds[0])),
