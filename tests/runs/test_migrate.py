@@ -101,9 +101,7 @@ def assert_as_released(whole, resumed_from=0):
         assert [row["advantage"] for row in rows] == pytest.approx([row[2] for row in expected], abs=1e-4)
     for ours, theirs in zip(read_jsonl("run/metrics.jsonl"), read_jsonl(whole / "metrics.jsonl"), strict=True):
         theirs = {name: value for name, value in theirs.items() if "time" not in name.replace("timed", "")}
-        if ours["accuracy"] is None and (
-            ours.get("rewards/env/mean") or "tasks/twos/reward" in ours
-        ):  # a scale beyond 1, or two of the user's
+        if ours["accuracy"] is None and "no_accuracy" in Path("run/run.json").read_text():
             theirs = {
                 name: value for name, value in theirs.items() if not re.search("accuracy|mixed|wrong|no_answer", name)
             }
@@ -179,6 +177,8 @@ def test_presets_examples_and_the_manuals_configs_resolve_as_they_did(released, 
         now = resolved_settings(compose(files=[Path(file)]) if file else compose(command.split()))
         assert then.pop("sampler.server.overlap") is False
         then = only_read(migrate.run_settings(then | {"sampler.server.overlap": False}, {}, None))
+        if "data=math" in command and "tasks." in command:
+            assert now.pop("tasks.2b.max_new_tokens") == 2048
         if "own-task" in command:
             now["reward.correct"] = "auto"  # the example now names its first reward
         assert {key: value for key, value in now.items() if key in then or value != DEFAULTS.get(key)} == then, command

@@ -76,7 +76,7 @@ def test_the_critic_comes_to_explain_a_reward_that_it_can_see(train):
 def test_the_value_head_follows_the_mean_reward_at_the_default_rate(train):
     """With the critic's own rate for its head, as stored runs keep it, 48 updates leave the values where they began."""
     Path("own.py").write_text(
-        "def r(completions, trainer_state, **_):\n    return [0.6 * bool(trainer_state.global_step)] * "
+        "def r(completions, trainer_state, **_):\n    return [0.6 if trainer_state.global_step else 0.01] * "
         "len(completions)\n"
     )
     options = "algo=ppo", "train.lr=1e-5", "train.steps=13", "train.warmup_steps=5", "reward.fn=own.py:r"

@@ -12,7 +12,6 @@ from grpo_cli.model.adapters import Shapes, adapter_shapes
 from grpo_cli.model.facts import ModelFacts
 from grpo_cli.records import Problem, TaskName
 from grpo_cli.rewards.scorer import Scorer
-from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.identity import check_origin, facts_for
 from grpo_cli.runs.resuming import accepted_splits, stored_split
@@ -102,8 +101,8 @@ def prepare(
         with naming_task(name):
             accepted = accepted_splits(run, name, config) if run else ()
             tasks[name] = load_task(name, settings, scorers[name], purpose, splits[name], accepted)
-        for summary in list(history.evaluations(run, name).values())[-1:] if run else ():
-            scorers[name].correctness.learn_from_run(summary.get("no_accuracy"))
+        if run:
+            scorers[name].correctness.learn_from_run(run.info_if_readable().get("no_accuracy", {}).get(name or ""))
     if not run:
         check_origin(config.model.adapter, model())
     test = {question_hash(each.prompt, each.setup) for task in tasks.values() for each in task.eval}
