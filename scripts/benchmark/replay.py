@@ -14,6 +14,9 @@ from grpo_cli.config.root import Config
 from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
 from grpo_cli.memory.plan import VLLM_PASS_TOKENS
 from grpo_cli.records import Batch, Group, Problem, Score
+from grpo_cli.rewards.combination import Combination
+from grpo_cli.rewards.correctness import Correctness
+from grpo_cli.rewards.settings import RewardSettings
 from grpo_cli.rollout.feeds import Position
 from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.system.concurrency import Background
@@ -88,6 +91,8 @@ class ReplayEngine(SteppedEngine):
 class _ChatAndScorer:
     groups: Sequence[Recorded]
     mostly_waits = False
+    correctness = Correctness.of(RewardSettings(), has_own_reward=False)
+    combination = Combination({}, set(), correctness)
 
     def ids(self, problem: Problem) -> tuple[int, ...]:
         return (problem.row,)

@@ -9,7 +9,7 @@ import asyncio
 import errno
 import re
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -17,44 +17,58 @@ _PAUSES = 0.1, 0.4, 1.5  # seconds before each further try, in an outage
 # Failures in a row that convict a response: where each takes the whole time limit; as a rule; and where a
 # service has been seen to fail by chance.
 _COSTLY_TRIES, _TRIES, _TRIES_IF_FLAKY = 2, 4, 16
-_OUTAGE_STATUSES = {401, 402, 404, 407, 408, 429, 502, 503, 504, 529}
+_OUTAGE_STATUSES = {401, 402, 407, 408, 429, 502, 503, 504, 529}
 _OUTAGE_NUMBERS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE}
 _OUTAGE_NUMBERS |= {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
 # By their names, since each client library has its own classes.
-_OUTAGE_CLASSES = re.compile(r"\w*(?:Connect|Network|RateLimit|Unavailable)\w*|ReadTimeout|APITimeoutError|gaierror")
+_OUTAGE_CLASSES = re.compile(
+    r"\w*(?:Connect(?:ion|or)?(?:Error|Timeout|Closed\w*)|RateLimit\w*|ServiceUnavailable\w*)"
+    r"|NetworkError|ServerDisconnectedError|ReadTimeout|APITimeoutError|gaierror"
+)
 
 
 class Failure(Exception):
     """A reward, a tool or an environment has raised an error, crashed or hung."""
 
-    def __init__(self, cause: str, timed_out: bool = False, is_outage: bool = False) -> None:
+    def __init__(self, cause: str, timed_out: bool = False, is_outage: bool = False, status: int = 0) -> None:
         super().__init__(cause)
         self.timed_out = timed_out
+        self.status = status  # of HTTP, if a service has answered with the error
         self.is_outage = is_outage  # whether the error itself shows that a machine or a service is at fault
         self.is_the_responses = False
 
+    @classmethod
+    def of(cls, error: BaseException, cause: str) -> "Failure":
+        return cls(cause, is_outage=is_outage(error), status=status_of(error))
 
-def is_outage(error: BaseException | None) -> bool:
-    """Whether an error, or one that led to it, is of a kind that says nothing about a response."""
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
-        if isinstance(error, BaseExceptionGroup):
-            return any(map(is_outage, error.exceptions))
-        reply = getattr(error, "response", None)
-        statuses = (getattr(each, name, None) for each in (error, reply) for name in ("status_code", "status"))
-        if is_outage_status(next((each for each in statuses if isinstance(each, int)), 0)):
-            return True
-        if isinstance(error, OSError) and error.errno in _OUTAGE_NUMBERS:
-            return True
-        if any(_OUTAGE_CLASSES.fullmatch(kind.__name__) for kind in type(error).__mro__):
-            return True
-        if isinstance(error, TimeoutError) and _waited_for_a_socket(error):  # others are a grader's own limit
-            return True
+        yield error
+        for each in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+            yield from _with_causes(each)
         error = error.__cause__ or error.__context__
-    return False
+
+
+def status_of(error: BaseException) -> int:
+    """The HTTP status behind an error, or 0."""
+    holders = (holder for each in _with_causes(error) for holder in (each, getattr(each, "response", None)))
+    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    return next((each for each in statuses if isinstance(each, int) and each >= 400), 0)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether an error, or one that led to it, is of a kind that says nothing about a response."""
+    return is_outage_status(status_of(error)) or any(
+        (isinstance(each, OSError) and each.errno in _OUTAGE_NUMBERS)
+        or any(_OUTAGE_CLASSES.fullmatch(kind.__name__) for kind in type(each).__mro__)
+        or (isinstance(each, TimeoutError) and _waited_for_a_socket(each))  # others are a grader's own limit
+        for each in _with_causes(error)
+    )
 
 
 def is_outage_status(status: int) -> bool:
-    """Of HTTP. A 400 or a 500 may come from what was sent, and so is left to the experiment."""
+    """Of HTTP. A 400, a 404 or a 500 may come from what was sent, and so is left to the experiment."""
     return status in _OUTAGE_STATUSES
 
 

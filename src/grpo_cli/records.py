@@ -136,6 +136,7 @@ class Score:
     lenient: bool | None = None  # whether it is right, marked or not
     logged: dict[str, Any] = field(default_factory=dict)  # what the rewards asked to record
     error: str | None = None  # how its grading has failed. It then has a reward only if it was to blame
+    has_escaped: bool = False  # whether it made a reward fail or give None, and so earns its group's lowest
     doubt: str | None = None  # why nobody can say whether it is correct
     retried: str | None = None  # why a reward was called again for this episode
     stalled: str | None = None  # how the episode defeated a built-in reward, which then gave it 0

@@ -11,7 +11,13 @@ from urllib.parse import unquote
 
 MASK = "***"
 _SHORTEST = 6  # characters. A shorter secret is left out of settings, but would be found all over in text
-_SECRET_VARIABLE = re.compile(r"(?i)(?:.*_)?(?:(?:api)?key|token|secret|pass(?:word|wd)?|credentials?|auth)")
+_PART_MASK = "***SECRET***"  # in a setting that only its text shows to hold one, so that it is known when read back
+_SECRET_VARIABLE = re.compile(
+    r"(?i)(?:(?:.*_)?(?:key|token|pass|credentials?|auth)|.*(?:apikey|secret|passw(?:or)?d))(?:_?\d+)?"
+)
+_MAY_BE_SECRET = re.compile(r"(?i)key|token|secret|pass|credential|auth")  # in a name, if the value looks like a key
+_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
+_ISSUED_KEY = re.compile(r"(?:sk-|hf_|gh[pous]_|github_pat_|glpat-|gsk_|xai-|xox[bp]-|AKIA|AIza)[\w-]{16,}")
 # Not `key` or `stop_token`, which name a column and a piece of text.
 _SECRET_NAME = (
     r"(?:[\w-]*[_-])?(?:(?:api|access|private|secret|judge|openai|subscription)[_-]?key|secret|pass(?:word|wd)"
@@ -33,7 +39,7 @@ def learn_environment() -> None:
     _secrets.clear()
     _as_written.clear()
     for name, value in os.environ.items():
-        if _SECRET_VARIABLE.fullmatch(name) and not os.path.exists(value):
+        if (_SECRET_VARIABLE.fullmatch(name) or _is_a_key(name, value)) and not os.path.exists(value):
             keep_secret(value)
         for password in _PASSWORD_IN_URL.findall(value):
             _keep_password(password)
@@ -46,7 +52,15 @@ def keep_secret(value: str) -> None:
     _secrets.update(
         word for word in value.split() if len(word) >= _SHORTEST and not re.match(r"(?i)bearer$|\$\{", word)
     )
-    _pattern = re.compile("|".join(map(re.escape, sorted(_secrets, key=len, reverse=True))) or "(?!)")
+    # A password such as "postgres" is no part of "postgresql".
+    each = (re.escape(word) + "(?![a-z])" * word.isalpha() for word in sorted(_secrets, key=len, reverse=True))
+    _pattern = re.compile("|".join(each) or "(?!)")
+
+
+def _is_a_key(name: str, value: str) -> bool:
+    return bool(
+        _ISSUED_KEY.fullmatch(value.strip()) or (_MAY_BE_SECRET.search(name) and _LIKE_A_KEY.fullmatch(value.strip()))
+    )
 
 
 def _keep_password(user_and_password: str) -> None:
@@ -68,7 +82,7 @@ def learn_setting(name: str, written: Any, value: Any) -> None:
         for place, each in enumerate(value):
             learn_setting(name, written[place] if isinstance(written, list) else None, each)
     elif isinstance(value, str):
-        if is_secret_name(name):
+        if is_secret_name(name) or _is_a_key(name, value):
             keep_secret(value)
         for password in _PASSWORD_IN_URL.findall(value):
             _keep_password(password)
@@ -76,7 +90,7 @@ def learn_setting(name: str, written: Any, value: Any) -> None:
             keep_secret(secret)
         if isinstance(written, str) and set(re.findall(r"\$\{\s*([\w.]*)", written)) == {"oc.env"}:
             _as_written[value] = written
-            if re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}", value.strip()):  # it looks like a key
+            if _LIKE_A_KEY.fullmatch(value.strip()):
                 keep_secret(value)
 
 
@@ -100,7 +114,7 @@ def concealed(name: str, value: Any) -> Any:
         return secret if "${oc.env:" in secret else MASK
 
     value = _PASSWORD_IN_URL.sub(lambda found: masked(found[0]), value)
-    return scrubbed(_NAMED_SECRET.sub(lambda found: found[1] + masked(found[2]), value))
+    return _pattern.sub(_PART_MASK, _NAMED_SECRET.sub(lambda found: found[1] + masked(found[2]), value))
 
 
 def is_masked(name: str, value: Any) -> bool:
@@ -112,7 +126,7 @@ def is_masked(name: str, value: Any) -> bool:
         )
     text = str(value)
     found = *_PASSWORD_IN_URL.findall(text), *(secret for _, secret in _NAMED_SECRET.findall(text))
-    return MASK in found or (text == MASK and is_secret_name(name))
+    return MASK in found or _PART_MASK in text or (text == MASK and is_secret_name(name))
 
 
 def scrubbed(text: str) -> str:

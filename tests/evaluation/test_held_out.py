@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from grpo_cli.data.overlap import question_hashes
 from grpo_cli.evaluation.statistics import student
+from grpo_cli.records import Problem
 from grpo_cli.reporting import comparison
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
@@ -34,7 +36,7 @@ def test_long_prompts_are_evaluated_if_they_fit_the_model_and_are_wrong_if_not(e
     Path("own.py").write_text("def always(completions):\n    return [1.0] * len(completions)")
     rows, options = (
         questions("a", "b" * 200, "c" * 900, "d" * 1100),
-        ("data.max_prompt_tokens=80", "reward=own.py:always"),
+        ("data.max_prompt_tokens=80", "reward=own.py:always", "rollout.max_new_tokens=512"),
     )
     ran = evaluate(rows, *options, "--min-accuracy", "0.9", "run.dir=run")
     assert ran.code == 3 and "75.0%" in ran.out and "4 problems" in ran.out and "1 do not fit the model" in ran.out
@@ -84,6 +86,32 @@ def test_a_figure_on_training_problems_is_not_called_held_out(train, grpo, tiny)
         result = grpo("eval", *model, f"data.eval={own}", "--json").ok().json
         assert (result["held_out"], result["trained_on"]) == (False, 14)
     assert grpo("eval", "--config", tiny, f"data.eval={own}", "--json").ok().json["held_out"] is None
+
+
+SUMS = [f"{name} has {n} apples and eats one. How many are left?" for n, name in enumerate(["Ann", "Bo", "Cy"])]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda text: Problem(
+            [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}], "1", {}, "", 0
+        ),
+        lambda text: Problem(f"{text} Let's think step by step.", "1", {}, "", 0),
+        lambda text: Problem(f"Solve this: {text.upper()}", "1", {}, "", 0),
+        lambda text: Problem(f"Q: {text} ({len(text)} letters)", "1", {}, "", 0, inserted=(text,)),
+    ],
+)
+def test_a_problem_is_known_in_another_form(form):
+    trained = {each for own in question_hashes([Problem(text, "1", {}, "", 0) for text in SUMS[:2]]) for each in own}
+    assert [not trained.isdisjoint(own) for own in question_hashes(list(map(form, SUMS)))] == [True, True, False]
+
+
+def test_nothing_is_held_out_from_an_adapter_whose_training_is_unknown(train, grpo):
+    train("train.steps=1", "run.dir=first").ok()
+    grpo("export", "first", "--to", "adapter").ok()
+    ran = train("model.adapter=adapter", "train.steps=1", "eval.every=1", "run.dir=second", "--json").ok()
+    assert ran.json["eval_after"]["held_out"] is None is grpo("eval", "second", "--json").ok().json["held_out"]
 
 
 def set_verdicts(run, step, right):

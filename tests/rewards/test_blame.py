@@ -62,6 +62,25 @@ def down_in_evaluations(completions, **_):
         raise ConnectionError("the service is down")
     return [float(text.startswith("1")) for text in completions]
 
+class Reply(Exception):
+    def __init__(self, status):
+        self.status_code = status
+
+def judged(completions, **_):
+    '''It asks a service only about a response with tags.'''
+    if any("down" in text and "<a>" in text or "<a>" in text and Path("outage").exists() for text in completions):
+        Path("outage").touch()
+        raise Reply(int(Path("status").read_text()))
+    return [float("<a>" in text) for text in completions]
+
+def signed(completions, **_):
+    if any(text.startswith("3") for text in completions):
+        raise ValueError("cannot parse")
+    return [1.0 if text.startswith("1") else -1.0 for text in completions]
+
+def fetch(status: int):
+    raise Reply(status)
+
 class Strict:
     def step(self, text):
         return "", 1.0 if text == "1" else -1.0, True
@@ -183,6 +202,7 @@ def test_errors_that_show_an_outage():
     outages = [status_error(503), status_error(429), httpx.ConnectTimeout(""), httpx.ReadTimeout(""), socket.gaierror()]
     outages += [OSError(errno.ENOSPC, ""), wrapped(BrokenPipeError()), urllib.error.HTTPError("", 401, "", {}, None)]
     others = [status_error(400), status_error(500), TimeoutError(), ValueError(), torch.OutOfMemoryError()]
+    others += [status_error(404), *(type(name, (Exception,), {})() for name in ("NetworkXError", "SeatUnavailable"))]
     assert all(map(blame.is_outage, outages)) and not any(map(blame.is_outage, others))
 
 
@@ -273,3 +293,26 @@ def test_a_tools_outage_is_tried_again_and_never_shown_to_the_model(play):
 
 def test_an_environment_that_takes_no_message_is_refused(train):
     train("env=own.py:Broken", "--dry-run").refused("a typo", "reward.max_failure_rate")
+
+
+@pytest.mark.parametrize("texts", [["plain", "<a>down"], ["<a>", "plain", "plain", "plain", "<a>down"]])
+@pytest.mark.parametrize("status", [403, 500])
+def test_a_text_that_never_reaches_the_service_does_not_show_that_it_works(texts, status):
+    Path("status").write_text(str(status))
+    with grader_for(compose(["reward=own.py:judged"])) as grader:
+        for text in texts:
+            [last] = grader.background.run(
+                grader.scorers[None].score_responses([Response(Problem("Q", "4", {}, "f", 1), text)])
+            )
+    assert last.is_ungraded
+
+
+def test_a_response_that_is_scored_alone_earns_the_lowest_of_its_batch(train):
+    options = "algo=t_ppo", "algo.critic.pretrain_steps=0", "algo.window=5", "reward.max_failure_rate=1"
+    train(*options, "reward=own.py:signed", "run.dir=run").ok()
+    assert {row["reward"] for row in read_jsonl("run/samples/step-2.jsonl") if row["error"]} == {-1}
+
+
+def test_a_page_that_the_model_has_made_up_is_its_own_error(play):
+    rows = play([[call("fetch", status=status), "42"] for status in (404, 503)], "tools=own.py:fetch")
+    assert [(row["reward"] is None, len(observations(row))) for row in rows] == [(False, 1), (True, 0)]

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from grpo_cli.graders.math.equivalence import equivalent
 from support.grading import scores
+from support.judge import serving_judge
 from support.tiny import read_jsonl, write_jsonl
 
 REWARDS = """
@@ -29,6 +31,18 @@ def late_stars(completions, trainer_state, **_):
 
 def constant(completions, **_):
     return [0.0] * len(completions)
+
+def think_format_reward(completions, **_):
+    return [1.0] * len(completions)
+
+def cost(completions, answer, **_):
+    return [-float(gold not in text) for text, gold in zip(completions, answer)]
+
+def near_miss(completions, answer, **_):
+    return [3.0 if text == f"<a>{gold}</a>" else float("<a>" in text) for text, gold in zip(completions, answer)]
+
+def only_sums(completions, prompts, **_):
+    return [1.0 if "+" in prompt else None for prompt in prompts]
 
 class Game:
     def step(self, text):
@@ -56,6 +70,9 @@ def graded(grpo):
         (["reward=own.py:stars"], "reward.correct_at"),
         (["reward=own.py:stars", "reward.correct=stars"], "reward.correct_at"),
         (["reward=think_format"], "reward.correct."),
+        (["reward=own.py:think_format_reward"], "reward.correct=think_format_reward"),
+        (["reward=own.py:cost"], "reward.correct_at"),
+        (["reward=own.py:near_miss"], "reward.correct_at"),
         (["reward=regex", "reward.pattern=<a>"], "reward.correct."),
     ],
 )
@@ -180,3 +197,43 @@ def test_math_is_refused_on_rows_that_have_a_reward_of_their_own(row, way_out, t
     file = write_jsonl("rows.jsonl", [row | {"completion": "B) blue"}])
     train(f"data.train={file}", "reward=math", "--dry-run").refused(way_out)
     grpo("eval", "--completions", file).refused(way_out)
+
+
+def test_a_function_without_the_answer_does_not_decide_beside_a_judge(graded):
+    with serving_judge(lambda said: (200, "Score: 1")) as judge:
+        assert graded("reward.fn=[judge,own.py:tagged]", *judge.options).ok().json["accuracy"] is None
+
+
+def test_rows_that_the_deciding_reward_does_not_apply_to_are_not_wrong(graded):
+    result = graded("reward.fn=[own.py:only_sums,length]", more=[{"prompt": "A poem", "completion": "Roses"}]).ok().json
+    assert (result["accuracy"], result["judged_problems"], result["problems"]) == (1, 3, 4)
+
+
+def test_a_users_reward_that_finds_nothing_right_gets_advice(graded):
+    assert "reward.completions=with_prompt" in graded("reward=own.py:constant").ok().err
+
+
+def test_saved_problems_are_told_apart_by_all_of_their_question(grpo):
+    rows = [
+        {"Body": body, "Question": "How many?", "Answer": 1, "completion": said} for body, said in ("a1", "b2", "c2")
+    ]
+    assert grpo("eval", "--completions", write_jsonl("rows.jsonl", rows), "--json").ok().json["problems"] == 3
+
+
+def test_an_answer_that_nothing_could_match_is_no_wrong_response(grpo, train):
+    right, worked = ({"answer": answer, "completion": "18"} for answer in ("18", "She sells 9 eggs. " * 80 + "A: 18"))
+    result = grpo("eval", "--completions", write_jsonl("few.jsonl", [right, right, worked]), "--json").ok().json
+    assert (result["accuracy"], result["left_out"]) == (1, {"unreadable_answer": 1})
+    most = write_jsonl("most.jsonl", [row | {"question": f"Q{n}"} for n, row in enumerate([right, *[worked] * 30])])
+    grpo("eval", "--completions", most).refused("cannot match 30 of 31", "data.answer_column")
+    train(f"data.train={most}", "reward=math", "--dry-run").refused("cannot match 30")
+
+
+def test_an_empty_column_is_not_the_answer(grpo):
+    file = write_jsonl("rows.jsonl", [{"answer": None, "label": "4", "completion": "4"}])
+    assert grpo("eval", "--completions", file, "--json").ok().json["accuracy"] == 1
+
+
+@pytest.mark.parametrize("answer", ["350 (g)", "350 (m)", "350 (power drills)", "350 (third graders)"])
+def test_a_references_unit_in_brackets_is_not_asked_for(answer):
+    assert [equivalent(each, answer, "") for each in ("350", "35")] == [True, False]

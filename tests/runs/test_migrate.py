@@ -179,6 +179,8 @@ def test_presets_examples_and_the_manuals_configs_resolve_as_they_did(released, 
         then = only_read(migrate.run_settings(then | {"sampler.server.overlap": False}, {}, None))
         if "data=math" in command and "tasks." in command:
             assert now.pop("tasks.2b.max_new_tokens") == 2048
+        if now.get("reward.judge_url") == "${oc.env:JUDGE_URL}":
+            now["reward.judge_url"] = CASES["environment"]["JUDGE_URL"]
         if "own-task" in command:
             now["reward.correct"] = "auto"  # the example now names its first reward
         assert {key: value for key, value in now.items() if key in then or value != DEFAULTS.get(key)} == then, command
@@ -313,3 +315,20 @@ def test_a_later_format_is_refused(train, grpo):
     edit_json("run/run.json", format_version=3)
     for command in ["eval", "run"], ["report", "run"], ["train", "--config", "run/config.yaml", "run.dir=run"]:
         grpo(*command).refused("has format 3", "Upgrade grpo")
+
+
+@pytest.mark.parametrize(
+    ("means", "named", "is_kept"),
+    [
+        ({"tagged": 1, "right": 0}, "auto", False),
+        ({"think_format": 1, "math": 0}, "auto", False),
+        ({"stars": 3}, "auto", False),
+        ({"tagged": 1, "right": 1}, "right", True),
+        ({"right": 1, "length": -1}, "auto", True),
+        ({"math": 1, "tagged": 1}, "auto", True),
+    ],
+)
+def test_a_stored_accuracy_that_was_a_guess_is_void(means, named, is_kept):
+    stored = {"accuracy": 1.0, "pass@1": 1.0, "intervals": {"accuracy": [0, 1], "pass@1": [0, 1]}, "rewards": means}
+    found = migrate.summary(stored, {}, lambda: {"reward.correct": named}, None)
+    assert (found["accuracy"], "pass@1" in found, found["rewards"]) == (1.0 if is_kept else None, is_kept, means)

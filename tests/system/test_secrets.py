@@ -18,7 +18,7 @@ import os
 
 def keyed(completions, log_extra, **given):
     '''As careless with its arguments as a reward can be.'''
-    shown = str({name: value for name, value in given.items() if name in ("api_key", "url", "headers", "login")})
+    shown = str({name: given.get(name) for name in ("api_key", "url", "headers", "login", "anthropic_key")})
     shown += repr(os.environ.get("SOME_TOKEN"))
     print(shown)
     log_extra("shown", [shown] * len(completions))
@@ -124,3 +124,21 @@ def test_an_mcp_server_gets_only_the_variables_that_are_named(play, monkeypatch)
     monkeypatch.setattr(os, "environ", os.environ | {"WANTED": "1", "HF_TOKEN": "hf_abcdefgh"})
     [row] = play([[call("names"), "42"]], f"tools=mcp:{sys.executable} server.py", "rollout.mcp_variables=WANTED")
     assert {"PATH", "WANTED"} <= set(names := observations(row)[0].split()) and "HF_TOKEN" not in names
+
+
+def test_a_key_is_known_by_its_look_and_a_variable_by_any_usual_name(train, monkeypatch):
+    typed, variables = "9f8e7d6c5b4a39281706", {"PGPASSWORD": "open-sesame", "OPENAI_API_KEY_2": "second-key"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    options = f"reward.args.keyed.anthropic_key={typed}", f"reward.args.keyed.login={'+'.join(variables.values())}"
+    ran = train("reward=own.py:keyed", *options, "reward.max_failure_rate=1", "logger.report=true", "run.dir=run").ok()
+    for secret in typed, *variables.values():
+        assert_nowhere(secret, "run", ran)
+
+
+def test_a_setting_that_looks_like_a_password_never_reaches_a_reward_with_a_mask(train, grpo, monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    options = "reward.args.keyed.url=postgresql://localhost/shop", "reward.args.keyed.login=http://postgres:5432"
+    train("reward=own.py:keyed", *options, "reward.max_failure_rate=1", "train.steps=1", "run.dir=run").ok()
+    assert "postgresql://localhost/shop" in Path("run/config.yaml").read_text()
+    grpo("eval", "run").refused("reward.args.keyed.login held a secret")

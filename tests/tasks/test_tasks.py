@@ -128,7 +128,7 @@ def test_a_mistake_in_a_task_is_refused(argument, message):
 def test_an_error_names_its_task(mix, train):
     mix("tasks.third.reward=exact").refused("In the task third", "There is no data")
     mix("tasks.twos.reward.correct=math").refused("In the task twos", "not in reward.fn")
-    train("tasks.a.weight=0", "tasks.a.data=arithmetic").refused("Every task has weight 0")
+    train("tasks.a.weight=0", "tasks.a.data=arithmetic", "data.train=null").refused("Every task has weight 0")
 
 
 def test_each_task_has_its_own_prompt_rewards_and_figures(mix, grpo):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,14 +22,17 @@ from grpo_cli.data.text import SemicolonRow
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.evaluation.evaluator import summarise
 from grpo_cli.graders.base import Response
+from grpo_cli.messages import shorten
 from grpo_cli.records import EnvOutcome, Episode, Group, Problem, Score, TaskName, Turn, prompt_text
 from grpo_cli.rewards.combination import ENV_FAILURE
+from grpo_cli.rewards.diagnosis import warn_if_none_is_right
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.rewards.settings import ENV
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.runs.samples import is_omitted, sample_rows, stored_cell
 from grpo_cli.system.concurrency import Background
-from grpo_cli.tasks.screening import doubts_about_rewards
+from grpo_cli.tasks.screening import doubts_about_rewards, may_be_part_of_a_question
+from grpo_cli.tasks.trials import learn_scale
 
 log = logging.getLogger(__name__)
 _ROWS_IN_A_CALL = 8
@@ -71,17 +75,42 @@ def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
                         f"{errors[0]}"
                     )
                 groups = [replace(own[0], episodes=tuple(each.episodes[0] for each in own)) for own in by_problem]
-                summary = summarise(groups, scorers)
+                warn_if_none_is_right(summary := _summary(groups, scorers))
                 folder.write_result(summary, [row | {"logprobs": []} for row in sample_rows(in_order, {})])
     return {"status": "finished", "run_dir": str(folder.path)} | summary
 
 
+def _summary(groups: list[Group], scorers: Scorers) -> dict[str, Any]:
+    """Leaves out the problems whose own answer would be graded wrong, as an evaluation of a model does."""
+
+    def is_readable(group: Group) -> bool:
+        graders = (reward for reward in scorers[group.problem.task].built_ins if reward.needs_answer)
+        is_tried = group.problem.answer is not None and not any(each.score.correct for each in group.episodes)
+        return not is_tried or all(reward.can_be_earned(group.problem) for reward in graders)
+
+    readable = list(filter(is_readable, groups))
+    if 2 * len(readable) < len(groups):
+        first = next(group.problem for group in groups if not is_readable(group))
+        raise UsageError(
+            f"The reward cannot match {len(groups) - len(readable)} of {len(groups)} answers, as at {first.place}: "
+            f"{shorten(str(first.answer))!r}. Check data.answer_column and reward."
+        )
+    return summarise(readable, scorers) | {
+        "left_out": {"unreadable_answer": len(groups) - len(readable)} if len(readable) < len(groups) else {}
+    }
+
+
 def _by_problem(rows: list[SavedResponse]) -> list[list[SavedResponse]]:
-    """Rows are samples of one problem if they share a `group` or a prompt, and differ in neither, nor in the answer."""
+    """Rows are samples of one problem if they share a `group` or a prompt, and differ in no part of the problem."""
     problems: dict[str, list[SavedResponse]] = {}
     for row in rows:
         problem = row.response.problem
-        key = json.dumps([row.group, problem.task, problem.prompt, problem.answer], default=str)
+        rest = [
+            cell
+            for name, cell in problem.columns.items()
+            if may_be_part_of_a_question(name) and row.response.text not in str(cell)
+        ]
+        key = json.dumps([row.group, problem.task, problem.prompt, problem.answer, rest], default=str)
         problems.setdefault(key, []).append(row)
     sizes = [len(own) for own in problems.values()]
     if min(sizes) < max(sizes):
@@ -107,11 +136,15 @@ def _scored(problems: list[list[SavedResponse]], scorers: Scorers, background: B
 
     found = scores_of(calls)
     # Once more: an outage may be over by now, and a reward has shown what it can grade.
-    again = [place for place, scores in enumerate(found) if any(score.reward is None for score in scores)]
+    again = [place for place, scores in enumerate(found) if any(map(_may_change, scores))]
     for place, scores in zip(again, scores_of([calls[place] for place in again]), strict=True):
         found[place] = scores
     in_turn = (score for scores in found for score in scores)
     return [[_as_group(row, next(in_turn)) for row in rows] for rows in problems]
+
+
+def _may_change(score: Score) -> bool:
+    return score.reward is None or (score.correct is None and None in score.parts.values())
 
 
 def _try_reference_answers(rows: list[SavedResponse], scorers: Scorers, background: Background) -> None:
@@ -122,7 +155,11 @@ def _try_reference_answers(rows: list[SavedResponse], scorers: Scorers, backgrou
         if first and scorer.users_rewards.keys() & scorer.correctness.order and not scorer.correctness.doubt:
             right = replace(first, text=str(first.problem.answer), finish="stop")
             [score] = background.run(scorer.score_responses([right], retry=False))
-            scorer.correctness.learn_from_trial(score, has_answer=True)
+            learn_scale(right, score, scorer, background)
+            if numbers := list(re.finditer(r"\d[\d,.]*\d|\d", first.text)):  # it may want the responses' own form
+                text = first.text[: numbers[-1].start()] + right.text + first.text[numbers[-1].end() :]
+                [score] = background.run(scorer.score_responses([replace(right, text=text)], retry=False))
+                scorer.correctness.learn_from_trial(score, has_answer=False)
 
 
 def _may_share_a_call(earlier: list[SavedResponse], rows: list[SavedResponse], scorers: Scorers) -> bool:
@@ -156,7 +193,9 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
         may_lack = scorer.users_rewards and any(p.answer is not None for p in problems)
         for (number, row), problem in zip(rows.items(), problems, strict=True):
             if scorer.needs_answer and problem.answer is None and not may_lack:
-                raise UsageError(f"{problem.place} has no answer, which the reward needs. Set data.answer_column.")
+                raise UsageError(
+                    f"{problem.place} has no answer, which the reward needs. Remove the row, or set data.answer_column."
+                )
             response = Response(
                 problem,
                 row["completion"],

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from grpo_cli.config.root import Config
-from grpo_cli.data.problems import question_hash
+from grpo_cli.data.overlap import UNKNOWN, question_hashes
 from grpo_cli.errors import UsageError, naming_task
 from grpo_cli.model.adapters import Shapes, adapter_shapes
 from grpo_cli.model.facts import ModelFacts
@@ -27,7 +27,7 @@ class Prepared:
     facts: ModelFacts
     adapter_shapes: Shapes
     tasks: dict[TaskName, LoadedTask]
-    trained_before: frozenset[str] | None  # the questions that the adapter has been trained on, if a run has kept them
+    trained_before: frozenset[str]  # the hashes of the questions that the adapter has been trained on
 
     @property
     def fingerprint(self) -> str:
@@ -38,18 +38,19 @@ class Prepared:
         return hashlib.sha256(" ".join(task.fingerprint for task in main).encode()).hexdigest()[:16]
 
     @cached_property
-    def trained_questions(self) -> frozenset[str] | None:
-        """Those of this command and of all earlier training; None if that is unknown."""
-        own = [task.questions for task in self.tasks.values() if task.train]
-        return (self.trained_before or frozenset()).union(*own) if own else self.trained_before
+    def trained_questions(self) -> frozenset[str]:
+        """Those of this command and of all earlier training."""
+        return self.trained_before.union(*(own for task in self.tasks.values() for own in task.questions))
 
     @cached_property
     def overlap(self) -> dict[TaskName, int | None]:
-        """How many of each task's evaluation problems are among those."""
+        """How many of each task's evaluation problems are among those. None if no such is known, but there may be."""
 
         def count(test: list[Problem]) -> int | None:
             trained = self.trained_questions if test else frozenset()
-            return None if trained is None else sum(question_hash(each.prompt, each.setup) in trained for each in test)
+            return sum(not trained.isdisjoint(own) for own in question_hashes(test)) or (
+                None if UNKNOWN in trained else 0
+            )
 
         return {name: count(task.eval) for name, task in self.tasks.items()}
 
@@ -105,22 +106,25 @@ def prepare(
             scorers[name].correctness.learn_from_run(run.info_if_readable().get("no_accuracy", {}).get(name or ""))
     if not run:
         check_origin(config.model.adapter, model())
-    test = {question_hash(each.prompt, each.setup) for task in tasks.values() for each in task.eval}
+    test = {each for task in tasks.values() for own in question_hashes(task.eval) for each in own}
     for name, task in tasks.items():
         if task.train:
             tasks[name] = task.without(stored.in_the_test if (stored := splits[name]) else _to_leave_out(task, test))
-    origin = run or RunFolder.of_checkpoint(config.model.adapter)
-    prepared = Prepared(
-        model(), adapter_shapes(config.model, model()), tasks, origin.trained_questions() if origin else None
+    origin = run if run and run.last_step() else RunFolder.of_checkpoint(config.model.adapter)
+    before = (
+        origin.trained_questions()
+        if origin
+        else frozenset([UNKNOWN] if config.model.adapter or command == "eval" else [])
     )
+    prepared = Prepared(model(), adapter_shapes(config.model, model()), tasks, before)
     _describe_tests(prepared)
     return prepared
 
 
 def _to_leave_out(task: LoadedTask, test: set[str]) -> set[str]:
     """The task's questions that are in a test too. If that is most of them, the user means to test on training data."""
-    shared = test.intersection(task.questions) if test else set()
-    if not shared or 2 * len(shared) > len(set(task.questions)):
+    shared = {own[0] for own in task.questions if not test.isdisjoint(own)} if test else set()
+    if not shared or 2 * len(shared) > len({own[0] for own in task.questions}):
         return set()
     log.warning("%d prompts of %s overlap with the test, and are not trained on.", len(shared), task.sources[0].source)
     return shared

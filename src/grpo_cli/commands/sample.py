@@ -15,7 +15,7 @@ from grpo_cli.config.root import Config
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.evaluator import summarise
 from grpo_cli.records import Group, by_task, mean
-from grpo_cli.rewards.diagnosis import doubt_about_correctness, outcome_shares
+from grpo_cli.rewards.diagnosis import doubt_about_correctness, outcome_shares, warn_if_none_is_right
 from grpo_cli.rollout.rules import Plain
 from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.runs.folder import RunFolder
@@ -69,6 +69,7 @@ def eval_model(config: Config, dry: DryRun | None = None, run: RunFolder | None 
 
         def evaluate(scheduler: Scheduler) -> Found:
             summary, groups = build_evaluator(config, prepared, scheduler).evaluate()
+            warn_if_none_is_right(summary)
             first = next((group for group in groups if group.prompt_ids), groups[0])
             shown = prepared.tasks[first.problem.task].chat.decode_all(first.prompt_ids_of(first.episodes[0]))
             return summary | {"first_prompt": shown}, sample_rows(groups, {})

@@ -25,6 +25,9 @@ def start_scorers(config: Config, background: Background) -> dict[TaskName, Scor
         background.close_at_exit(workers.close)
     for opening in [background.submit(workers.open()) for workers in builder.workers]:
         opening.result()
+    for scorer in scorers.values():
+        blind = [label for label, traits in scorer.users_rewards.items() if not traits.needs_answer]
+        scorer.correctness.learn_who_is_blind(blind)
     return scorers
 
 

@@ -101,9 +101,8 @@ class Session:
         engine = build_engine(config, prepared.facts, plan, model, ranks, self.folder.path)
         self.cleanup.push(lambda kind, error, traceback: engine.close(failed=error is not None))
         first = next(iter(prepared.tasks.values()))
-        check_adapter_reaches(
-            engine, model, first.chat.ids(first.as_opened(first.sources[0].problems[0])), config.longest_response
-        )
+        prompt = first.chat.ids(first.as_opened(first.sources[0].problems[0]))
+        check_adapter_reaches(engine, model, prompt[: first.context - config.longest_response], config.longest_response)
         check_servers(self.command, config, prepared, ranks)  # again, for one that was still starting
         ranks.gather(None)  # no rank replaces the test adapter while another still samples from it
         on_progress = self.cleanup.enter_context(sampling_bar(ranks.is_main))

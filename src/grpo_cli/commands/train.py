@@ -109,7 +109,7 @@ def _identity(config: Config, prepared: Prepared, teacher: FoundTeacher | None) 
 
 def _keep_origins(config: Config, prepared: Prepared, folder: RunFolder) -> None:
     """Records what the adapter is trained on, and keeps other runs from pruning the checkpoints that this one reads."""
-    folder.keep_trained_questions(prepared.trained_questions or ())
+    folder.keep_trained_questions(prepared.trained_questions)
     for checkpoint in filter(None, [config.model.adapter, config.algo.teacher]):
         mark_in_use(Path(checkpoint))
 

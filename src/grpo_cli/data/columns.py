@@ -146,7 +146,8 @@ class ColumnFinder:
             suggestion = nearest(named, self.row)
             raise UsageError(f"{self.file} has no column {named} (data.{role}_column). {suggestion} {self.listing}")
         found = ([path for name in tier if (path := _resolve(self.row, name)) and path not in taken] for tier in tiers)
-        return next(filter(None, found), [])
+        paths = next(filter(None, found), [])
+        return [path for path in paths if value_at(self.row, path) not in (None, "")] or paths
 
     def _prompts(self) -> tuple[list[Keys], Keys | None]:
         taken = [_resolve(self.row, self.settings.answer_column or "")]

@@ -24,7 +24,7 @@ from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import parts_of, read_rows, source_name
 from grpo_cli.data.text import DateCell, Rows, SemicolonRow, SheetRow
 from grpo_cli.errors import UsageError
-from grpo_cli.records import Messages, Problem, TaskName, text_of
+from grpo_cli.records import Problem, TaskName
 from grpo_cli.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -122,13 +122,6 @@ def columns_hash(problems: Sequence[Problem], read: Collection[str]) -> str | No
     for problem in problems:
         digest.update(_as_written({plain_name(name): problem.columns.get(name) for name in names}).encode())
     return digest.hexdigest()[:8]
-
-
-def question_hash(prompt: str | Messages, setup: str = "") -> str:
-    """What a test's prompt has in common with the same one in training data, whatever its form, spacing and case."""
-    text = prompt if isinstance(prompt, str) else " ".join(map(text_of, prompt))
-    plain = " ".join(text.casefold().split()) + setup
-    return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def finder_for_a_test(

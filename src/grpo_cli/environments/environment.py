@@ -43,7 +43,7 @@ class Environment:
         self.schemas: dict[str, dict[str, Any]] = {}  # by each tool's name
         self.service_of: dict[str, Service] = {}  # for the tools that are not hosted
         self.inquiry = Inquiry()
-        self.proven: dict[str, list[Request]] = {}  # for each kind of request, the latest series that ended well in one
+        self.proven: dict[str, tuple[float, list[Request]]] = {}  # for each kind of request, the best series so far
         self.paused: dict[str, EnvSession] = {}  # by their tickets, the oldest first
         self.processes, self.most_processes = 0, math.inf
 

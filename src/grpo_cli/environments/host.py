@@ -13,7 +13,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from grpo_cli.blame import Failure, is_outage
+from grpo_cli.blame import Failure
 from grpo_cli.environments.protocol import GRACE_SECONDS, Result
 from grpo_cli.environments.user_code import Instances, UserCode
 from grpo_cli.system.plugins import ImportedFiles, described
@@ -50,7 +50,7 @@ def _answer(instances: Instances, request: str, arguments: tuple[Any, ...], seco
             return Result.error(f"The tool took over {seconds:g} s.")
         return Failure(f"its {request} took over {seconds:g} s (rollout.tool_timeout)", timed_out=True)
     except (Exception, SystemExit) as error:
-        return Failure(described(error), is_outage=is_outage(error))
+        return Failure.of(error, described(error))
 
 
 def _serve_episode(loaded: UserCode, seconds: float, connection: Connection) -> None:

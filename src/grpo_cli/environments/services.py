@@ -141,7 +141,7 @@ class McpServer:
             result = await self._client.call_tool(name, arguments, read_timeout_seconds=self.seconds)
         except Exception as error:
             statuses = [
-                each for each in self._statuses - before if each >= 500 or each == 403 or is_outage_status(each)
+                each for each in self._statuses - before if each >= 500 or each in (403, 404) or is_outage_status(each)
             ]
             is_dead = isinstance(error, ConnectionClosedError | RequestTimeoutError | SessionNotFoundError)
             if isinstance(error, MCPError) and not (is_dead or statuses):

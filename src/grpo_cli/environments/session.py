@@ -158,7 +158,7 @@ class EnvSession:
 
     async def _ask(self, *request: Any) -> Any:
         """The answer to a request, which is tried again if it fails."""
-        environment, kind = self.environment, request[0]
+        environment, kind = self.environment, _kind(request)
         try:
             answer = await self._send(request)
         except Failure as failure:
@@ -167,11 +167,12 @@ class EnvSession:
             answer = await environment.inquiry.retried(
                 failure, partial(self._again, request), partial(self._others_succeed, kind)
             )
-        if kind == "serve" or not environment.description.has_state:
-            environment.proven[kind] = [request]
-        else:
+        if has_history := kind != "serve" and environment.description.has_state:
             self._history.append((request, answer))
-            environment.proven[kind] = [each for each, _ in self._history]
+        # The move that has paid best has gone through most of the code. One that was turned down may reach no service.
+        merit = answer[1] if kind == "step" else float(not (isinstance(answer, Result) and answer.failed))
+        if merit >= environment.proven.get(kind, (merit,))[0]:
+            environment.proven[kind] = merit, [each for each, _ in self._history] if has_history else [request]
         return answer
 
     async def _again(self, request: Request) -> Any:
@@ -185,8 +186,9 @@ class EnvSession:
 
     async def _others_succeed(self, kind: str) -> bool:
         """Whether what another episode has asked still works. No response has a say in a reset."""
-        if kind == "reset" or not (requests := self.environment.proven.get(kind)):
+        if kind == "reset" or kind not in self.environment.proven:
             return False
+        requests = self.environment.proven[kind][1]
         try:
             await (self._send(requests[0]) if kind == "serve" else self._in_a_new_process(requests))
         except Failure:
@@ -218,3 +220,8 @@ class EnvSession:
         if isinstance(answer, Failure):
             raise answer
         return answer
+
+
+def _kind(request: Request) -> str:
+    """Each of the user's tools is a kind of its own, since one may need a service that the others do without."""
+    return f"call {request[1]}" if request[0] == "call" else str(request[0])

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy.random
 
-from grpo_cli.blame import is_outage
+from grpo_cli.blame import is_outage, status_of
 from grpo_cli.environments.protocol import BUILT_IN_ENVS, BUILT_IN_TOOLS, Declaration, Description, Result, is_url
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import shorten
@@ -148,7 +148,7 @@ class Instances:
         try:
             return Result(str(self._awaited(tools[name](**arguments))))
         except (Exception, SystemExit) as error:
-            if is_outage(error):  # which the model must not learn to avoid
+            if is_outage(error) or status_of(error) >= 500:  # which the model must not learn to avoid
                 raise
             return Result.error(str(error) or type(error).__name__)
 

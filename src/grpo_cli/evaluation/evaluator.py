@@ -51,7 +51,7 @@ class Evaluator:
         ungraded = [each for each in assignments if any(one.score.is_ungraded for one in found[each.group].episodes)]
         again = [each.regrading(found[each.group].episodes) for each in ungraded]  # an outage may be over by now
         found |= {group.id: group for group in self.scheduler.groups(again, self.sampling)} if again else {}
-        groups = [found[number] for number in sorted(found)]
+        groups = self.scheduler.with_peers([found[number] for number in sorted(found)])
         self.scheduler.watch.observe(groups)
         summary = summarise(groups, {name: task.scorer for name, task in self.scheduler.tasks.items()}, self.facts)
         for name, own in [(None, summary), *summary.get("tasks", {}).items()]:
@@ -89,7 +89,8 @@ def _added(facts: list[Mapping[str, Any]]) -> dict[str, Any]:
 def judged_groups(groups: Sequence[Group], scorers: Mapping[TaskName, Scorer]) -> tuple[list[Group], str | None]:
     """The groups that an accuracy is over, or else why there is none.
 
-    A task with no notion of correctness is left out. One whose verdicts are unknown, even in part, leaves no figure.
+    A task with no notion of correctness is left out, as is a row that the deciding reward does not apply to. A task
+    whose grading has failed, even in part, leaves no figure.
     """
     judged, reason = [], None
     for task, own in by_task(groups).items():
@@ -108,7 +109,7 @@ def judged_groups(groups: Sequence[Group], scorers: Mapping[TaskName, Scorer]) -
                 f"No reward that checks the answer gave a number. Name one with {correctness.prefix}reward.correct."
             )
         else:
-            judged += own
+            judged += [group for group in own if any(each.score.correct is not None for each in group.episodes)]
     return judged, None if judged else reason
 
 

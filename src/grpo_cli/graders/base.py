@@ -40,6 +40,7 @@ class Verdict:
     lenient: bool | None = None
     logged: dict[str, Any] = field(default_factory=dict)
     is_of_form: bool = False  # whether, for lack of an answer to compare with, it speaks only of the form
+    has_escaped: bool = False  # whether the value stands in for one that the response kept the reward from giving
     failure: Failure | None = None
     retried: str | None = None  # the error of an earlier call
     stalled: str | None = None  # the failure of a built-in reward, which counts against the response

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Gt
 
-from grpo_cli.blame import Failure, is_outage
+from grpo_cli.blame import Failure
 from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import Bounds, BuiltIn, Response, Traits, Verdict
 from grpo_cli.graders.math.extraction import after_reasoning
@@ -92,7 +92,7 @@ class Judge(BuiltIn):
                 )
             except openai.APIError as error:
                 cause = self._cause(error) + proxy_advice(str(self.judge_url))
-                return Verdict(failure=Failure(cause, is_outage=is_outage(error)))
+                return Verdict(failure=Failure.of(error, cause))
             if reply.retries_taken:
                 retried = retried or (f"status {statuses[0]}" if statuses[0] >= 400 else "the judge did not answer")
             verdict, tries = self._read(reply.text), tries + reply.retries_taken + 1

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from grpo_cli.blame import Failure
 from grpo_cli.graders.base import Response, Verdict
-from grpo_cli.records import EnvOutcome, Score
+from grpo_cli.records import EnvOutcome, Episode, Group, Score
 from grpo_cli.rewards.correctness import Correctness
 from grpo_cli.rewards.settings import ENV
 
@@ -30,6 +31,27 @@ class Combination:
         verdicts = [_with_floors(own, floors) for own in verdicts]
         return self.correctness.judged([self._score(own) for own in verdicts], verdicts)
 
+    def with_peers(self, groups: Sequence[Group]) -> list[Group]:
+        """Lowers what a response earns by escaping to the worst of its task's batch. Its group may hold no wrong
+        one."""
+        episodes = [episode for group in groups for episode in group.scored]
+        lowest = min((each.score.reward or 0.0 for each in episodes), default=0.0)
+        worst_turn = min((each.env_outcome.worst_turn for each in episodes if each.env_outcome), default=0.0)
+
+        def lowered(episode: Episode, is_alone: bool) -> Episode:
+            score, outcome = episode.score, episode.env_outcome
+            if score.reward is not None and score.has_escaped:
+                return replace(episode, score=replace(score, reward=lowest))
+            if score.reward is not None and outcome and is_alone:
+                more = _further_forfeit(outcome, worst_turn) - _further_forfeit(outcome, outcome.worst_turn)
+                return replace(episode, score=replace(score, reward=score.reward + self.weights.get(ENV, 0.0) * more))
+            return episode
+
+        return [
+            replace(group, episodes=tuple(map(partial(lowered, is_alone=len(group.scored) == 1), group.episodes)))
+            for group in groups
+        ]
+
     def _floors(self, verdicts: list[Verdicts]) -> dict[str, float]:
         """For each reward that applies to the group: its worst value there, or 0 if that is worse."""
         floors = {}
@@ -51,6 +73,7 @@ class Combination:
             status="scored" if terms else "unscored",
             parts={label: verdict.value for label, verdict in verdicts.items()},
             logged={name: value for verdict in verdicts.values() for name, value in verdict.logged.items()},
+            has_escaped=any(verdict.has_escaped for verdict in verdicts.values()),
             retried=first("retried", "\n"),
             stalled=first("stalled", " "),
         )
@@ -74,7 +97,11 @@ def _of_environment(outcome: EnvOutcome | None, worst_turn: float) -> Verdicts:
         return {ENV: Verdict(outcome.reward, failure=failure)}
     if outcome is None or outcome.reward is None:
         return {}
-    return {ENV: Verdict(outcome.reward + (0 if outcome.forfeit is None else min(worst_turn - outcome.forfeit, 0)))}
+    return {ENV: Verdict(outcome.reward + _further_forfeit(outcome, worst_turn))}
+
+
+def _further_forfeit(outcome: EnvOutcome, worst_turn: float) -> float:
+    return 0.0 if outcome.forfeit is None else min(worst_turn - outcome.forfeit, 0.0)
 
 
 def _with_floors(verdicts: Verdicts, floors: dict[str, float]) -> Verdicts:
@@ -82,7 +109,8 @@ def _with_floors(verdicts: Verdicts, floors: dict[str, float]) -> Verdicts:
     failures = [verdict.failure for verdict in verdicts.values() if verdict.failure]
     if any(failure.is_the_responses for failure in failures):
         return verdicts | {
-            label: replace(verdicts.get(label, Verdict()), value=floor) for label, floor in floors.items()
+            label: replace(verdicts.get(label, Verdict()), value=floor, has_escaped=True)
+            for label, floor in floors.items()
         }
     passed_over = (label for label in floors if label in verdicts and verdicts[label].value is None and not failures)
     return verdicts | {label: replace(verdicts[label], value=floors[label], answered=False) for label in passed_over}

@@ -4,16 +4,21 @@ The reward is a weighted sum, of any scale. Accuracy is another question, which 
 would have to guess which, or from what value, there is no accuracy, and training goes on by the reward.
 """
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import BuiltIn, Verdict
 from grpo_cli.graders.builtin import BUILT_IN
+from grpo_cli.graders.judge import Judge
+from grpo_cli.graders.reward_model import RewardModel
 from grpo_cli.messages import NO_VALUE, nearest
 from grpo_cli.records import Score
 from grpo_cli.rewards.settings import ENV, RewardSettings, labels_of, position_of
 from grpo_cli.settings import build_part
+
+_OF_FORM = re.compile(r"(?i)format|length|penalty|repetition|overlong|xml_?count|tag_count")
 
 
 @dataclass
@@ -24,6 +29,7 @@ class Correctness:
     order: list[str]
     at: float | None
     prefix: str  # of the task's keys, for messages
+    has_judge: bool  # or a reward model
     doubt: str | None = None  # why no response gets a verdict. It is settled before training, and so on all ranks
     later_doubt: str | None = None  # why those that got one since make no accuracy
 
@@ -47,7 +53,15 @@ class Correctness:
                 way_out = "For none, write null." if wanted in NO_VALUE else nearest(wanted, named)
                 raise UsageError(f"reward.correct={wanted} is not in reward.fn. {way_out}")
             order = [list(named)[place]]
-        made = cls(checkers, users, wanted != "auto", order, settings.correct_at, prefix)
+        made = cls(
+            checkers,
+            users,
+            wanted != "auto",
+            order,
+            settings.correct_at,
+            prefix,
+            bool({Judge.name, RewardModel.name} & {*settings.fn}),
+        )
         if not order:
             cause = "reward.correct is null" if wanted is None else "No reward checks the answer"
             made.doubt = (
@@ -120,12 +134,22 @@ class Correctness:
             f"Set {self.prefix}reward.correct_at to the value from which a response is."
         )
 
-    def learn_from_trial(self, score: Score, has_answer: bool) -> None:
+    def learn_who_is_blind(self, labels: Collection[str]) -> None:
+        """Takes in which of the user's functions are not given the answer. Such a one may still work it out."""
+        for label in set(self.order) & set(labels) if not (self.is_chosen or self.checkers or self.doubt) else ():
+            if self.has_judge or _OF_FORM.search(label):
+                self.doubt = (
+                    f"The reward {label} takes no answer. If it checks one, set {self.prefix}reward.correct={label}."
+                )
+
+    def learn_from_trial(self, right: Score, has_answer: bool, wrong: Score | None = None) -> None:
         """Takes in the score of the reference answer itself, which shows a scale on which right is not 1."""
-        self.doubt = self.doubt or score.doubt
-        value = score.parts.get(score.decided_by or "") or 0
-        if has_answer and score.decided_by in self.users and self.at is None and 0 < value < 1:
-            self.doubt = self._other_scale(str(score.decided_by), f"{value:g} for the reference answer")
+        self.doubt = self.doubt or right.doubt
+        label = right.decided_by or ""
+        value = right.parts.get(label) or 0
+        is_preferred = value > 0 or (wrong and value > (wrong.parts.get(label) or 0))
+        if has_answer and label in self.users and self.at is None and value < 1 and is_preferred:
+            self.doubt = self._other_scale(label, f"{value:g} for the reference answer")
 
     def learn_from(self, scores: Iterable[Score]) -> None:
         self.later_doubt = self.why_no_accuracy or next((score.doubt for score in scores if score.doubt), None)

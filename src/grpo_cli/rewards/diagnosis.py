@@ -4,11 +4,14 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
+from typing import Any
 
 from grpo_cli.errors import RunError, UsageError
+from grpo_cli.graders.builtin import BUILT_IN
 from grpo_cli.records import Group, Score, TaskName, by_task
 from grpo_cli.rewards.combination import ENV_FAILURE
 from grpo_cli.rewards.correctness import Correctness
+from grpo_cli.rewards.settings import ENV
 
 log = logging.getLogger(__name__)
 _RECENT, _ENOUGH = 256, 16  # responses that the failure rate looks back on, and needs at least
@@ -99,3 +102,13 @@ def doubt_about_correctness(groups: Sequence[Group]) -> str | None:
                     f"If not, the task is just too {'easy' if judged[0].correct else 'hard'} for the model as it is."
                 )
     return None
+
+
+def warn_if_none_is_right(summary: dict[str, Any]) -> None:
+    """A reward that was written for another trainer may never match here, and then gives a quiet 0."""
+    if summary["accuracy"] == 0 and summary["decided_by"] and summary["decided_by"] not in (*BUILT_IN, ENV):
+        log.warning(
+            "The reward %s finds no response right. If some are, it may expect reward.completions=with_prompt, the "
+            "answer in another form (data.raw_answer), or pay less than 1 (reward.correct_at).",
+            summary["decided_by"],
+        )

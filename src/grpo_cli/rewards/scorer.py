@@ -1,6 +1,7 @@
 """Scores groups with a task's rewards, in worker processes. A hang or a crash costs one score, not the run."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,7 +32,10 @@ class Scorer:
         self.correctness, self.labels = combination.correctness, list(combination.weights)[: len(workers.rewards)]
         self._in_flight = [asyncio.Semaphore(limits.concurrency) for _ in workers.rewards]
         self._inquiries = [Inquiry() for _ in workers.rewards]
-        self._graded: dict[int, Response] = {}  # for each reward, the latest response that it gave a number
+        # For each reward, the response that it has liked best, which has gone through most of its code, and the least
+        # that it has given.
+        self._controls: dict[int, tuple[float, Response]] = {}
+        self._lowest: dict[int, float] = {}
 
     @property
     def built_ins(self) -> list[BuiltIn]:
@@ -97,8 +101,10 @@ class Scorer:
                 for each in range(len(self.labels))
             ]
             by_reward = await asyncio.gather(*(self._verdicts(call, retry) for call in calls))
-            if retry and all(each.value is None and not each.failure for own in by_reward for each in own):
-                by_reward = await asyncio.gather(*map(self._without_a_number, calls, by_reward))
+            is_silent = [retry and all(each.value is None and not each.failure for each in own) for own in by_reward]
+            for place, label in enumerate(self.labels):
+                if is_silent[place] and (all(is_silent) or label in self.correctness.order):
+                    by_reward[place] = await self._without_a_number(calls[place], by_reward[place])
             for place, *own in zip(sound, *by_reward, strict=True):
                 verdicts[place] = dict(zip(self.labels, own, strict=True))
         return self.combination.scores(responses, verdicts)
@@ -131,7 +137,12 @@ class Scorer:
         if not verdict.failure or (verdict.failure.is_outage and traits.retries_itself):
             return verdict
 
+        is_a_services = bool(verdict.failure.status)
+
         async def others_succeed() -> bool:
+            best = self._controls.get(call.reward, (-math.inf,))[0]
+            if is_a_services and best <= self._lowest.get(call.reward, 0.0):
+                return False  # what has earned nothing may never have reached the service
             return traits.only_reads_text or not (await self._on_another_response(alone)).failure
 
         try:
@@ -157,14 +168,14 @@ class Scorer:
         """None is for a row that a reward does not apply to. If another response gets a number here, it does."""
         if (value := (await self._on_another_response(call)).value) is None:
             return verdicts
-        return [replace(verdict, value=min(value, 0.0), answered=False) for verdict in verdicts]
+        return [replace(verdict, value=min(value, 0.0), answered=False, has_escaped=True) for verdict in verdicts]
 
     async def _on_another_response(self, call: Call) -> Verdict:
         """What the reward makes of a text that it could grade before, as a response to this call's problem."""
-        if not (known := self._graded.get(call.reward)):
+        if not (known := self._controls.get(call.reward)):
             return Verdict(failure=Failure("it has graded no response yet"))
         own = call.responses[0]
-        other = replace(known, problem=own.problem, rendered_prompt=own.rendered_prompt)
+        other = replace(known[1], problem=own.problem, rendered_prompt=own.rendered_prompt)
         return (await self._together(replace(call, responses=(other,))))[0]
 
     async def _attempt(self, call: Call) -> list[Verdict]:
@@ -182,7 +193,9 @@ class Scorer:
         verdicts = [Verdict(failure=reply.failure)] * len(call.responses) if reply.failure else reply.verdicts
         for response, verdict in zip(call.responses, verdicts, strict=True):
             if verdict.value is not None and verdict.answered:
-                self._graded[call.reward] = response
+                self._lowest[call.reward] = min(verdict.value, self._lowest.get(call.reward, 0.0))
+                if verdict.value >= self._controls.get(call.reward, (-math.inf,))[0]:
+                    self._controls[call.reward] = verdict.value, response
         return verdicts
 
     async def _call(self, call: Call) -> Reply:

@@ -11,7 +11,7 @@ from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from grpo_cli.blame import Failure, is_outage
+from grpo_cli.blame import Failure
 from grpo_cli.graders.base import Bounds, BuiltIn, Verdict
 from grpo_cli.rewards.conventions import LoadedFunction, Logged
 from grpo_cli.rewards.workers import Call, Reply, UsersReward, timed_out
@@ -111,7 +111,7 @@ async def _verdicts_of(reward: LoadedFunction, call: Call, result: Awaitable[Any
 
 
 def _failure(error: BaseException, advice: str = "") -> Failure:
-    return Failure(described(error) + advice, is_outage=is_outage(error))
+    return Failure.of(error, described(error) + advice)
 
 
 if __name__ == "__main__":

@@ -166,10 +166,9 @@ class PolicyTurns:
         return (episode.env_outcome and episode.env_outcome.prompt_ids) or self.prompt_ids
 
     def room(self, episode: Episode) -> int:
-        """How many more tokens fit the model's context. Without observations, the length limit was made to fit it."""
-        if not self.task.multi_turn:
-            return self.sampling.max_new_tokens
-        return self.task.multi_turn.total_tokens - len(self.prompt_of(episode)) - len(episode.ids)
+        """How many more tokens fit the model's context, or what is set aside of it for an episode with turns."""
+        total = self.task.multi_turn.total_tokens if self.task.multi_turn else self.task.context
+        return total - len(self.prompt_of(episode)) - len(episode.ids)
 
     async def _sample(self, episode: Episode, n: int, seed: int) -> list[Episode]:
         request = Request(

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from grpo_cli.engines.protocol import Engine, Request, Usage
-from grpo_cli.records import Batch, Episode, Group, Metrics, TaskName
+from grpo_cli.records import Batch, Episode, Group, Metrics, TaskName, by_task
 from grpo_cli.rewards.diagnosis import GradingWatch
 from grpo_cli.rollout.episode import Assignment, Sampling, play_group
 from grpo_cli.rollout.lockstep import timing_for
@@ -52,7 +52,14 @@ class Scheduler:
         """Samples and scores groups until the rule has its batch."""
         groups, metrics = self.engine.loop.run(self._run(partial(rule.wanted, step), rule.asks_once, sampling, step))
         self.watch.observe(groups)
-        return replace(rule.take(step, groups), metrics=metrics)
+        return replace(rule.take(step, self.with_peers(groups)), metrics=metrics)
+
+    def with_peers(self, groups: list[Group]) -> list[Group]:
+        """The groups in their order, each with its rewards settled among its task's others."""
+        settled = {
+            task: iter(self.tasks[task].scorer.combination.with_peers(own)) for task, own in by_task(groups).items()
+        }
+        return [next(settled[group.problem.task]) for group in groups]
 
     def batch_in_background(self, rule: BatchRule, sampling: Sampling, step: int) -> Future[Batch]:
         """Makes a batch while the caller trains, which needs an engine with devices of its own."""

@@ -96,8 +96,8 @@ class RunFolder:
             else None
         )
 
-    def trained_questions(self) -> frozenset[str] | None:
-        """The hashes of all that this run, and any that it began from, had to train on. None if they are not known."""
+    def trained_questions(self) -> frozenset[str]:
+        """The hashes of all that this run, and any that it began from, had to train on."""
         file = self.path / "trained-on.txt"
         *hashes, check = (file.read_text(errors="replace").split() if file.is_file() else []) or [""]
         if check == _checksum(hashes):

@@ -77,13 +77,14 @@ def _evaluation_series(folder: RunFolder, task: TaskName = None, steps: list[int
     """
     series: dict[str, Evaluations] = {}
     later: dict[str, Any] = {}
+    settings = functools.cache(lambda: folder.settings() if folder.config_file.is_file() else {})
     for step in reversed(_evaluated_steps(folder) if steps is None else steps):
         result = summary_at(folder, step)
         if task and result:
             result = result.get("tasks", {}).get(task)
         if result is None:
             continue
-        result = later = migrate.summary(result, later)
+        result = later = migrate.summary(result, later, settings, task)
         own = series.setdefault(repr([result[key] for key in ("fingerprint", "samples", "sampling", "grading")]), {})
         if (latest := next(iter(own.values()), None)) and latest["accuracy"] is None and not latest.get("ungraded"):
             result = {key: value for key, value in result.items() if key not in result.get("intervals", ())}

@@ -9,7 +9,7 @@ that have since been corrected.
 
 import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,10 +19,13 @@ from grpo_cli.config.checks import only_read
 from grpo_cli.config.keys import TASK_KEY, Settings
 from grpo_cli.config.levels import COMMAND_LINE, Level
 from grpo_cli.data.columns import header_names
-from grpo_cli.data.problems import question_hash
+from grpo_cli.data.overlap import UNKNOWN, question_hashes
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import parts_of, read_rows
 from grpo_cli.errors import UsageError
+from grpo_cli.graders.builtin import BUILT_IN
+from grpo_cli.records import Problem, TaskName
+from grpo_cli.rewards.settings import ENV
 from grpo_cli.runs.samples import stored_cell
 from grpo_cli.system import files
 
@@ -123,19 +126,37 @@ def is_same_fingerprint(stored_info: dict[str, Any], stored: str, now: str) -> b
     return stored == (now.partition("-")[0] if stored_info.get("format_version") == 1 else now)
 
 
-def summary(stored: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """An evaluation's. One that does not say how it was graded counts as graded like the next."""
-    return stored if "grading" in stored else stored | {"grading": later.get("grading")}
+def summary(
+    stored: dict[str, Any], later: dict[str, Any], settings: Callable[[], Settings], task: TaskName
+) -> dict[str, Any]:
+    """An evaluation's. One that does not say how it was graded counts as graded like the next.
+
+    Its first reward decided what was correct, unless another was named. Where that was a guess, it has no accuracy.
+    """
+    if "grading" in stored:
+        return stored
+    stored = stored | {"grading": later.get("grading")}
+    for name, own in (stored.get("tasks") or {task: stored}).items():
+        means = {label: value for label, value in own.get("rewards", {}).items() if value is not None}
+        first, *others = means or [""]
+        has_rivals = any(label not in BUILT_IN or BUILT_IN[label].needs_answer for label in others if label != ENV)
+        if first in ("think_format", "length") or (first not in BUILT_IN and (has_rivals or means.get(first, 0) > 1)):
+            named = settings().get(f"tasks.{name}.reward.correct", settings().get("reward.correct", "auto"))
+            if named == "auto" or means.get(named, 0) > 1:
+                doubt = f"The reward {first} decided, and its 1 need not mean correct. Evaluate the run again."
+                kept = {key: value for key, value in stored.items() if key not in stored.get("intervals", ())}
+                return kept | {"accuracy": None, "intervals": {}, "no_accuracy": doubt}
+    return stored
 
 
-def trained_questions(samples: list[Path]) -> frozenset[str] | None:
+def trained_questions(samples: list[Path]) -> frozenset[str]:
     """Those of a run that kept no list of them, from its samples. An environment's problems are not known by those."""
-    found = set()
+    problems = {}
     for row in (row for file in samples for row in files.read_rows(file, ["prompt"])):
         if "turns" in row:
-            return None
-        found.add(question_hash(row["prompt"]))
-    return frozenset(found) or None
+            return frozenset([UNKNOWN])
+        problems[str(row["prompt"])] = Problem(row["prompt"], row.get("answer"), {}, "", 0)
+    return frozenset(each for own in question_hashes([*problems.values()]) for each in own) or frozenset([UNKNOWN])
 
 
 def _kinds_of_layers(adapter: Path) -> list[str]:

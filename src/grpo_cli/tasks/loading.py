@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from grpo_cli.data.overlap import Hashes, question_hashes
 from grpo_cli.data.problems import (
     Needs,
     ProblemSet,
@@ -17,7 +18,6 @@ from grpo_cli.data.problems import (
     hold_out,
     load_problems,
     prompt_key,
-    question_hash,
     subset,
     ticket,
 )
@@ -98,9 +98,9 @@ class LoadedTask(Task):
         return [len(self.chat.ids(self.as_opened(each))) for each in main[:: max(len(main) // _SAMPLED_PROMPTS, 1)]]
 
     @cached_property
-    def questions(self) -> list[str]:
-        """A hash of each training problem's."""
-        return [question_hash(each.prompt, each.setup) for each in self.train]
+    def questions(self) -> list[Hashes]:
+        """Of each training problem."""
+        return question_hashes(self.train)
 
     @property
     def left_out_of_the_test(self) -> dict[str, int]:
@@ -111,10 +111,10 @@ class LoadedTask(Task):
         }
 
     def without(self, questions: Collection[str]) -> "LoadedTask":
-        """The task without these among its training problems."""
+        """The task without the training problems that have these as their first hash."""
         if not questions:
             return self
-        train = [each for each, question in zip(self.train, self.questions, strict=True) if question not in questions]
+        train = [each for each, own in zip(self.train, self.questions, strict=True) if own[0] not in questions]
         self.sources[0].left_out["in_the_test"] = len(self.train) - len(train)
         return replace(self, train=train, in_the_test=frozenset(questions))
 
@@ -176,12 +176,10 @@ def load_task(
         train = rest if holds_out else train
     test = subset(test or held, purpose.eval_limit, data.seed) if purpose.evaluates else []
     lengths = {place: len(chat.ids(each)) for place, each in enumerate(test) if chat.longer_than(each, prompt_limit)}
-    too_long = frozenset(place for place, length in lengths.items() if length > room)
-    longest_test = max((length for length in lengths.values() if length <= room), default=0)
+    too_long = frozenset(place for place, length in lengths.items() if length >= model.context)
+    longest_test = max((length for length in lengths.values() if length < model.context), default=0)
     if test and len(too_long) == len(test):
-        raise UsageError(
-            f"No prompt of {data.eval} fits the model's {model.context} tokens. Lower rollout.max_new_tokens."
-        )
+        raise UsageError(f"No prompt of {data.eval} fits the model's {model.context} tokens.")
 
     multi_turn, tried, outcome = None, main.problems, None
     if environment:
@@ -200,6 +198,7 @@ def load_task(
         test,
         multi_turn,
         too_long,
+        model.context,
         longest_test=longest_test,
         sources=list(loaded.values()),
         fingerprint=content,

@@ -1,5 +1,6 @@
 """Screens a task's rows: leaves out those that cannot be trained on, and names what no prompt or reward reads."""
 
+import functools
 import logging
 import re
 from collections.abc import Collection, Iterator
@@ -70,6 +71,11 @@ def screen(source: ProblemSet, prompt_limit: int | None, chat: Chat, scorer: Sco
     if prompt_limit:
         source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
     source.report(_ADVICE)
+    if (unreadable := source.left_out["unreadable_answer"]) > 20 * len(source.problems):
+        source.doubts.append(
+            f"The reward cannot match {unreadable} of its answers, so the other {len(source.problems)} are hardly "
+            "answers either. Check data.answer_column and reward, or remove those rows."
+        )
     source.doubts += doubts_about_rewards(source.problems, scorer, chat.settings)
     for problem in source.problems if chat.without_embedding else ():
         if problem is source.problems[0] or any(
@@ -206,10 +212,15 @@ def _is_image(cell: Any) -> bool:
     return isinstance(cell, bytes) or hasattr(cell, "getpixel")
 
 
+@functools.cache
+def may_be_part_of_a_question(column: str) -> bool:
+    return bool(_PART_OF_A_QUESTION.fullmatch(plain_name(column)))
+
+
 def _is_part_of_the_question(name: str, rows: list[Problem]) -> bool:
     """Whether a column has such a name, and a cell that its prompt lacks."""
     cells = ((value_at(row.columns, (name,)), row) for row in rows)
-    return bool(_PART_OF_A_QUESTION.fullmatch(plain_name(name))) and any(
+    return may_be_part_of_a_question(name) and any(
         cell and str(cell).strip() not in row.question for cell, row in cells
     )
 

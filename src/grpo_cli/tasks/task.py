@@ -1,6 +1,7 @@
 """A task: its problems, and all that is needed to sample and score episodes for them."""
 
 import asyncio
+import sys
 from dataclasses import dataclass
 
 from grpo_cli.environments.environment import Environment
@@ -43,3 +44,4 @@ class Task:
     eval: list[Problem]
     multi_turn: MultiTurn | None = None  # None where one question gets one response
     too_long: frozenset[int] = frozenset()  # the places in `eval` of the prompts that do not fit the model
+    context: int = sys.maxsize  # the model's, in tokens

@@ -41,7 +41,7 @@ def try_rewards(
         text = response.text
         scores = background.run(scorer.score_responses([response] * group_size, retry=False))
         if sound := [score for score in scores if score.error is None]:
-            scorer.correctness.learn_from_trial(sound[0], has_answer=problem.answer is not None and not env_outcome)
+            learn_scale(response, sound[0], scorer, background)
             if sound[0].reward is None and scorer.combination.weights:
                 log.warning("Every reward gave None for the trial response at %s, so it has no score.", problem.place)
             _doubt_own_solution(problem, sound[0], scorer)
@@ -50,6 +50,17 @@ def try_rewards(
         f"The reward failed on the trial response {text!r}, in a group of {group_size}, at {problem.place}: "
         f"{scores[0].error}"
     )
+
+
+def learn_scale(right: Response, score: Score, scorer: Scorer, background: Background) -> None:
+    """Tells the task's `Correctness` what the reference answer earns, and if that is nothing, what a wrong one does."""
+    has_answer, wrong = right.problem.answer is not None and not right.env_outcome, None
+    decider = scorer.users_rewards.get(score.decided_by or "")
+    if has_answer and decider and decider.needs_answer and not score.correct:
+        answer = str(right.problem.answer)
+        other = replace(right, text=right.text.replace(answer, "333" if "7" in answer else "777"))
+        [wrong] = background.run(scorer.score_responses([other], retry=False))
+    scorer.correctness.learn_from_trial(score, has_answer, None if wrong and wrong.error else wrong)
 
 
 def _doubt_own_solution(problem: Problem, score: Score, scorer: Scorer) -> None:

@@ -26,12 +26,16 @@ SHORT_MEASURE = "(?:[ckmn]m|[km]g|m[lLsi]|ft|in|lb|oz|hr|yd|[AaPp][Mm])"
 # Words that change a value or put it in doubt, and letters that are constants or variables even in upright type.
 _NOT_A_UNIT = re.compile(
     r"\b(?:(?i:(?:hundred|thousand|[mbt]r?illion|dozen|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)(?:th)?s?"
-    r"|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven"
-    r"|eigh|nine)ty|half|halves|quarter|lakh|crore|plus|minus|negative|times(?= \w)|over|divided|multiplied|doubled"
-    r"|halved|factorial|root|sqrt|power|sin|cos|tan|log|ln|exp|mod|pi|choose|and|or|not|no|but|than|least|most|maybe"
-    r"|perhaps|is|wrong|incorrect|false)|[eiknxyz]|^(?i:squared|cubed))\b|[万亿千百]"
+    r"(?![ -]grade)|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen"
+    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|half|halves|quarter|lakh|crore|plus|minus|negative"
+    r"|times(?= \w)|over|divided|multiplied|doubled|halved|factorial|root|sqrt|power(?! (?!of)[a-z]{3})"
+    r"|sin|cos|tan|log|ln|exp|mod|pi|choose|and|or|not|no|but"
+    r"|than|least|most|maybe|perhaps|is|wrong|incorrect|false)|[eiknxyz]|^(?i:squared|cubed))\b|[万亿千百]"
 )
-_PART = r"\\text\{[^{}\d]*+\}|\([A-Za-z ./-]{2,}+\)|[A-Za-z]++(?:[.-][A-Za-z]++)*+\.?|[\u4e00-\u9fff]++|\\Omega|\\mu"
+_PART = (
+    r"\\text\{[^{}\d]*+\}|\([A-Za-z ./-]{2,}+\)|(?<= )\([mglsh]\)|[A-Za-z]++(?:[.-][A-Za-z]++)*+\.?"
+    r"|[\u4e00-\u9fff]++|\\Omega|\\mu"
+)
 _TAIL = re.compile(
     rf"(?:(?<=[\d}})%])|(?<=\\pi))(?P<space> ?)(?P<unit>(?:{_PART})(?: ?(?:{_PART}|/|\\cdot|\^\{{?-?\d\}}?))*+)$"
 )
