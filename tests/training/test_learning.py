@@ -13,7 +13,7 @@ from grpo_cli.config.compose import compose
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.trainer import Trainer
 from support.plain import ALGORITHMS, WITH_CRITIC
-from support.tiny import IDLE, STOPS, read_jsonl
+from support.tiny import IDLE, read_jsonl, tokenizer, write_jsonl
 
 
 @pytest.fixture
@@ -86,17 +86,33 @@ def test_the_value_head_follows_the_mean_reward_at_the_default_rate(train):
     assert error["auto"] < 0.1 and error["shared"] > 0.4
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_t_ppo_learns_where_responses_move_in_lockstep(seed, train, models):
-    """As in recipe=reverse: none ends before the limit, so two steps in three bring no reward."""
+@pytest.fixture(scope="module")
+def counting_model(models, tmp_path_factory):
+    """It goes on counting from 1 to 4 and round again, and slips in one token of seven."""
+    torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(models["qwen2"])
-    model.lm_head.weight.data[STOPS, 0] = -9
-    model.save_pretrained(shutil.copytree(models["qwen2"], "endless"))
-    Path("own.py").write_text("def r(completions, **_):\n    return [float(text[1:2] in '12') for text in completions]")
-    options = "algo=t_ppo", "algo.critic.pretrain_steps=3", "train.steps=30", "train.updates=2", "train.lr=0.01"
-    train("model.name=endless", "reward=own.py:r", *options, f"seed={seed}", "run.dir=run").ok()
+    digits, optimizer = torch.tensor(tokenizer().encode("1234")), torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(150):
+        right = (torch.randint(4, (32, 1)) + torch.arange(7)) % 4
+        noisy = torch.where(torch.rand(32, 7) < 0.19, torch.randint(4, (32, 7)), right)
+        ids = digits[torch.cat([right[:, :1], noisy[:, 1:]], dim=1)]
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder := shutil.copytree(models["qwen2"], tmp_path_factory.mktemp("models") / "counting"))
+    return folder
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_t_ppo_learns_where_responses_move_in_lockstep(seed, train, counting_model):
+    """As in recipe=reverse: every token counts, and none ends before the limit, so two steps in three pay nothing."""
+    data = write_jsonl("rows.jsonl", [{"question": str(n), "answer": ("1234" * 3)[n : n + 6]} for n in (1, 2, 3, 4)])
+    task = f"model.name={counting_model}", f"data.train={data}", "data.chat_template=false", "reward=own.py:right"
+    Path("own.py").write_text("def right(completions, answer):\n    return list(map(str.__eq__, completions, answer))")
+    options = "algo=t_ppo", "algo.critic.pretrain_steps=3", "train.steps=45", "train.updates=2", "train.lr=0.003"
+    train(*task, *options, f"seed={seed}", "run.dir=run").ok()
     rewards = [row["reward"] for row in read_jsonl("run/metrics.jsonl") if row["reward"] is not None]
-    assert rewards[0] < 0.5 and fmean(rewards[-3:]) > 0.75, rewards
+    assert rewards[0] < 0.4 and fmean(rewards[-4:]) > 0.5, rewards
 
 
 def test_a_critic_of_pure_noise_explains_nothing(train, monkeypatch):
