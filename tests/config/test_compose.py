@@ -165,7 +165,6 @@ def test_typed_paths_arrive_intact(monkeypatch, tmp_path):
         ("algo.reduction=budget", "algo.collector=budget"),
         ("algo=ppo algo.objective=sequence_clipped", "per response"),
         ("algo.kl.beta=0.1 algo.kl.placement=reward", "needs a critic"),
-        ("algo=vapo reward.correct=null", "algo.nll"),
         ("train.updates=33", "group of its own"),
         ("algo=c3po algo.budget.tokens=9 algo.budget.share=0.1", "takes its place"),
         ("algo=dapo algo.rescale=true", "keeps none"),

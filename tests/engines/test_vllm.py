@@ -15,7 +15,7 @@ from support.agents import GAME, assert_sound_episodes
 from support.plain import PlainModel
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
 from support.runs import POOL, assert_ends_at_loops, assert_ends_at_stop_strings, assert_pool_was_sound
-from support.tiny import peft_adapter, read_jsonl, variant
+from support.tiny import IDLE, peft_adapter, read_jsonl, variant
 
 ASKED_FOR_GRAPHS = """
 import sys, vllm
@@ -83,7 +83,7 @@ def test_a_standing_pool_on_two_ranks_continues_rows_and_ends_loops(tiny, models
     options = *POOL, f"model.name={looping}", "rollout.max_repeats=2", "train.steps=5", "train.lr=1e-3", "run.dir=run"
     # Narrow, so that rows are still running when a batch is full, however quick the engine is beside the reward.
     engine = "sampler=vllm", "sampler.vllm.max_num_seqs=8", "sampler.vllm.kv_cache_gib=0.1"
-    processes.run([*GRPO, "train", "--config", tiny, *engine, *options, "--nproc", "2"])
+    processes.run([*GRPO, "train", "--config", tiny, *engine, *options, IDLE, "--nproc", "2"])
     assert_pool_was_sound("run", 5)
     assert_ends_at_loops([row for file in Path("run/samples").iterdir() for row in read_jsonl(file)], limit=20)
 

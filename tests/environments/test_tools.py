@@ -390,6 +390,7 @@ asyncio.run(main())
     with processes.started([sys.executable, "-c", script], "log") as trainer:
         processes.wait_until(lambda: Path("pids").exists() and Path("pids").read_text(), trainer)
         trainer.kill()
+        trainer.wait()  # or the block's end would kill its reaper
     for pid in Path("pids").read_text().split():
         assert_ends(int(pid))
 

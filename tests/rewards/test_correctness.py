@@ -157,6 +157,7 @@ def test_a_run_that_would_end_within_its_critics_steps_is_refused(train):
 def test_vapo_does_not_imitate_responses_that_may_be_wrong(graded, train):
     options = "algo=vapo", "algo.critic.pretrain_steps=0"
     train(*options, "reward.fn=[own.py:tagged,own.py:right]").refused("algo.nll", "reward.correct")
+    train(*options, "reward.correct=null").refused("algo.nll", "reward.correct")
     train(*options, "reward=own.py:stars").refused("algo.nll", "reward.correct_at")
 
 

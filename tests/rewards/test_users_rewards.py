@@ -158,7 +158,8 @@ def echo(completions, log_extra, given=None):
     return [1.0] * len(completions)
 
 def numbers(completions):
-    return [decimal.Decimal("0.5"), fractions.Fraction(1, 4), 1e300, 10**400, decimal.Decimal("NaN")]
+    values = [decimal.Decimal("0.5"), fractions.Fraction(1, 4), 1e300, 10**400, decimal.Decimal("NaN")]
+    return [values["abcde".index(text)] for text in completions]
 """
 
 
@@ -398,7 +399,7 @@ def test_a_file_shadows_nothing_and_runs_no_package_that_it_does_not_need():
 
 def test_any_kind_of_number_counts_and_one_that_would_overflow_does_not():
     found = scores(list("abcde"), "reward=own.py:numbers")
-    assert [score.reward for score in found] == [0.5, 0.25, None, None, None]
+    assert [score.reward for score in found] == [0.5, 0.25, 0, 0, 0]
     assert all("too large" in score.error for score in found[2:4])
 
 

@@ -21,7 +21,7 @@ from support.agents import GAME, assert_sound_episodes
 from support.plain import ALGORITHMS, WITH_CRITIC
 from support.processes import GRPO, TESTS, family, is_gone, started, steps_done, wait_until
 from support.runs import POOL, assert_identical, assert_pool_was_sound, assert_same_step, copies
-from support.tiny import read_jsonl, two_tasks
+from support.tiny import IDLE, read_jsonl, two_tasks
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -39,7 +39,7 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, t
     steps, on_two = dict.fromkeys(cases, 2) | {"t_ppo": 4, "t_ppo+game": 4}, []
     for name, options in cases.items():
         options += ["algo.critic.pretrain_steps=0"] * (name.removesuffix("+game") in WITH_CRITIC)
-        command = ["train", "--config", str(tiny), *options, "train.updates=1", "train.max_grad_norm=1e9"]
+        command = ["train", "--config", str(tiny), *options, "train.updates=1", "train.max_grad_norm=1e9", IDLE]
         grpo(*command, f"train.steps={steps[name] - 1}", f"run.dir={name}-one").ok()
         copies(f"{name}-one", f"{name}-two")
         command.append(f"train.steps={steps[name]}")

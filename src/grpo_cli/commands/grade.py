@@ -108,7 +108,7 @@ def _by_problem(rows: list[SavedResponse]) -> list[list[SavedResponse]]:
         rest = [
             cell
             for name, cell in problem.columns.items()
-            if may_be_part_of_a_question(name) and row.response.text not in str(cell)
+            if may_be_part_of_a_question(name) and not _echoes(cell, row.response.text)
         ]
         key = json.dumps([row.group, problem.task, problem.prompt, problem.answer, rest], default=str)
         problems.setdefault(key, []).append(row)
@@ -116,6 +116,11 @@ def _by_problem(rows: list[SavedResponse]) -> list[list[SavedResponse]]:
     if min(sizes) < max(sizes):
         log.warning("Problems have %d to %d samples, so pass@k goes up to the fewest.", min(sizes), max(sizes))
     return list(problems.values())
+
+
+def _echoes(cell: Any, completion: str) -> bool:
+    """A column such as `text` may be the prompt with the response, which differs between a problem's samples."""
+    return len(completion) > 20 and completion in str(cell)
 
 
 def _scored(problems: list[list[SavedResponse]], scorers: Scorers, background: Background) -> list[list[Group]]:

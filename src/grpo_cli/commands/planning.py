@@ -68,8 +68,8 @@ def plan_command(
         others["the reward model"] = reward_models_bytes(config, card, are_loaded=not (dry and dry.card))
         if names := " and ".join(name for name, taken in others.items() if taken):
             card = replace(card, name=f"{card.name}, beside {names}", free=max(card.free - sum(others.values()), 0))
-    _check_model(command, config, prepared, count, dry)
     check_servers(command, config, prepared, ranks)
+    _check_model(command, config, prepared, count, dry)
     if command != "eval" and count > config.rollout.prompts:
         log.warning("Only %d of %d ranks will sample. Raise rollout.prompts.", config.rollout.prompts, count)
     tasks = prepared.tasks.values()

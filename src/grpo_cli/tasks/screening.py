@@ -96,7 +96,9 @@ def doubts_about_rewards(problems: list[Problem], scorer: Scorer, settings: Data
     if not (math := next((each for each in scorer.built_ins if isinstance(each, Math)), None)):
         return
     lettered = sum(
-        re.fullmatch("[A-J]", str(each.answer)) is not None and len(options_in(each.question)) > 1 for each in head
+        re.fullmatch("[A-J]", str(each.answer)) is not None
+        and (len(options_in(each.question)) > 1 or not {"options", "choices"}.isdisjoint(each.columns))
+        for each in head
     )
     if lettered > len(head) / 2 and math.format == "lenient":
         yield (
