@@ -100,7 +100,7 @@ def test_a_reward_model_scores_the_chat_as_transformers_does_and_is_loaded_once(
         ids = tokenizer().apply_chat_template(chat, return_tensors="pt", return_dict=False)
         assert row["reward"] == pytest.approx(stock.eval()(ids).logits.item(), abs=1e-5)
     assert {row["task"] for row in rows} == {"a", "b"}
-    config, builder = compose(["reward=model", "reward.model=scorer", *mix]), ScorerBuilder(None, 1, 1, False)
+    config, builder = compose(["reward=model", "reward.model=scorer", *mix]), ScorerBuilder(None, 1, False)
     first, second = (builder.build(task.reward, False, task.correctness(name), 8) for name, task in config.mix.items())
     assert first.apart[0] is second.apart[0]
     on_a_card = "--dry-run", "--card", "h100", "--json"

@@ -216,7 +216,7 @@ def test_a_users_reward_that_finds_nothing_right_gets_advice(graded):
 
 def test_saved_problems_are_told_apart_by_all_of_their_question(grpo):
     rows = [
-        {"Body": body, "Question": "How many?", "Answer": 1, "completion": said} for body, said in ("a1", "b2", "c2")
+        {"Body": body, "Question": "How many?", "Answer": 1, "Completion": said} for body, said in ("a1", "b2", "c2")
     ]
     assert grpo("eval", "--completions", write_jsonl("rows.jsonl", rows), "--json").ok().json["problems"] == 3
 

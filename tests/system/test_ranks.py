@@ -34,7 +34,7 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, t
     cases["idle"] = ["algo=ppo", "rollout.prompts=1", "algo.kl.beta=0.1"]
     cases["mix"] = ["algo=dapo", "rollout.prompts=3", "rollout.group_size=3", *two_tasks(tiny)]
     for algo in ALGORITHMS:
-        cases[f"{algo}+game"] = [*cases[algo], *GAME]
+        cases[f"{algo}+game"] = [*cases[algo], *GAME, "reward.correct_at=1"]
     # T-PPO has no gradient until a rewarded sequence has finished, which takes three windows.
     steps, on_two = dict.fromkeys(cases, 2) | {"t_ppo": 4, "t_ppo+game": 4}, []
     for name, options in cases.items():

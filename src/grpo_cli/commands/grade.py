@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from grpo_cli.columns import value_at
+from grpo_cli.columns import plain_name, value_at
 from grpo_cli.commands.scorers import grading_watch, start_scorers
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.root import Config
@@ -185,6 +185,8 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
         raise UsageError(f"{file} has no rows. Each needs a completion and an answer.")
     by_task: dict[TaskName, dict[int, Any]] = {}
     for number, row in numbered:
+        for name in [name for name in row if plain_name(name) == "completion"] if isinstance(row, dict) else ():
+            row["completion"] = row.pop(name)
         if not isinstance(row, dict) or not isinstance(row.get("completion"), str):
             raise UsageError(f'{file}, row {number} has no completion. Write {{"completion": "...", "answer": "..."}}.')
         by_task.setdefault(_task_of(row, f"{file}, row {number}", scorers), {})[number] = row
