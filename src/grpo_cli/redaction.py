@@ -119,11 +119,10 @@ def concealed(name: str, value: Any) -> Any:
 
 def is_masked(name: str, value: Any) -> bool:
     """Whether a setting was read back from where `concealed` has taken a secret out of it."""
-    if isinstance(value, dict | list):
-        return any(
-            is_masked(str(key), each)
-            for key, each in (value.items() if isinstance(value, dict) else ((name, each) for each in value))
-        )
+    if isinstance(value, dict):
+        return any(is_masked(str(key), each) for key, each in value.items())
+    if isinstance(value, list):
+        return any(is_masked(name, each) for each in value)
     text = str(value)
     found = *_PASSWORD_IN_URL.findall(text), *(secret for _, secret in _NAMED_SECRET.findall(text))
     return MASK in found or _PART_MASK in text or (text == MASK and is_secret_name(name))

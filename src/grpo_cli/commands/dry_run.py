@@ -67,7 +67,7 @@ def _task_plan(task: LoadedTask, overlap: int | None, command: str, config: Conf
             "correct": None if no_accuracy else trial.score.correct,
             "parts": trial.score.parts,
             "decided_by": None if no_accuracy else trial.score.decided_by or task.scorer.correctness.order[0],
-            "correct_at": 1 if task.scorer.correctness.at is None else task.scorer.correctness.at,
+            "correct_at": task.scorer.correctness.threshold,
             "no_accuracy": no_accuracy,
         },
         "episodes": _episodes(task.multi_turn, first) if task.multi_turn else None,

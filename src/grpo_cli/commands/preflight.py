@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from grpo_cli.config.root import Config
-from grpo_cli.data.overlap import UNKNOWN, question_hashes
+from grpo_cli.data.overlap import UNKNOWN, Hashes
 from grpo_cli.errors import UsageError, naming_task
 from grpo_cli.model.adapters import Shapes, adapter_shapes
 from grpo_cli.model.facts import ModelFacts
-from grpo_cli.records import Problem, TaskName
+from grpo_cli.records import TaskName
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.identity import check_origin, facts_for
@@ -46,13 +46,11 @@ class Prepared:
     def overlap(self) -> dict[TaskName, int | None]:
         """How many of each task's evaluation problems are among those. None if no such is known, but there may be."""
 
-        def count(test: list[Problem]) -> int | None:
+        def count(test: list[Hashes]) -> int | None:
             trained = self.trained_questions if test else frozenset()
-            return sum(not trained.isdisjoint(own) for own in question_hashes(test)) or (
-                None if UNKNOWN in trained else 0
-            )
+            return sum(not trained.isdisjoint(own) for own in test) or (None if UNKNOWN in trained else 0)
 
-        return {name: count(task.eval) for name, task in self.tasks.items()}
+        return {name: count(task.test_questions) for name, task in self.tasks.items()}
 
 
 def evaluates(config: Config, command: str) -> bool:
@@ -97,16 +95,16 @@ def prepare(
         background=background,
     )
     tasks, splits = {}, {}
+    stored_doubts = run.info_if_readable().get("no_accuracy", {}) if run else {}
     for name, settings in (config.mix if purpose.evaluates else config.trained_tasks).items():
         splits[name] = stored_split(run, name, config) if run else None
         with naming_task(name):
             accepted = accepted_splits(run, name, config) if run else ()
             tasks[name] = load_task(name, settings, scorers[name], purpose, splits[name], accepted)
-        if run:
-            scorers[name].correctness.learn_from_run(run.info_if_readable().get("no_accuracy", {}).get(name or ""))
+        scorers[name].correctness.learn_from_run(stored_doubts.get(name or ""))
     if not run:
         check_origin(config.model.adapter, model())
-    test = {each for task in tasks.values() for own in question_hashes(task.eval) for each in own}
+    test = {each for task in tasks.values() for own in task.test_questions for each in own}
     for name, task in tasks.items():
         if task.train:
             tasks[name] = task.without(stored.in_the_test if (stored := splits[name]) else _to_leave_out(task, test))

@@ -324,8 +324,7 @@ def _follow_adapter(settings: Settings, levels: list[Level], resumed: Resumed) -
     if not all(isinstance(value, int | float) and value > 0 for value in own.values()):
         raise UsageError(
             f"{path} has r={stored['r']} and lora_alpha={stored['lora_alpha']}, with which the adapter would "
-            "do nothing. "
-            "Enter the values that it was trained with in that file."
+            "do nothing. Enter the values that it was trained with in that file."
         )
     for key, value in own.items():
         if str(levels[-1].values.get(key, value)) != str(value):

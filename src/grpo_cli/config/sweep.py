@@ -52,11 +52,8 @@ def _choices(key: str, text: str) -> list[str]:
 
 
 def _folder_name(swept: list[str]) -> str:
-    shown = (concealed(key.rpartition(".")[2], text) for key, _, text in (each.partition("=") for each in swept))
-    values = ",".join(swept) or "job"
-    named = ",".join(
-        each.partition("=")[0] + "=" * ("=" in each) + text for each, text in zip(swept, shown, strict=True)
-    )
-    safe = re.sub(r"[^\w=,.+-]", "_", named or "job")
+    values, pairs = ",".join(swept) or "job", (each.partition("=") for each in swept)
+    shown = ",".join(key + equals + concealed(key.rpartition(".")[2], text) for key, equals, text in pairs)
+    safe = re.sub(r"[^\w=,.+-]", "_", shown or "job")
     # A name that had to change gets a hash, so that two values never share a folder.
     return safe if safe == values and len(safe) <= 120 else f"{safe[-120:]}-{derive_seed(values) % 16**6:06x}"

@@ -64,8 +64,7 @@ def with_decimal_points(
         elif doubt := first_like(_NOT_THOUSANDS) or (first_like(_MAY_BE_THOUSANDS) if has_semicolons else None):
             message = (
                 f"The comma in the answer {doubt.answer} (row {doubt.row}) may separate a list, or thousands. "
-                "If it is a "
-                "decimal comma, set data.decimal_comma=true. If not, set it to false."
+                "If it is a decimal comma, set data.decimal_comma=true. If not, set it to false."
             )
             if has_semicolons:  # which is how spreadsheets save where commas are decimal
                 return problems, message

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from statistics import fmean, pstdev
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -85,6 +85,12 @@ def is_clearly_lower(first: Sequence[float], second: Sequence[float]) -> bool:
     differences = [b - a for a, b in zip(first, second, strict=True)]
     scale = max(map(abs, differences), default=0)
     return bool(scale) and _estimate(differences, [-scale, scale])["high"] < 0
+
+
+def without_accuracy(summary: dict[str, Any], reason: str | None) -> dict[str, Any]:
+    """An evaluation's summary without any estimate that rests on its verdicts."""
+    kept = {key: value for key, value in summary.items() if key not in summary.get("intervals", ())}
+    return kept | {"accuracy": None, "intervals": {}, "no_accuracy": reason, "decided_by": None}
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

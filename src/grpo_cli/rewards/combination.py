@@ -32,8 +32,7 @@ class Combination:
         return self.correctness.judged([self._score(own) for own in verdicts], verdicts)
 
     def with_peers(self, groups: Sequence[Group]) -> list[Group]:
-        """Lowers what a response earns by escaping to the worst of its task's batch. Its group may hold no wrong
-        one."""
+        """Lowers an escaped response's reward to its task's worst in the batch. Its group may hold no wrong one."""
         episodes = [episode for group in groups for episode in group.scored]
         lowest = min((each.score.reward or 0.0 for each in episodes), default=0.0)
         worst_turn = min((each.env_outcome.worst_turn for each in episodes if each.env_outcome), default=0.0)

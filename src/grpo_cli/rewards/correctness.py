@@ -75,6 +75,11 @@ class Correctness:
     def why_no_accuracy(self) -> str | None:
         return self.doubt or self.later_doubt
 
+    @property
+    def threshold(self) -> float:
+        """The value from which the deciding reward counts a response as correct."""
+        return 1.0 if self.at is None else self.at
+
     def decider(self, verdicts: Mapping[str, Verdict]) -> str | None:
         """The label of the reward that decides on a response. A user's does so only where no built-in check applies."""
         has_env = ENV in verdicts
@@ -98,7 +103,7 @@ class Correctness:
         if not (label := self.decider(verdicts)):
             return score
         verdict = verdicts[label]
-        correct = verdict.answered and (verdict.value or 0) >= (1 if self.at is None else self.at)
+        correct = verdict.answered and (verdict.value or 0) >= self.threshold
         return replace(
             score,
             correct=correct,

@@ -44,6 +44,11 @@ def locked(folder: Path, writes: bool = True) -> Iterator[None]:
         yield
 
 
+def _taken(folder: Path, owner: str | None = None) -> UsageError:
+    name = f" ({owner.splitlines()[0]})" if owner else ""
+    return UsageError(f"Another run is writing to {folder}{name}. Stop it, or set another run.dir.")
+
+
 def _wait_until_free(lock: filelock.BaseFileLock, owner_file: Path) -> bool:
     """Returns whether a dead writer has left its name."""
     first, deadline = _read(owner_file), time.monotonic() + _BEATS_OF_SILENCE * BEAT_SECONDS
@@ -58,8 +63,7 @@ def _wait_until_free(lock: filelock.BaseFileLock, owner_file: Path) -> bool:
                 raise
         owner, is_over = _read(owner_file), time.monotonic() > deadline
         if owner not in (first, None) or (is_over and not is_free):
-            name = f" ({owner.splitlines()[0]})" if owner else ""
-            raise UsageError(f"Another run is writing to {owner_file.parent}{name}. Stop it, or set another run.dir.")
+            raise _taken(owner_file.parent, owner)
         if is_free and (owner is None or is_over or (lock.is_locked and _has_died_here(owner))):
             return owner is not None
         time.sleep(BEAT_SECONDS / 10)
@@ -102,7 +106,7 @@ def _beating(owner_file: Path) -> Iterator[None]:
         with owner_file.open("x") as file:
             file.write(name)
     except FileExistsError:
-        raise UsageError(f"Another run is writing to {owner_file.parent}. Stop it, or set another run.dir.") from None
+        raise _taken(owner_file.parent) from None
     (heart := threading.Thread(target=beat, daemon=True)).start()
     try:
         yield

@@ -102,10 +102,8 @@ def resume_point(folder: RunFolder, config: Config, facts: dict[str, Any], rerea
 
 def _check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any], reread: Collection[TaskName]) -> None:
     stored = folder.info()
-    before, base = (
-        migrate.as_resumed(folder.settings(), settings, folder.info_as_stored()),
-        stored.get("base_model", {}),
-    )
+    as_stored, base = folder.info_as_stored(), stored.get("base_model", {})
+    before = migrate.as_resumed(folder.settings(), settings, as_stored)
     if _may_have_moved(before["model.name"], settings["model.name"], base, facts["base_model"]):
         before["model.name"] = settings["model.name"]
     for key in "model.adapter", "algo.critic.init":  # only a new run reads their weights
@@ -115,7 +113,7 @@ def _check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any]
         *_changed_settings(before, settings),
         *changed_base(base, facts["base_model"]),
         *_changed_teacher(stored.get("teacher"), facts.get("teacher")),
-        *_changed_data(stored, facts, reread, partial(migrate.is_same_fingerprint, folder.info_as_stored())),
+        *_changed_data(stored, facts, reread, partial(migrate.is_same_fingerprint, as_stored)),
         *(
             f"reward.model: the weights of {name} differ ({then} -> {now})"
             for name, then in stored.get("reward_models", {}).items()

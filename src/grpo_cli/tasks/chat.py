@@ -54,8 +54,8 @@ class Chat:
         if self.without_embedding and (unknown := self.without_embedding.keys() & ids):
             raise UsageError(
                 f"{problem.place}: the model is to read the token {self.without_embedding[min(unknown)]} (id "
-                f"{min(unknown)}), "
-                "for which it has no embedding.\nSave it again after resize_token_embeddings, or avoid that token."
+                f"{min(unknown)}), for which it has no embedding.\n"
+                "Save it again after resize_token_embeddings, or avoid that token."
             )
         return ids
 

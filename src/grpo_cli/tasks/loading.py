@@ -102,6 +102,11 @@ class LoadedTask(Task):
         """Of each training problem."""
         return question_hashes(self.train)
 
+    @cached_property
+    def test_questions(self) -> list[Hashes]:
+        """Of each evaluation problem."""
+        return question_hashes(self.eval)
+
     @property
     def left_out_of_the_test(self) -> dict[str, int]:
         """The rows of data.eval that cannot be graded, by the reason."""

@@ -109,9 +109,9 @@ def doubts_about_rewards(problems: list[Problem], scorer: Scorer, settings: Data
         first, *others = golds(problem.answer) or [""]
         if not all(equivalent(first, other, problem.question) for other in others):
             yield (
-                f"Row {problem.row} has several answers, {shorten(str(problem.answer))}. Set "
-                "reward.answers=any if each "
-                "is right by itself, or reward.answers=all if a response must give them all."
+                f"Row {problem.row} has several answers, {shorten(str(problem.answer))}. "
+                "Set reward.answers=any if each is right by itself, "
+                "or reward.answers=all if a response must give them all."
             )
             break
     if sentence := next((each for each in head if _SENTENCE.fullmatch(str(each.answer))), None):
@@ -180,9 +180,9 @@ def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str
         and _OPENING not in meant
     ):
         source.doubts.append(
-            f"The chat template ignores {_OPENING}, so each prompt ends on the user's turn. Add the opening "
-            "of the model's "
-            f"turn to its chat_template.jinja. If it is meant to write that itself, set data.ignore={_OPENING}."
+            f"The chat template ignores {_OPENING}, so each prompt ends on the user's turn. "
+            "Add the opening of the model's turn to its chat_template.jinja. "
+            f"If it is meant to write that itself, set data.ignore={_OPENING}."
         )
     return [*unread, *(name for name in ignored if not name.startswith("data."))]
 

@@ -88,8 +88,7 @@ class AlgoSettings(Section):
     """Computes an advantage from each reward by itself, and adds those up by `reward.weights`, as GDPO does."""
     whiten: bool = False
     """Shifts and scales the advantages to a mean of 0 and a standard deviation of 1, over the batch's responses, or
-    with a
-    critic or a teacher over its tokens."""
+    with a critic or a teacher over its tokens."""
     rescale: bool = False
     """Scales the advantages up to make up for tied groups, as GPG does: by all responses over those in other groups."""
     entropy: NonNegativeFloat = 0.0
