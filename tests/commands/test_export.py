@@ -53,7 +53,7 @@ def edit_tensors(folder, change):
 def test_weights_that_do_not_fit_are_refused_by_every_command(change, named, base, train, grpo, tiny):
     train(f"model.name={base}", "train.steps=1", "run.dir=run").ok()
     edit_tensors(base, change)
-    for command in ["train", "--dry-run"], ["train"], ["eval"], ["rollout"]:
+    for command in ["train", "--dry-run"], ["train", "--dry-run", "--card", "h100"], ["train"], ["eval"], ["rollout"]:
         grpo(*command, "--config", tiny, f"model.name={base}").refused(named)
     for file in "run/run.json", "run/.run.json.copy":
         edit_json(file, base_model={})

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from grpo_cli.graders.math.equivalence import equivalent
+from grpo_cli.reporting.comparison import StoredRun
+from grpo_cli.runs.folder import RunFolder
 from support.grading import scores
 from support.judge import serving_judge
 from support.tiny import read_jsonl, write_jsonl
@@ -122,6 +124,13 @@ def test_a_scale_that_shows_late_voids_the_runs_accuracies_for_good(graded, trai
     assert grpo("report", "run", "--json").ok().json["runs"][0]["before"] is None
     grpo("eval", "run", "--min-accuracy", "0.9").refused("reward.correct_at")
     assert grpo("eval", "run", "reward.correct_at=5", "--json").ok().json["accuracy"] == 0
+    train(*options, "train.steps=4", "reward.correct_at=5").ok()
+    assert [row["accuracy"] for row in StoredRun.read(RunFolder(Path("run"))).metrics] == [None, None, None, 0]
+
+
+def test_evaluations_with_different_thresholds_do_not_compare(graded):
+    low, high = (graded("reward=own.py:constant", f"reward.correct_at={at}").ok().json for at in (0, 1))
+    assert (low["accuracy"], high["accuracy"]) == (1, 0) and low["grading"] != high["grading"]
 
 
 @pytest.mark.parametrize(

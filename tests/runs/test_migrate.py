@@ -17,13 +17,14 @@ from grpo_cli.config.checks import only_read
 from grpo_cli.config.compose import compose, resolved_settings
 from grpo_cli.config.keys import DEFAULTS, flatten, nest
 from grpo_cli.data import cells
-from grpo_cli.runs import migrate
+from grpo_cli.runs import history, migrate
+from grpo_cli.runs.folder import RunFolder
 from grpo_cli.training import trainer
 from grpo_cli.training.critic import Critic
 from support.first_readings import COMMANDS, write_inputs
 from support.plain import ALGORITHMS
 from support.processes import TESTS
-from support.tiny import edit_json, read_jsonl
+from support.tiny import edit_json, read_jsonl, write_jsonl
 
 RELEASED, EARLY = TESTS / "data/format-1", TESTS / "data/first-release"
 CASES, EARLY_CASES = (json.loads((folder / "cases.json").read_text()) for folder in (RELEASED, EARLY))
@@ -332,3 +333,14 @@ def test_a_stored_accuracy_that_was_a_guess_is_void(means, named, is_kept):
     stored = {"accuracy": 1.0, "pass@1": 1.0, "intervals": {"accuracy": [0, 1], "pass@1": [0, 1]}, "rewards": means}
     found = migrate.summary(stored, {}, lambda: {"reward.correct": named}, None)
     assert (found["accuracy"], "pass@1" in found, found["rewards"]) == (1.0 if is_kept else None, is_kept, means)
+
+
+@pytest.mark.parametrize(("run", "prefix"), [("dapo", ""), ("mix", "tasks/ones/")])
+def test_a_stored_training_accuracy_that_was_a_guess_is_void(run, prefix, released):
+    folder = RunFolder(Path(shutil.copytree(released / "stopped" / run, "run")))
+    rows = read_jsonl(folder.metrics_file)
+    assert [row[f"{prefix}accuracy"] for row in history.metrics(folder)] == [row[f"{prefix}accuracy"] for row in rows]
+    assert all(row[f"{prefix}accuracy"] is not None for row in rows)
+    rows[-1][f"{prefix}rewards/starts_with_one/mean"] = 3
+    write_jsonl(folder.metrics_file, rows)
+    assert {row[name] for row in history.metrics(folder) for name in ("accuracy", f"{prefix}accuracy")} == {None}

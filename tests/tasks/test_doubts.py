@@ -117,6 +117,11 @@ def test_each_task_is_sampled_and_evaluated_to_its_own_limit(train, tiny):
         assert cut == {("ones", 6), ("twos", 2)}
 
 
+def test_a_window_is_refused_by_the_limit_that_its_task_has(grpo):
+    options = "algo=t_ppo", "tasks.sums.data=arithmetic", "tasks.sums.max_new_tokens=8", "algo.window=8"
+    grpo("train", *options).refused("Set algo.window below 8.")
+
+
 def test_data_beside_tasks_is_refused(train):
     train("tasks.sums.data=arithmetic", "--dry-run").refused("data.train=", "would not be read beside tasks")
 

@@ -20,7 +20,7 @@ from grpo_cli.memory.footprint import Footprint, Shape
 from grpo_cli.memory.plan import EngineName, MemoryPlan, Workload, _need, plan_memory
 from grpo_cli.messages import warn_once
 from grpo_cli.model.adapters import largest_rank
-from grpo_cli.model.facts import ModelFacts, fault_in_names, fault_in_weights
+from grpo_cli.model.facts import ModelFacts, check_tensors, fault_in_weights
 from grpo_cli.model.loading import base_dtype, why_plain
 from grpo_cli.model.quantisation import quantised_bits
 from grpo_cli.rollout.rules import MAX_ROUND
@@ -98,10 +98,12 @@ def _check_model(command: str, config: Config, prepared: Prepared, ranks: int, d
             "A server with the full base samples from a slightly different model than the quantised one that is "
             "trained. That is corrected only in part. Use sampler=transformers to avoid it."
         )
-    if dry and (fault := fault_in_weights(prepared.facts) or fault_in_names(prepared.facts)):
+    if dry and (fault := fault_in_weights(prepared.facts)):
         if not dry.card:
             raise UsageError(fault)
         log.warning("%s A plan for another machine needs no weights, but the run itself would be refused.", fault)
+    elif dry:
+        check_tensors(prepared.facts)
 
 
 def plan_for(

@@ -124,7 +124,7 @@ def _refusals(config: Config) -> Iterator[str]:
     if algo.rescale and algo.collector == "dynamic":
         yield "algo.rescale makes up for tied groups, and algo.collector=dynamic keeps none. Set algo.rescale=false."
     if algo.collector == "windowed" and (algo.window or 0) >= config.max_new_tokens:
-        yield f"No sequence would outlast its window. Set algo.window below {rollout.max_new_tokens}."
+        yield f"No sequence would outlast its window. Set algo.window below {config.max_new_tokens}."
     if algo.rescale and algo.whiten:
         yield "algo.whiten would undo algo.rescale. Turn one of them off."
     if algo.kl.is_in_reward and (not algo.has_critic or algo.collector == "windowed"):

@@ -38,10 +38,8 @@ class Evaluator:
         found: dict[int, Group] = {}
         for task in self.scheduler.tasks.values():
             for index, problem in enumerate(task.eval):
-                number, seed = (
-                    len(assignments) + len(found),
-                    derive_seed(self.seed, "eval", index, *filter(None, [task.name])),
-                )
+                number = len(assignments) + len(found)
+                seed = derive_seed(self.seed, "eval", index, *filter(None, [task.name]))
                 env_seed = derive_seed("eval", prompt_key(problem))  # so that every run meets the same test
                 if index in task.too_long:
                     found[number] = Group(number, problem, (), (_TOO_LONG,) * self.samples)
@@ -94,10 +92,8 @@ def judged_groups(groups: Sequence[Group], scorers: Mapping[TaskName, Scorer]) -
     """
     judged, reason = [], None
     for task, own in by_task(groups).items():
-        correctness, scores = (
-            scorers[task].correctness,
-            [each.score for group in own for each in group.episodes if each.finished],
-        )
+        correctness = scorers[task].correctness
+        scores = [each.score for group in own for each in group.episodes if each.finished]
         if not correctness.order:
             reason = correctness.doubt
         elif correctness.why_no_accuracy:
@@ -152,7 +148,11 @@ def _summary(groups: Sequence[Group], scorers: Mapping[TaskName, Scorer]) -> dic
 def _grading(groups: Sequence[Group], scorer: Scorer) -> list[Any]:
     """What must be the same, beside the prompts and answers, for two evaluations to compare."""
     correctness = scorer.correctness
-    return [correctness.order[:1], correctness.at or 1, columns_hash([group.problem for group in groups], scorer.reads)]
+    return [
+        correctness.order[:1],
+        correctness.threshold,
+        columns_hash([group.problem for group in groups], scorer.reads),
+    ]
 
 
 def _accuracies(groups: list[Group], samples: int) -> dict[str, Estimate]:

@@ -176,22 +176,21 @@ def fault_in_weights(facts: ModelFacts) -> str | None:
     return None
 
 
-def fault_in_names(facts: ModelFacts) -> str | None:
-    """What `load_base` would refuse of the tensors' names and shapes, if they are here. They stay on the disk."""
-    if not weight_files(facts.folder) or getattr(facts.config, "quantization_config", None):
-        return None
-    try:
+def check_tensors(facts: ModelFacts) -> None:
+    """Refuses what `load_base` would of the tensors' names and shapes, if they are here. They stay on the disk."""
+    if weight_files(facts.folder) and not getattr(facts.config, "quantization_config", None):
         load_base(facts, device_map="meta", dtype="auto")
-    except UsageError as error:
-        return str(error)
-    return None
 
 
 def weights_hash(source: str) -> str | None:
     """Of a model's weight files, if they are here."""
     config = file_of(source, "config.json")
+    return _hash_of_weights_in(config.parent) if config else None
+
+
+def _hash_of_weights_in(folder: Path) -> str | None:
     with ThreadPoolExecutor(8) as threads:
-        weights = list(threads.map(_content_hash, weight_files(config.parent) if config else ()))
+        weights = list(threads.map(_content_hash, weight_files(folder)))
     return _short_hash(weights) if weights else None
 
 
@@ -199,10 +198,8 @@ def identity(facts: ModelFacts) -> dict[str, str | None]:
     """A hash of each part of the model that shapes a run. That of the weights is None until they are downloaded."""
     config = json.loads((facts.folder / "config.json").read_bytes())
     tokenizer, stops = facts.tokenizer, declared_stops(facts.name, facts.revision)
-    with ThreadPoolExecutor(8) as threads:
-        weights = list(threads.map(_content_hash, weight_files(facts.folder)))
     return {
-        "weights": _short_hash(weights) if weights else None,
+        "weights": _hash_of_weights_in(facts.folder),
         "config": _short_hash({key: value for key, value in config.items() if key not in _SAYS_NOTHING_OF_THE_MODEL}),
         "tokenizer": _short_hash([tokenizer.get_vocab(), tokenizer.encode(_PROBE), tokenizer.eos_token, stops]),
         "chat_template": _short_hash(tokenizer.chat_template),

@@ -68,7 +68,7 @@ class Recorder:
         metrics = {"step": step, "num_tokens": progress.num_tokens} | batch_metrics(batch, self.scorers) | metrics
         samples = sample_rows(batch.sampled, updates.advantages)
         with signals.held():
-            self._keep_doubts()
+            self._keep_doubts(step)
             files.write_rows(self.folder.samples_file(step), samples)
             self._unsaved = None  # freed first, so that two copies never exist
             with timed("snapshot"):
@@ -85,21 +85,24 @@ class Recorder:
 
     def evaluation(self, step: int, summary: dict[str, Any], groups: list[Group]) -> None:
         with signals.held():
-            self._keep_doubts()
+            self._keep_doubts(step)
             files.write_rows(self.folder.eval_file(step, ".jsonl"), sample_rows(groups, {}))
             files.write_json(self.folder.eval_file(step), summary)
             history.prune(self.folder, self.settings.keep_checkpoints)
         show_evaluation(step, summary)
         self.dashboard.log_evaluation(step, summary)
 
-    def _keep_doubts(self) -> None:
-        """Why a task has no accuracy, which a resume or a later evaluation might not find out for itself."""
-        doubts = {
-            task or "": doubt for task, each in self.scorers.items() if (doubt := each.correctness.why_no_accuracy)
-        }
+    def _keep_doubts(self, step: int) -> None:
+        """Why a task has no accuracy, which a resume or a later evaluation might not find out for itself.
+
+        Where that shows only in training, the accuracies that were recorded until this step are void.
+        """
+        tasks = {task or "": each.correctness for task, each in self.scorers.items()}
+        doubts = {task: doubt for task, each in tasks.items() if (doubt := each.why_no_accuracy)}
         if doubts != self._doubts:
             self._doubts = doubts
-            self.folder.update_info(no_accuracy=doubts)
+            late = {task: step for task in doubts if not tasks[task].doubt}
+            self.folder.update_info(no_accuracy=doubts, void_until=self.folder.info().get("void_until", {}) | late)
 
     def _save(self) -> None:
         snapshot, self._unsaved = self._unsaved, None

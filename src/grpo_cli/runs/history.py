@@ -5,13 +5,14 @@ import itertools
 import logging
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.settings import EvalSettings
-from grpo_cli.evaluation.statistics import is_clearly_lower
+from grpo_cli.evaluation.statistics import is_clearly_lower, without_accuracy
 from grpo_cli.messages import warn_once
 from grpo_cli.records import TaskName
 from grpo_cli.runs import migrate
@@ -25,8 +26,23 @@ _SUMMARY_KEYS = ("accuracy", "reward", "problems", "samples", "fingerprint", "sa
 _OUR_LEFTOVERS = {"checkpoints": r"\.step-\d+\.(?:partial|old)", "adapters": "grpo-[0-9a-f]{12}"}
 
 
-def metrics(folder: RunFolder) -> list[dict[str, Any]]:
+def _recorded_metrics(folder: RunFolder) -> list[dict[str, Any]]:
     return files.read_rows(folder.metrics_file, ("step", "num_tokens", "step_time", "reward"))
+
+
+def metrics(folder: RunFolder) -> list[dict[str, Any]]:
+    """A row for each step, without the accuracies that have since turned out to be a guess."""
+    rows = _recorded_metrics(folder)
+    void_until = migrate.void_until(rows, _settings_when_asked(folder))
+    void_until |= folder.info_if_readable().get("void_until", {})
+    for task, step in void_until.items():
+        for row in (row for row in rows if row["step"] <= step):
+            row |= dict.fromkeys(row.keys() & {"accuracy", f"tasks/{task}/accuracy"})
+    return rows
+
+
+def _settings_when_asked(folder: RunFolder) -> Callable[[], dict[str, Any]]:
+    return functools.cache(lambda: folder.settings() if folder.config_file.is_file() else {})
 
 
 def summary_at(folder: RunFolder, step: int) -> dict[str, Any] | None:
@@ -77,7 +93,7 @@ def _evaluation_series(folder: RunFolder, task: TaskName = None, steps: list[int
     """
     series: dict[str, Evaluations] = {}
     later: dict[str, Any] = {}
-    settings = functools.cache(lambda: folder.settings() if folder.config_file.is_file() else {})
+    settings = _settings_when_asked(folder)
     for step in reversed(_evaluated_steps(folder) if steps is None else steps):
         result = summary_at(folder, step)
         if task and result:
@@ -87,8 +103,7 @@ def _evaluation_series(folder: RunFolder, task: TaskName = None, steps: list[int
         result = later = migrate.summary(result, later, settings, task)
         own = series.setdefault(repr([result[key] for key in ("fingerprint", "samples", "sampling", "grading")]), {})
         if (latest := next(iter(own.values()), None)) and latest["accuracy"] is None and not latest.get("ungraded"):
-            result = {key: value for key, value in result.items() if key not in result.get("intervals", ())}
-            result |= {key: latest.get(key) for key in ("accuracy", "intervals", "no_accuracy", "decided_by")}
+            result = without_accuracy(result, latest.get("no_accuracy"))
         own[step] = result
     return [dict(sorted(own.items())) for own in series.values()]
 
@@ -176,7 +191,7 @@ def prune(folder: RunFolder, keep: int) -> None:
 
 def roll_back(folder: RunFolder, step: int) -> None:
     """Call it before the config is written again, since what is set aside was made under the stored one."""
-    rows = metrics(folder)
+    rows = _recorded_metrics(folder)
     kept = [row for row in rows if row["step"] <= step]
     later = [
         folder.path / subfolder / f"step-{number}{suffix}"

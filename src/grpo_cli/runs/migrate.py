@@ -9,6 +9,7 @@ that have since been corrected.
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from grpo_cli.data.overlap import UNKNOWN, question_hashes
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import parts_of, read_rows
 from grpo_cli.errors import UsageError
+from grpo_cli.evaluation.statistics import without_accuracy
 from grpo_cli.graders.builtin import BUILT_IN
 from grpo_cli.records import Problem, TaskName
 from grpo_cli.rewards.settings import ENV
@@ -38,6 +40,7 @@ _CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
     "reward.require_stop": (False, None),
     "rollout.max_observation_tokens": (256, None),
 }
+_MEAN_REWARD = re.compile(r"(?:tasks/(?P<task>[^/]+)/)?rewards/(?P<label>[^/]+)/mean")
 T = TypeVar("T")
 
 
@@ -129,24 +132,40 @@ def is_same_fingerprint(stored_info: dict[str, Any], stored: str, now: str) -> b
 def summary(
     stored: dict[str, Any], later: dict[str, Any], settings: Callable[[], Settings], task: TaskName
 ) -> dict[str, Any]:
-    """An evaluation's. One that does not say how it was graded counts as graded like the next.
-
-    Its first reward decided what was correct, unless another was named. Where that was a guess, it has no accuracy.
-    """
+    """An evaluation's. One that does not say how it was graded counts as graded like the next."""
     if "grading" in stored:
         return stored
     stored = stored | {"grading": later.get("grading")}
     for name, own in (stored.get("tasks") or {task: stored}).items():
         means = {label: value for label, value in own.get("rewards", {}).items() if value is not None}
-        first, *others = means or [""]
-        has_rivals = any(label not in BUILT_IN or BUILT_IN[label].needs_answer for label in others if label != ENV)
-        if first in ("think_format", "length") or (first not in BUILT_IN and (has_rivals or means.get(first, 0) > 1)):
-            named = settings().get(f"tasks.{name}.reward.correct", settings().get("reward.correct", "auto"))
-            if named == "auto" or means.get(named, 0) > 1:
-                doubt = f"The reward {first} decided, and its 1 need not mean correct. Evaluate the run again."
-                kept = {key: value for key, value in stored.items() if key not in stored.get("intervals", ())}
-                return kept | {"accuracy": None, "intervals": {}, "no_accuracy": doubt}
+        if first := _guessed_decider(means, settings, name):
+            doubt = f"The reward {first} decided, and its 1 need not mean correct. Evaluate the run again."
+            return without_accuracy(stored, doubt)
     return stored
+
+
+def void_until(metrics: list[dict[str, Any]], settings: Callable[[], Settings]) -> dict[str, int]:
+    """For each task whose training accuracy was a guess, the last step that format 1 has recorded."""
+    rows = [row for row in metrics if "grading/ungraded" not in row]
+    highest: dict[str, dict[str, float]] = {}  # of each task's rewards' means
+    for name, value in (pair for row in rows for pair in row.items()):
+        if value is not None and (found := _MEAN_REWARD.fullmatch(name)):
+            own = highest.setdefault(found["task"] or "", {})
+            own[found["label"]] = max(value, own.get(found["label"], value))
+    if len(highest) > 1:  # a mix, whose rewards are also pooled
+        highest.pop("", None)
+    return {task: rows[-1]["step"] for task, means in highest.items() if _guessed_decider(means, settings, task)}
+
+
+def _guessed_decider(means: dict[str, float], settings: Callable[[], Settings], task: TaskName) -> str | None:
+    """The first reward decided what was correct, unless another was named. This is its label, if that was a guess."""
+    first, *others = means or [""]
+    has_rivals = any(label not in BUILT_IN or BUILT_IN[label].needs_answer for label in others if label != ENV)
+    if first in ("think_format", "length") or (first not in BUILT_IN and (has_rivals or means.get(first, 0) > 1)):
+        named: Any = settings().get(f"tasks.{task}.reward.correct", settings().get("reward.correct", "auto"))
+        if named == "auto" or means.get(named, 0) > 1:
+            return first
+    return None
 
 
 def trained_questions(samples: list[Path]) -> frozenset[str]:
