@@ -26,12 +26,15 @@ from support.tiny import STOPS, read_jsonl
 
 WITHOUT_A_SECOND_MODEL = "grpo", "dr_grpo", "dapo", "cispo", "gspo", "sapo", "rloo", "reinforce_pp", "dppo", "maxrl"
 CASES = [(algo, game) for algo in WITHOUT_A_SECOND_MODEL for game in ("Game", "Unruly")]
+# Unruly's prompts differ from run to run. In a small run, a kind of episode that the checks need may not occur.
+MANY_EPISODES = ("rollout.prompts=10",)
 
 
 @pytest.mark.parametrize("algo, game", CASES)
 def test_a_runs_gradient_is_the_transcriptions_over_the_sampled_tokens(algo, game, train, models):
     """From the run's folder alone. Every preset, on every split, is in test_fast_path.py and test_ranks.py."""
     options = "train.updates=1", "train.max_grad_norm=1e9", "train.save_every=1", "train.micro_batch_tokens=300"
+    options += MANY_EPISODES if game == "Unruly" else ()
     train(f"algo={algo}", f"env={GAMES}:{game}", *GAME[1:], *options, "run.dir=run").ok()
     assert_sound_episodes("run", plain.PlainModel(models["qwen2"]))
     stock = plain.PlainModel(models["qwen2"], load_file("run/checkpoints/step-1/adapter_model.safetensors"))
@@ -114,7 +117,7 @@ def test_an_environment_keeps_its_state_and_its_rewards_through_pauses(train):
     assert any("adapter_versions" in row and row["rewards"]["env"] >= 1 for row in rows)
 
 
-@pytest.mark.parametrize("options", [WINDOWS, POOLED])
+@pytest.mark.parametrize("options", [f"{WINDOWS} rollout.prompts=12", POOLED], ids=["windows", "pooled"])
 @pytest.mark.parametrize("game", ["InAGlobal", "Unruly"])
 def test_an_environment_keeps_its_process_through_a_pause_and_is_played_again_on_a_resume(options, game, train):
     """One whose observations differ when it is played again starts anew."""
