@@ -124,7 +124,8 @@ def _a_critic_on_a_standing_pool(tiny, sampler):
 
 @pytest.mark.parametrize("sampler", ["sampler=vllm", "sampler=transformers"])
 def test_a_critic_trains_on_a_standing_pool_and_resumes(sampler, tiny, models):
-    assert on_card.call(_a_critic_on_a_standing_pool, tiny, sampler) == [0, 0]
+    """The main job's test has vLLM's LoRA kernels, which are slow in Triton's interpreter."""
+    assert on_card.call(_a_critic_on_a_standing_pool, tiny, sampler, lora_kernels=False) == [0, 0]
     assert_pool_was_sound("run", 4, staleness=1, gap=BFLOAT16_NOISE)
     assert_sampled_by_its_adapters("run", models["qwen2"])
     assert all(row["critic/grad_norm"] > 0 for row in read_jsonl("run/metrics.jsonl"))

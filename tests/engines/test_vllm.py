@@ -41,7 +41,7 @@ vllm.LLM = only_configure
 for rows in 3, 904, 1024:
     run(["train", "--config", sys.argv[1], "sampler=vllm", f"sampler.vllm.max_num_seqs={rows}"])
 """
-ENGINE = "sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.1"
+ENGINE = "sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.02"
 
 
 @pytest.mark.parametrize("runner", ["v1", "v2"])
@@ -82,17 +82,19 @@ def test_a_standing_pool_on_two_ranks_continues_rows_and_ends_loops(tiny, models
     looping = variant(models["qwen2"], "looping", likes=["2"], strength=2.1)
     options = *POOL, f"model.name={looping}", "rollout.max_repeats=2", "train.steps=5", "train.lr=1e-3", "run.dir=run"
     # Narrow, so that rows are still running when a batch is full, however quick the engine is beside the reward.
-    engine = "sampler=vllm", "sampler.vllm.max_num_seqs=8", "sampler.vllm.kv_cache_gib=0.1"
+    engine = "sampler=vllm", "sampler.vllm.max_num_seqs=8", "sampler.vllm.kv_cache_gib=0.02"
     processes.run([*GRPO, "train", "--config", tiny, *engine, *options, IDLE, "--nproc", "2"])
     assert_pool_was_sound("run", 5)
     assert_ends_at_loops([row for file in Path("run/samples").iterdir() for row in read_jsonl(file)], limit=20)
 
 
-@pytest.mark.parametrize("options", ["pace=exact", "pace=fast", "algo=t_ppo"])
-def test_ragged_episodes_each_have_their_own_history(options, tiny, models):
-    options = options, *GAME, "train.steps=3", "run.dir=run", *["algo.critic.pretrain_steps=1"] * ("ppo" in options)
-    processes.run([*GRPO, "train", "--config", tiny, *ENGINE, *options])
-    assert_sound_episodes("run", PlainModel(models["qwen2"]))
+def test_ragged_episodes_each_have_their_own_history(tiny, models):
+    runs = {"exact": ["pace=exact"], "fast": ["pace=fast"], "windows": ["algo=t_ppo", "algo.critic.pretrain_steps=1"]}
+    command = "train", "--config", str(tiny), *ENGINE, *GAME, "train.steps=3"
+    commands = [[*command, *options, f"run.dir={run}"] for run, options in runs.items()]
+    processes.run([sys.executable, TESTS / "support/many_on_ranks.py", json.dumps(commands)])
+    for run in runs:
+        assert_sound_episodes(run, PlainModel(models["qwen2"]))
 
 
 def test_stop_strings_an_adapter_with_several_ranks_beside_its_base_and_a_killed_runs_leftovers(tiny, models):

@@ -43,7 +43,7 @@ class Server(contextlib.ExitStack):
             f"--api-key={KEY}",
         ]
         self.command += ["--dtype=float32", "--enforce-eager", "--max-model-len=256", "--max-num-seqs=32"]
-        self.command += [f"--kv-cache-memory-bytes={1 << 27}", "--gpu-memory-utilization=0.1"]
+        self.command += [f"--kv-cache-memory-bytes={1 << 25}", "--gpu-memory-utilization=0.1"]
 
     def start(self):
         environment = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}

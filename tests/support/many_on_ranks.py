@@ -1,4 +1,4 @@
-"""Under torchrun: runs several command lines in one process group, which saves a start-up for each."""
+"""Alone or under torchrun: runs several command lines in one process group, which saves a start-up for each."""
 
 import contextlib
 import json

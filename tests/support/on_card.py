@@ -23,22 +23,22 @@ _ON_THE_HOST = {
 asked_of_vllm = {}
 
 
-def install(card="h100", has_values=True):
+def install(card="h100", has_values=True, lora_kernels=True):
     pretend_cuda.install(card, has_values)
     start = VllmEngine.__init__
 
     def start_on_the_host(*arguments):
         VllmEngine.__init__ = start  # vLLM is imported only by a run that needs it, and patched once
-        _keep_vllm_on_the_host()
+        _keep_vllm_on_the_host(lora_kernels)
         start(*arguments)
 
     VllmEngine.__init__ = start_on_the_host
 
 
-def _keep_vllm_on_the_host():
+def _keep_vllm_on_the_host(lora_kernels):
     """vLLM is asked as for a card, and then runs on the CPU."""
     if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0":
-        vllm_v2.install(lora_kernels=True)
+        vllm_v2.install(lora_kernels)
     import vllm
 
     llm = vllm.LLM

@@ -38,7 +38,7 @@ CPUWorker.discard = lambda worker, tags: None  # only a GPU frees its cache
 for name in names:
     family, _, shared = name.partition("+")
     settings = [f"model.name={family_model(Models(Path(models)), family)}", by_parity(), f"run.dir={name}"]
-    settings += ["sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.1"]
+    settings += ["sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.02"]
     settings += ["sampler.vllm.share_base=true", "sampler.vllm.sleep=true"] if shared else []
     assert run(["train", "--config", config, *settings, "rollout.prompts=2", "train.steps=3", "train.lr=0.02"]) == 0
     assert checked.pop() == bool(shared)

@@ -21,7 +21,8 @@ from support.tiny import CPU, NO_TEXT, STOPS, load, tokenizer
 
 if sys.argv[2] == "v2":
     vllm_v2.install()
-config, policy = load(Path(sys.argv[1]), "sampler=vllm", "sampler.vllm.sleep=true", "sampler.vllm.max_num_seqs=32")
+sizes = "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_gib=0.02"
+config, policy = load(Path(sys.argv[1]), "sampler=vllm", "sampler.vllm.sleep=true", *sizes)
 info = read_model_facts(config.model)
 sampler = VllmEngine(config.sampler.vllm, info, plan_for("train", config, info, Demand(10, 10), None), policy, CPU)
 assert sampler.engine.vllm_config.use_v2_model_runner == (sys.argv[2] == "v2")
