@@ -25,8 +25,7 @@ from support.runs import assert_identical, gradient
 from support.tiny import STOPS, read_jsonl
 
 WITHOUT_A_SECOND_MODEL = "grpo", "dr_grpo", "dapo", "cispo", "gspo", "sapo", "rloo", "reinforce_pp", "dppo", "maxrl"
-# Prompts that differ within a group change only how it is packed: once for each way to average the loss.
-CASES = [(algo, "Game") for algo in WITHOUT_A_SECOND_MODEL] + [(algo, "Unruly") for algo in ("grpo", "dr_grpo", "dapo")]
+CASES = [(algo, game) for algo in WITHOUT_A_SECOND_MODEL for game in ("Game", "Unruly")]
 # Unruly's prompts differ from run to run. In a small run, a kind of episode that the checks need may not occur.
 MANY_EPISODES = ("rollout.prompts=10",)
 
