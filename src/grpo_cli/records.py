@@ -10,6 +10,8 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, Literal
 
+from grpo_cli.reasoning import ends_in_thought
+
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]
 TokenIds = tuple[int, ...]
@@ -19,6 +21,7 @@ Finish = Literal["stop", "length", "paused"]
 Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_out", "failed", "too_long"]
 LOOP_RUNS = range(8, 65)  # the lengths of a run of tokens whose repetition makes a loop
 SOURCE_NAMES = ("data_source", "datasource", "source")
+IS_LIST = "is_list"  # marks the message of a tool whose text is that of a list
 GAP = "sampling/sampling_logp_difference/mean"  # between the sampler's log-probs and the trainer's
 
 
@@ -53,8 +56,7 @@ def _call_text(call: Any) -> str:
 def opens_thinking(prompt: str | Messages, rendered: str) -> bool:
     """Whether a response starts inside <think>, which the template or a prefilled turn has opened."""
     last = prompt[-1] if isinstance(prompt, list) and prompt else {}
-    prefill = text_of(last) if last.get("role") == "assistant" else ""
-    return rendered[-100:].rstrip().endswith("<think>") or "<think>" in prefill.rpartition("</think>")[2]
+    return ends_in_thought(rendered, text_of(last) if last.get("role") == "assistant" else "")
 
 
 def mean(values: Iterable[float | None]) -> float | None:

@@ -58,7 +58,7 @@ def test_sampled_ids_stay_as_they_were_and_only_they_are_trained_on(play, words_
         assert list(request.context) == row["completion_ids"][: len(request.context)]
     added = [token for token, mask in zip(row["completion_ids"], row["loss_mask"], strict=True) if not mask]
     separator = "\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-    assert own.decode(added) == separator.format("hello") + "<|im_end|>" + separator.format("a")
+    assert own.decode(added) == separator.format("hello") + separator.format("a")  # each turn has one end
     assert [logprob is None for logprob in row["logprobs"]] == [not mask for mask in row["loss_mask"]]
 
 

@@ -79,7 +79,7 @@ def _episodes(multi_turn: MultiTurn, problem: Problem) -> dict[str, Any]:
     limit = f"of up to {dialogue.observation_tokens} tokens" if dialogue.observation_tokens else "as long as they fit"
     summary = f"up to {multi_turn.max_turns} turns, with observations {limit}"
     if environment.schemas:
-        shown_by = "the chat template" if dialogue.chat.toolset.is_native else "grpo, as the chat template knows none"
+        shown_by = "the chat template" if dialogue.chat.toolset.is_native else "grpo"
         summary += f"; the tools {', '.join(environment.schemas)}, described by {shown_by}"
     return {
         "tools": list(environment.schemas.values()),

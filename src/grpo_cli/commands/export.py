@@ -65,7 +65,7 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
     else:
         check_same_base(info, facts, is_named=False)
     adapter_shapes(config.model, facts)
-    template = as_trained_template(facts.tokenizer, config, info)
+    template = as_trained_template(facts, config, info)
     has_own_prompting = template != facts.tokenizer.chat_template or facts.has_adapters_tokenizer
     facts.tokenizer.chat_template = template
     with _proven_before_it_appears(target) as partial:

@@ -13,6 +13,8 @@ from transformers import GenerationConfig
 
 from grpo_cli.config.root import Config
 from grpo_cli.model.facts import ModelFacts, file_of
+from grpo_cli.model.tokens import Markers
+from grpo_cli.tasks.reading import Reader
 from grpo_cli.tasks.toolset import Toolset, template_prelude
 
 _TOKENIZERS_CONFIG = "tokenizer_config.json"
@@ -27,9 +29,9 @@ _WITH_ROLES = (
 )
 
 
-def as_trained_template(tokenizer: Any, config: Config, info: dict[str, Any]) -> Any:
+def as_trained_template(facts: ModelFacts, config: Config, info: dict[str, Any]) -> Any:
     """The chat template that renders messages as training did, in all that the trained tasks have in common."""
-    tasks = config.trained_tasks.values()
+    tasks, tokenizer = config.trained_tasks.values(), facts.tokenizer
     uses_template, template = any(task.data.chat_template for task in tasks), tokenizer.chat_template
     first, *others = [task.data.chat_template_kwargs for task in tasks]
     defaults = {name: value for name, value in first.items() if all(own.get(name) == value for own in others)}
@@ -42,7 +44,8 @@ def as_trained_template(tokenizer: Any, config: Config, info: dict[str, Any]) ->
         if name.isidentifier()
     )
     if any(task.tools for task in tasks):
-        toolset = Toolset.of(tokenizer, [{}], uses_template)
+        reader = Reader(tokenizer, Markers.of(tokenizer), facts.stop_ids, uses_template)
+        toolset = Toolset.of(reader, [{}], all(task.data.describe_tools for task in tasks if task.tools))
         prelude += "" if toolset.is_native else template_prelude(toolset.has_system_turn)
     if not (uses_template and template):
         adds_bos = tokenizer.encode("?")[0] == tokenizer.bos_token_id

@@ -21,8 +21,10 @@ from grpo_cli.data.sources import read_rows
 from grpo_cli.data.text import SemicolonRow
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.evaluation.evaluator import summarise
-from grpo_cli.graders.base import Response
+from grpo_cli.graders.base import Response, answer_text
+from grpo_cli.graders.judge import Judge
 from grpo_cli.messages import shorten
+from grpo_cli.model.replies import as_decoded
 from grpo_cli.records import EnvOutcome, Episode, Group, Problem, Score, TaskName, Turn, prompt_text
 from grpo_cli.rewards.combination import ENV_FAILURE
 from grpo_cli.rewards.diagnosis import warn_if_none_is_right
@@ -31,7 +33,7 @@ from grpo_cli.rewards.settings import ENV
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.runs.samples import is_omitted, sample_rows, stored_cell
 from grpo_cli.system.concurrency import Background
-from grpo_cli.tasks.screening import doubts_about_rewards, may_be_part_of_a_question
+from grpo_cli.tasks.screening import ADVICE, doubts_about_rewards, may_be_part_of_a_question
 from grpo_cli.tasks.trials import learn_scale
 
 log = logging.getLogger(__name__)
@@ -144,8 +146,15 @@ def _scored(problems: list[list[SavedResponse]], scorers: Scorers, background: B
     again = [place for place, scores in enumerate(found) if any(map(_may_change, scores))]
     for place, scores in zip(again, scores_of([calls[place] for place in again]), strict=True):
         found[place] = scores
-    in_turn = (score for scores in found for score in scores)
+    in_turn = (score for scores in found for score in _without_a_lone_floor(scores))
     return [[_as_group(row, next(in_turn)) for row in rows] for rows in problems]
+
+
+def _without_a_lone_floor(scores: list[Score]) -> list[Score]:
+    """A response that derails the judge earns the lowest of its peers. Here there is no batch, so it may have none."""
+    if not all(score.has_escaped and str(score.error).startswith(f"reward {Judge.name}:") for score in scores):
+        return scores
+    return [replace(score, reward=None, correct=None, parts=score.parts | {Judge.name: None}) for score in scores]
 
 
 def _may_change(score: Score) -> bool:
@@ -158,7 +167,7 @@ def _try_reference_answers(rows: list[SavedResponse], scorers: Scorers, backgrou
         own = (row.response for row in rows if row.response.problem.task == task)
         first = next((each for each in own if each.problem.answer is not None and not each.env_outcome), None)
         if first and scorer.users_rewards.keys() & scorer.correctness.order and not scorer.correctness.doubt:
-            right = replace(first, text=str(first.problem.answer), finish="stop")
+            right = replace(first, text=answer_text(first.problem.answer), finish="stop")
             [score] = background.run(scorer.score_responses([right], retry=False))
             learn_scale(right, score, scorer, background)
             if numbers := list(re.finditer(r"\d[\d,.]*\d|\d", first.text)):  # it may want the responses' own form
@@ -168,9 +177,10 @@ def _try_reference_answers(rows: list[SavedResponse], scorers: Scorers, backgrou
 
 
 def _may_share_a_call(earlier: list[SavedResponse], rows: list[SavedResponse], scorers: Scorers) -> bool:
-    """Built-in rewards grade each response by itself, in less time than a call to a worker takes."""
+    """Rewards that only read text grade each response by itself, in less time than a call to a worker takes."""
     scorer = scorers[task := rows[0].response.problem.task]
-    return not scorer.users_rewards and earlier[0].response.problem.task == task and len(earlier) < _ROWS_IN_A_CALL
+    are_quick = not scorer.users_rewards and all(each.traits.only_reads_text for each in scorer.built_ins)
+    return are_quick and earlier[0].response.problem.task == task and len(earlier) < _ROWS_IN_A_CALL
 
 
 def _as_group(row: SavedResponse, score: Score) -> Group:
@@ -196,6 +206,11 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
         source = _problems(rows, str(file), config.mix[task].data, task)
         source.doubts += doubts_about_rewards(problems := source.problems, scorer, config.mix[task].data)
         source.settle_doubts()
+        for reward in scorer.built_ins:
+            if reward.needs and all(map(reward.is_lacking_in, problems)):
+                raise UsageError(
+                    f"No row of {file} has the {reward.needs} that it needs. {ADVICE[f'no_{reward.needs}']}"
+                )
         # Beside rows with an answer, one without may be for a reward of the user's that needs none.
         may_lack = scorer.users_rewards and any(p.answer is not None for p in problems)
         for (number, row), problem in zip(rows.items(), problems, strict=True):
@@ -205,7 +220,7 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
                 )
             response = Response(
                 problem,
-                row["completion"],
+                as_decoded(row["completion"]),
                 tuple(row["completion_ids"]) if isinstance(row.get("completion_ids"), list) else (),
                 "length" if "length" in (row.get("finish"), row.get("finish_reason")) else "stop",
                 scorer.limits.max_new_tokens,

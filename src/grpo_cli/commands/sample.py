@@ -71,7 +71,7 @@ def eval_model(config: Config, dry: DryRun | None = None, run: RunFolder | None 
             summary, groups = build_evaluator(config, prepared, scheduler).evaluate()
             warn_if_none_is_right(summary)
             first = next((group for group in groups if group.prompt_ids), groups[0])
-            shown = prepared.tasks[first.problem.task].chat.decode_all(first.prompt_ids_of(first.episodes[0]))
+            shown = prepared.tasks[first.problem.task].chat.reader.decode_all(first.prompt_ids_of(first.episodes[0]))
             return summary | {"first_prompt": shown}, sample_rows(groups, {})
 
         return _run(session, prepared, evaluate, dry)

@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_cli.columns import structured
 from grpo_cli.data.json_rows import WrittenFloat
+from grpo_cli.data.text import Label
 from grpo_cli.graders.math.spelling import boxes
 from grpo_cli.records import Problem
 
@@ -18,6 +19,9 @@ _WITH_COMMA = re.compile(r"-?(?:[1-9]\d{0,2}(?:[. \xa0\u202f]\d{3})+|\d+)(?:,\d+
 _NEITHER_LIST_NOR_THOUSANDS = re.compile(r"-?(?:0,\d{2,}|\d+,0\d?|\d{1,3}(?:\.\d{3})+,\d+) ?%?")
 _NOT_THOUSANDS = re.compile(r"-?(?:0,\d+|[\d.]+,(?:\d{1,2}|\d{4,})) ?%?")
 _MAY_BE_THOUSANDS = re.compile(r"-?\d{1,3},\d{3}")
+_WRITTEN_WITH_POINTS = re.compile(
+    r"-?\d*\.\d{1,2} ?%?|.*(?:[\\=^(]|,.*,).*"
+)  # a decimal point, a formula or a longer list
 _WITH_POINT = re.compile(r"-?\d*\.\d+ ?%?")
 
 
@@ -25,6 +29,8 @@ def final_gold(value: Any) -> Any:
     """The final answer as text, out of a worked solution where the cell holds one."""
     if isinstance(value, list | dict):
         return value
+    if isinstance(value, Label):
+        return value.name
     if value is None or value != value:
         return None
     text = (value.text if isinstance(value, WrittenFloat) else str(value)).strip()
@@ -66,9 +72,9 @@ def with_decimal_points(
                 f"The comma in the answer {doubt.answer} (row {doubt.row}) may separate a list, or thousands. "
                 "If it is a decimal comma, set data.decimal_comma=true. If not, set it to false."
             )
-            if has_semicolons:  # which is how spreadsheets save where commas are decimal
+            # Semicolons are how spreadsheets save where commas are decimal.
+            if has_semicolons or not first_like(_WRITTEN_WITH_POINTS):
                 return problems, message
-            log.warning("%s: %s", doubt.file, message)
     return [_with_point(each) for each in problems] if decimal_comma else problems, None
 
 

@@ -4,14 +4,16 @@ Repeats are found before a row becomes Python objects. DAPO-Math-17k holds each 
 converting and parsing a row costs far more than comparing it.
 """
 
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from grpo_cli.columns import value_at
 from grpo_cli.data.json_rows import check_limits
-from grpo_cli.data.text import Rows, TableRow
+from grpo_cli.data.text import Label, Rows, TableRow
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 
@@ -73,10 +75,24 @@ def _as_text(column: Any) -> Any:
     return compute.binary_join_element_wise(compute.binary_length(text).cast("string"), text, ":").fill_null("-")
 
 
-def _arrow_rows(batches: Iterable[Any], name: str, repeats: RepeatFinder) -> Rows:
+def _labels_in(schema: Any) -> dict[str, list[str]]:
+    """The names of the classes of each `ClassLabel` column, which `datasets` keeps beside its tables."""
+    features = value_at(json.loads((schema.metadata or {}).get(b"huggingface", "{}")), ("info", "features")) or {}
+    return {name: own["names"] for name, own in features.items() if value_at(own, ("_type",)) == "ClassLabel"}
+
+
+def _named(row: TableRow, labels: dict[str, list[str]]) -> TableRow:
+    for column, names in labels.items():
+        if isinstance(number := row.get(column), int):
+            row[column] = Label(number)
+            row[column].name = names[number] if 0 <= number < len(names) else None
+    return row
+
+
+def _arrow_rows(batches: Iterable[Any], schema: Any, name: str, repeats: RepeatFinder) -> Rows:
     import pyarrow
 
-    number = 0
+    number, labels = 0, _labels_in(schema)
     for batch in batches:
         # Through text: widened, a float32 of 0.1 would be 0.10000000149.
         for place, column in enumerate(batch.columns):
@@ -88,17 +104,17 @@ def _arrow_rows(batches: Iterable[Any], name: str, repeats: RepeatFinder) -> Row
         is_large = batch.nbytes > 1 << 20
         for number, first in enumerate(first_rows, start):
             if first != number:
-                yield number, Repeat(first, partial(_row_at, batch, number - start))
+                yield number, Repeat(first, partial(_row_at, batch, number - start, labels))
                 continue
-            row = TableRow(next(rows))
+            row = _named(TableRow(next(rows)), labels)
             # Rows share one schema, so one tells the nesting. Only a large batch can hold a large row.
             if number == start or is_large:
                 check_limits(row, f"{name}, row {number}")
             yield number, row
 
 
-def _row_at(batch: Any, place: int) -> Any:
-    return TableRow(batch.slice(place, 1).to_pylist()[0])
+def _row_at(batch: Any, place: int, labels: dict[str, list[str]]) -> Any:
+    return _named(TableRow(batch.slice(place, 1).to_pylist()[0]), labels)
 
 
 def parquet_rows(path: Path, repeats: RepeatFinder) -> Rows:
@@ -106,13 +122,14 @@ def parquet_rows(path: Path, repeats: RepeatFinder) -> Rows:
     import pyarrow.parquet
 
     try:
-        yield from _arrow_rows(pyarrow.parquet.ParquetFile(path).iter_batches(_BATCH_ROWS), str(path), repeats)
+        file = pyarrow.parquet.ParquetFile(path)
+        yield from _arrow_rows(file.iter_batches(_BATCH_ROWS), file.schema_arrow, str(path), repeats)
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise UsageError(f"{path} is not a whole Parquet file: {first_line(error)} Save it again.") from None
 
 
 def dataset_rows(dataset: Any, name: str, repeats: RepeatFinder) -> Rows:
-    return _arrow_rows(dataset.with_format("arrow").iter(_BATCH_ROWS), name, repeats)
+    return _arrow_rows(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features.arrow_schema, name, repeats)
 
 
 def saved_dataset(path: Path, split: str, insist: bool = False) -> Any:

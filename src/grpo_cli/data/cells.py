@@ -11,13 +11,17 @@ from grpo_cli.data.answers import final_gold
 from grpo_cli.data.columns import Columns, fill
 from grpo_cli.data.json_rows import WrittenFloat
 from grpo_cli.data.settings import DataSettings
-from grpo_cli.data.text import SheetRow, TableRow
+from grpo_cli.data.text import Label, SheetRow, TableRow
 from grpo_cli.errors import UsageError
+from grpo_cli.messages import shorten
+from grpo_cli.reasoning import after_reasoning
 from grpo_cli.records import Messages, Problem, TaskName, text_of
 
 _STARTS_WITH_A_MARKER = re.compile(r"<[^<>\s]+>|\[INST\]")
 TEXT_ONLY = "Only text is trained on, in a multimodal model too. Keep the rows that can be solved from their text."
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_OTHER_ROLES = {"function": "tool", "tool_response": "tool", "function_response": "tool"}
+_CALLING_ROLES = "function_call", "tool_call"
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,16 @@ class RowReader:
                     "prefill (the model continues it), answer (it is the reference answer) or drop."
                 )
             if self.settings.last_assistant != "prefill":
-                reference = prompt.pop()["content"]
+                last = prompt.pop()
+                reference = (
+                    json.dumps(last["tool_calls"], ensure_ascii=False) if last.get("tool_calls") else last["content"]
+                )
                 answer = reference if self.settings.last_assistant == "answer" else answer
         answer = answer if self.settings.raw_answer else final_gold(answer)
         if columns.options and prompt and not columns.fields:
             prompt = _with_options(prompt, columns.options_in(cells))
+        if prompt and (history := _parsed(cells, columns.history, "[", kind)):
+            prompt = _after_history(history, prompt, place)
         system = _text(value_at(cells, columns.system), kind) if columns.system else ""
         arguments = self._template_arguments(cells, place, kind)
         return Problem(prompt, answer, cells, self.file, number, self.task, system or None, arguments, inserted)
@@ -105,6 +114,19 @@ def _parsed(cells: dict[str, Any], path: Keys | None, opening: str, kind: type) 
     return None if cell == "" else without_nulls(cell) if kind is TableRow else cell
 
 
+def _after_history(history: Any, prompt: str | Messages, place: str) -> Messages:
+    """Alpaca's and ms-swift's `history` has the earlier turns, as pairs."""
+    earlier: list[Any] = []
+    for each in history:
+        is_pair = isinstance(each, list) and len(each) == 2
+        earlier += (
+            [{"role": "user", "content": each[0]}, {"role": "assistant", "content": each[1]}] if is_pair else [each]
+        )
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    start = int(turns[0]["role"] == "system")
+    return [*turns[:start], *read_messages(earlier, f"{place}, history"), *turns[start:]]
+
+
 def _is_chat(cell: Any) -> bool:
     return isinstance(cell, list) and any(isinstance(t, dict) and ("role" in t or "from" in t) for t in cell[:1])
 
@@ -132,6 +154,8 @@ def _text(cell: Any, kind: type) -> str:
         return json.dumps(cell, ensure_ascii=False, default=str)
     if cell is None or cell != cell:
         return ""
+    if isinstance(cell, Label):
+        return cell.name or ""
     text = cell.text if isinstance(cell, WrittenFloat) else str(cell)
     return text.strip() if issubclass(kind, SheetRow) else text
 
@@ -145,7 +169,7 @@ def chat_in(cell: Any) -> Any:
 
 def read_messages(value: Any, place: str) -> Messages:
     """The turns, each with all of its fields but those that are null."""
-    turns = []
+    turns: Messages = []
     for turn in value if isinstance(value, list) else [None]:
         fields = {key: field for key, field in turn.items() if field is not None} if isinstance(turn, dict) else {}
         if "role" not in fields and isinstance(speaker := fields.pop("from", None), str):
@@ -155,13 +179,49 @@ def read_messages(value: Any, place: str) -> Messages:
             raise UsageError(f"{place}: the prompt holds {kind} content. {TEXT_ONLY}")
         if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
             content = "".join(part["text"] for part in content)
+        role = fields.get("role")
+        if role in _CALLING_ROLES:
+            role, content, fields["tool_calls"] = "assistant", *_written_calls(content)
+        elif "function_call" in fields:  # OpenAI's earlier form
+            fields["tool_calls"] = [structured(fields.pop("function_call"), "{")]
         has_content = isinstance(content, str) or (content is None and "tool_calls" in fields)
-        if not has_content or not isinstance(fields.get("role"), str):
+        if not has_content or not isinstance(role, str):
             raise UsageError(f'{place}: a prompt is text, or a list of {{"role": ..., "content": text}} turns.')
         if "tool_calls" in fields:
-            fields["tool_calls"] = structured(fields["tool_calls"], "[")
-        turns.append({"role": fields["role"], "content": content} | fields | {"content": content})
+            fields["tool_calls"] = _read_calls(structured(fields["tool_calls"], "["), place)
+        if fields["role"] in _CALLING_ROLES and turns and turns[-1]["role"] == role and not content:
+            turns[-1]["tool_calls"] = [*turns[-1].get("tool_calls", ()), *fields["tool_calls"]]  # of one message
+        else:
+            own = {"role": _OTHER_ROLES.get(role, role), "content": content}
+            turns.append(own | fields | own)
     return turns
+
+
+def _written_calls(content: Any) -> tuple[str, list[Any]]:
+    """Any reasoning and the calls in ShareGPT's `function_call` turn."""
+    text = content if isinstance(content, str) else json.dumps(content)
+    said = after_reasoning(text)
+    written = re.findall(r"(?s)<tool_call>(.*?)</tool_call>", said) or [said]
+    calls = [structured(structured(each.strip(), "{"), "[") for each in written]
+    return text.removesuffix(said), [each for own in calls for each in (own if isinstance(own, list) else [own])]
+
+
+def _read_calls(calls: Any, place: str) -> list[dict[str, Any]]:
+    """Calls as chat templates take them: with `function` around each, and with arguments that are no JSON text."""
+    read = []
+    for call in calls if isinstance(calls, list) else [calls]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        given = function.get("arguments", function.get("parameters")) or {} if isinstance(function, dict) else None
+        arguments = structured(given.strip() if isinstance(given, str) else given, "{")
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str) and isinstance(arguments, dict)):
+            raise UsageError(f'{place}: a call is {{"name": ..., "arguments": {{...}}}}, not {shorten(str(call))}.')
+        if function is call:
+            call, function = (
+                {"type": "function"} | {key: call[key] for key in call if key == "id"},
+                {"name": call["name"]},
+            )
+        read.append(call | {"function": function | {"arguments": arguments}})
+    return read
 
 
 def _medium(part: Any) -> str | None:

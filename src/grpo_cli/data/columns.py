@@ -1,7 +1,6 @@
 """Finds the columns of the prompt, the answer and a problem's other parts, by their usual names or by the user's."""
 
 import itertools
-import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +11,10 @@ from grpo_cli.columns import Keys, entries_of, plain_name, structured, value_at
 from grpo_cli.data.options import shown
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.errors import UsageError
-from grpo_cli.graders.code.reward import TEST_COLUMNS
+from grpo_cli.graders.code.cases import TEST_COLUMNS
 from grpo_cli.messages import nearest
 from grpo_cli.settings import with_line_breaks
 
-log = logging.getLogger(__name__)
 PROMPT_NAMES = ("prompt", "question", "problem", "input", "query", "instruction", "messages", "context_messages")
 _LAST_PROMPT_NAMES = ("conversations", "conversation")  # beside a question, a chat is a worked example of it
 # In tiers: a later one counts only where no earlier one is found. Beside `answer`, `solution` is a worked one.
@@ -40,6 +38,7 @@ class Columns:
     fields: tuple[tuple[str, Keys], ...] = ()  # of data.prompt_template, by their names there
     system: Keys | None = None
     options: tuple[Keys, ...] = ()  # one column with all of them, or a column for each
+    history: Keys | None = None  # earlier turns, as pairs of a question and its reply
     tools: Keys | None = None
     template_arguments: Keys | None = None
     twins: tuple[tuple[str, Keys, Keys], ...] = ()  # a role, its column, and another that so far has the same cells
@@ -47,7 +46,7 @@ class Columns:
     @property
     def paths(self) -> list[Keys]:
         """All that is read."""
-        single = self.prompt, self.answer, self.context, self.system, self.tools, self.template_arguments
+        single = self.prompt, self.answer, self.context, self.system, self.history, self.tools, self.template_arguments
         others = *(path for _, path in self.fields), *(twin for _, _, twin in self.twins)
         return [path for path in (*single, *others, *(() if self.fields else self.options)) if path]
 
@@ -124,10 +123,6 @@ class ColumnFinder:
         if not prompts or (needs_answer and self.settings.last_assistant != "answer" and not answers):
             raise self._missing(prompts, answers, needs_answer)
         answer = answers[0] if len(answers) == 1 or (answers and needs_answer) else None
-        if answer in dict(fields).values():
-            log.warning(
-                "%s: data.prompt_template shows the model its answer, from %s.", self.file, ".".join(answer or ())
-            )
         return self.with_further_parts(Columns(prompts[0], answer, context, fields, twins=tuple(twins)))
 
     def lacks(self, name: str | None) -> bool:
@@ -194,8 +189,12 @@ class ColumnFinder:
         tools = first("tools")
         listed = (structured(value_at(self.row, tools), "[") or []) if tools else None
         holds_schemas = isinstance(listed, list) and all(isinstance(tool, dict) for tool in listed)
+        history = first("history")
+        pairs = (structured(value_at(self.row, history), "[") or []) if history else None
+        holds_turns = isinstance(pairs, list) and all(isinstance(each, list | dict) for each in pairs)
         return replace(
             columns,
+            history=columns.history or (history if holds_turns else None),
             system=columns.system or first("system", "system_prompt"),
             options=columns.options or options,
             tools=columns.tools or (tools if holds_schemas else None),

@@ -1,7 +1,7 @@
 """A multiple-choice question's options: shows them with letters, and reads an answer that is an index as its letter."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from string import ascii_uppercase
 from typing import Any
 
@@ -50,18 +50,20 @@ def are_shown_in(question: str, cell: Any) -> bool:
 
 
 def as_letters(
-    questions: Sequence[tuple[Options, Any]], meaning: str | None, is_mmlu: bool = False
+    questions: Sequence[tuple[Options, Any]],
+    meaning: str | None,
+    is_mmlu: bool = False,
+    elsewhere: Callable[[], int | None] = lambda: None,
 ) -> tuple[list[str | None], str | None]:
     """For each question, the letter that its answer stands for as an index or a label, or else None.
 
     One row cannot tell an index from an option that is a number, nor whether it counts from 0. All rows together may.
-    If they do not, and `meaning` is not given, the likeliest reading comes with a doubt.
+    If they do not, and `meaning` is not given, the likeliest reading comes with a doubt. `elsewhere` is what the
+    answers of the data's other split are proven to count from.
     """
-    indexed = [
-        (options, answer)
-        for options, answer in questions
-        if options and answer is not None and not any(label == str(answer) for label, _ in options)
-    ]
+    indexed = _indexed(questions)
+    if indexed and not meaning and len(_fitting(indexed)) == 2 and (proven := elsewhere()) is not None:
+        meaning = f"from_{proven}"
     first, doubt = _first_index(indexed, meaning, is_mmlu) if indexed else (None, None)
     letters: list[str | None] = []
     for options, answer in questions:
@@ -75,13 +77,33 @@ def as_letters(
     return letters, doubt
 
 
+def proven_first_index(questions: Sequence[tuple[Options, Any]]) -> int | None:
+    fitting = _fitting(indexed := _indexed(questions))
+    return fitting[0] if len(fitting) == 1 and not _first_index(indexed, None, False)[1] else None
+
+
+def _indexed(questions: Sequence[tuple[Options, Any]]) -> list[tuple[Options, Any]]:
+    return [
+        (options, answer)
+        for options, answer in questions
+        if options and answer is not None and not any(label == str(answer) for label, _ in options)
+    ]
+
+
+def _fitting(questions: Sequence[tuple[Options, Any]]) -> list[int]:
+    """What the answers may count from."""
+    if not all(re.fullmatch(r"[0-9]{1,2}", str(answer)) for _, answer in questions):
+        return []
+    return [first for first in (0, 1) if all(0 <= int(index) - first < len(own) for own, index in questions)]
+
+
 def _first_index(
     questions: Sequence[tuple[Options, Any]], meaning: str | None, is_mmlu: bool
 ) -> tuple[int | None, str | None]:
     """What the answers count from, or None if they are no indices."""
     if meaning == "text" or not all(re.fullmatch(r"[0-9]{1,2}", str(answer)) for _, answer in questions):
         return None, None
-    fitting = [first for first in (0, 1) if all(0 <= int(index) - first < len(own) for own, index in questions)]
+    fitting = _fitting(questions)
     if meaning:
         if (first := int(meaning[-1])) not in fitting:
             raise UsageError(f"With data.option_answers={meaning}, an answer names an option that its row lacks.")

@@ -30,6 +30,7 @@ from grpo_cli.seeds import derive_seed
 log = logging.getLogger(__name__)
 # What \frac, \boxed, \times and \right become when JSON is written with single backslashes.
 _LOST_BACKSLASH = re.compile("[\b\f]|\t(?:imes|ext|heta|riangle|(?:an|o)\\b)|\r(?:ight|ho\\b)|\neq\\b")
+_TOTAL = re.compile(r"(?i)\s*(?:(?:grand |sub)?totals?|summe|gesamt|итого|合计|总计|合計)\s*:?\s*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ROWS_FOR_COLUMNS = 100
 MAX_HELD_OUT = 1000
@@ -153,20 +154,44 @@ def load_problems(
     source: str | list[str], split: str, settings: DataSettings, needs: Needs, task: TaskName = None
 ) -> ProblemSet:
     """Reads a source. Rows without a prompt, and duplicates unless they are to be kept, are left out and counted."""
-    loader = _Loader(ProblemSet(source_name(source)), settings, needs, task)
-    gc.disable()  # a million new containers would start one full collection after another
-    try:
-        for part in parts_of(source, split):
-            loader.read(part, split)
-    finally:
-        gc.enable()
-    return loader.finished()
+
+    def read(source: str | list[str], split: str) -> _Loader:
+        loader = _Loader(ProblemSet(source_name(source)), settings, needs, task)
+        gc.disable()  # a million new containers would start one full collection after another
+        try:
+            for part in parts_of(source, split):
+                loader.read(part, split)
+        finally:
+            gc.enable()
+        return loader
+
+    def first_index_elsewhere() -> int | None:
+        other, its_split = (settings.eval, "test") if split == "train" else (settings.train, "train")
+        with contextlib.suppress(UsageError):
+            return options.proven_first_index(read(other, its_split).questions) if other else None
+        return None
+
+    return read(source, split).finished(first_index_elsewhere)
 
 
 def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise UsageError(f'{source}, row {number} is no object. Write {{"question": "...", "answer": "..."}}.')
     return row
+
+
+def _is_a_total(problem: Problem) -> bool:
+    """Whether it is the line under a sheet's rows, whose label stands in the first cell or in place of a question."""
+    first = next((cell for cell in problem.columns.values() if cell), "")
+    return bool(_TOTAL.fullmatch(problem.question) or (_TOTAL.fullmatch(str(first)) and problem.question.isdigit()))
+
+
+def _with_backslashes(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return {name: _with_backslashes(each) for name, each in cell.items()}
+    if isinstance(cell, list):
+        return [_with_backslashes(each) for each in cell]
+    return _LOST_BACKSLASH.sub(lambda found: json.dumps(found[0])[1:-1], cell) if type(cell) is str else cell
 
 
 def _as_written(cells: dict[str, Any]) -> str:
@@ -199,6 +224,11 @@ class _Loader:
             finder = finder_for_a_test(first_rows, file, settings, [settings.prompt_column, settings.answer_column])
         columns = finder.choose(self.needs.answer, needs_prompt=not self.needs.whole_rows)
         self.loaded.parts.append((columns, list(finder.row)))
+        if columns.answer in dict(columns.fields).values() and not settings.shows_answer:
+            self.loaded.doubts.append(
+                f"data.prompt_template shows the model its answer, from {'.'.join(columns.answer or ())}. "
+                "Take it out, or name the real one with data.answer_column. If it is meant, set data.shows_answer=true."
+            )
         self.has_semicolons |= isinstance(head[0][1], SemicolonRow)
         if settings.duplicates == "drop" and not self.needs.whole_rows:
             repeats.columns = tuple(path[0] for path in columns.paths)
@@ -223,6 +253,8 @@ class _Loader:
                     raise several_columns(f"{file}, from row {number} on,", role, [path, twin])
             if type(row) is SheetRow:
                 cells |= self._dates_in(cells, columns, number)
+            if self.settings.lost_backslashes == "restore":
+                cells = _with_backslashes(cells)
             problem = reader.problem(number, cells, type(row))
             if self.needs.whole_rows:
                 problem = self._with_setup(problem, cells)
@@ -234,6 +266,8 @@ class _Loader:
                 incomplete.add(number)
             if not (problem.prompt or problem.setup):
                 loaded.leave_out("empty_prompt", file, number)
+            elif isinstance(row, SheetRow) and _is_a_total(problem):
+                loaded.leave_out("total", file, number)
             elif identity in self.seen and self.settings.duplicates == "drop":
                 loaded.leave_out("duplicate", file, number)
             else:
@@ -283,11 +317,15 @@ class _Loader:
             self.mangled.append(problem)
         return content
 
-    def finished(self) -> ProblemSet:
+    @property
+    def questions(self) -> list[tuple[options.Options, Any]]:
+        return [(own, answer) for _, own, answer in self.with_options]
+
+    def finished(self, elsewhere: Callable[[], int | None]) -> ProblemSet:
         """Reads the answers that only all rows together show the meaning of."""
         loaded = self.loaded
-        questions = [(own, answer) for _, own, answer in self.with_options]
-        letters, doubt = options.as_letters(questions, self.settings.option_answers, loaded.columns.are_mmlus)
+        meaning, are_mmlus = self.settings.option_answers, loaded.columns.are_mmlus
+        letters, doubt = options.as_letters(self.questions, meaning, are_mmlus, elsewhere)
         loaded.doubts += filter(None, [doubt])
         for (place, _, _), letter in zip(self.with_options, letters, strict=True):
             if letter:
@@ -297,12 +335,11 @@ class _Loader:
                 loaded.problems, self.settings.decimal_comma, self.has_semicolons
             )
             loaded.doubts += filter(None, [doubt])
-        if self.mangled:
-            log.warning(
-                "%s: %d rows hold control characters (first, row %d). In JSON, write \\frac as \\\\frac.",
-                self.mangled[0].file,
-                len(self.mangled),
-                self.mangled[0].row,
+        if self.mangled and not self.settings.lost_backslashes:
+            loaded.doubts.append(
+                f"{len(self.mangled)} rows hold control characters (first, row {self.mangled[0].row}), which is what "
+                "JSON makes of \\frac or \\times with one backslash. Double it, or set data.lost_backslashes=restore. "
+                "If they are meant, set it to keep."
             )
         return loaded
 

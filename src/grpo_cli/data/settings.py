@@ -44,6 +44,11 @@ class DataSettings(Section):
     option's `text`. Null works that out from all rows, and refuses them if several would fit."""
     dates: Annotated[bool, MAY_CHANGE] = False
     """Says that a workbook's dates are meant as such, and are not what Excel has made of a fraction such as 1/2."""
+    lost_backslashes: Annotated[Literal["restore", "keep"] | None, MAY_CHANGE] = None
+    """For the control characters that JSON makes of `\\frac` or `\\times` with a single backslash: `restore`
+    the commands, or `keep` them. With null, such a file is refused."""
+    shows_answer: Annotated[bool, MAY_CHANGE] = False
+    """Says that `data.prompt_template` is meant to show the answer's column, as in a task of copying."""
     ignore: Annotated[list[str], AS_LIST, MAY_CHANGE] = field(default_factory=list)
     """Columns and fields that the model need not see, though they look as if it did, such as `image_path`."""
     system_prompt: Annotated[str | None, FREE_TEXT] = None
@@ -54,6 +59,9 @@ class DataSettings(Section):
     """Puts prompts into the model's chat template. If false, the model continues their text as it is."""
     chat_template_kwargs: Annotated[dict[str, Any], _WITH_TEMPLATE] = field(default_factory=dict)
     """As `data.chat_template_kwargs.NAME`: a keyword for the chat template, such as `enable_thinking`."""
+    describe_tools: bool = False
+    """Describes the tools in grpo's words, and asks for calls in `<tool_call>` tags, even if the chat template has a
+    form of its own."""
     last_assistant: Literal["prefill", "answer", "drop"] | None = None
     """What a final assistant message in a prompt is: the start of the response (`prefill`), the reference `answer`, or
     to be dropped. With null, such a prompt is refused."""

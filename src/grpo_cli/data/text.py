@@ -36,6 +36,12 @@ class DateCell(str):
     """A spreadsheet's date as text."""
 
 
+class Label(int):
+    """The number of a class in a `ClassLabel` column. Its name is what a model is shown, and is to answer."""
+
+    name: str | None = None  # None for -1, which a row without a label has
+
+
 class TableRow(dict[str, Any]):
     """A row of an Arrow table, which gives a nested value every key that any other row's has, as null."""
 

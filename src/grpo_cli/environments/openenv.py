@@ -65,17 +65,22 @@ class OpenEnvSession:
         from websockets.sync.client import connect
 
         self.server = server
+        self.final_reward: float | None = None  # of a game that was over at its reset
         address = f"{server.url.replace('http', 'ws', 1)}/ws"
         self.socket = connect(address, open_timeout=_OPEN_SECONDS, max_size=None, ping_interval=None)
 
     def reset(self, **row: Any) -> str:
         """The server gets the row's plain columns, and the group's seed."""
         plain = {name: cell for name, cell in row.items() if isinstance(cell, str | int | float | bool)}
-        text = _shown(self.ask("reset", plain)["observation"])
+        outcome = self.ask("reset", plain)
+        self.final_reward = (outcome.get("reward") or 0.0) if outcome.get("done") else None
+        text = _shown(outcome["observation"])
         return text if self.server.text_field else f"{text}\n\n{self._how_to_act()}".lstrip()
 
     def step(self, text: str) -> tuple[str, float, bool]:
         """An action that the server cannot take is the model's mistake, and is answered."""
+        if self.final_reward is not None:
+            return "", self.final_reward, True
         if (action := self._action(text)) is None:
             return f"That is no action. {self._how_to_act()}", 0.0, False
         try:

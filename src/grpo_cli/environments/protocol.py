@@ -54,6 +54,7 @@ class Result:
 
     text: str
     failed: bool = False
+    is_list: bool = False  # which TRL gives to rewards as it is
 
     @classmethod
     def error(cls, message: str) -> "Result":

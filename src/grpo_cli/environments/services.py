@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import shlex
 import sys
@@ -73,7 +74,7 @@ class McpServer:
         self._statuses: Counter[int] = Counter()  # of all HTTP replies, which the SDK's errors do not show
         self._client: Any = None
         self._keeper: asyncio.Task[None] | None = None
-        self._closing = asyncio.Event()
+        self._closing, self._renewing = asyncio.Event(), asyncio.Lock()
 
     async def open(self) -> list[dict[str, Any]]:
         try:
@@ -131,15 +132,31 @@ class McpServer:
         finally:
             self._client = None
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Result:
+    async def _renew(self, expired: Any) -> None:
+        """Starts a new session, as the specification asks after a 404. All calls that met the old one share it."""
+        async with self._renewing:
+            if self._client is expired:
+                await self.close()
+                self._closing.clear()
+                try:
+                    await self.open()
+                except UsageError as error:
+                    raise Failure(str(error), is_outage=True) from None
+
+    async def call(self, name: str, arguments: dict[str, Any], may_renew: bool = True) -> Result:
         from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 
-        if self._client is None:
+        if self._client is None and is_url(self.target):
+            await self._renew(None)
+        if (client := self._client) is None:
             raise Failure(f"the connection to the MCP server {self.target} is lost", is_outage=True)
         before = self._statuses.copy()
         try:
-            result = await self._client.call_tool(name, arguments, read_timeout_seconds=self.seconds)
+            result = await client.call_tool(name, arguments, read_timeout_seconds=self.seconds)
         except Exception as error:
+            if may_renew and (isinstance(error, SessionNotFoundError) or client is not self._client):
+                await self._renew(client)
+                return await self.call(name, arguments, may_renew=False)
             statuses = [
                 each for each in self._statuses - before if each >= 500 or each in (403, 404) or is_outage_status(each)
             ]
@@ -152,7 +169,7 @@ class McpServer:
                 timed_out=isinstance(error, RequestTimeoutError),
                 is_outage=is_outage(error) or any(map(is_outage_status, statuses)),
             ) from None
-        text = "\n".join(getattr(part, "text", f"({part.type}, not shown)") for part in result.content)
+        text = _shown(result)
         return Result.error(text) if result.is_error else Result(text)
 
     async def close(self) -> None:
@@ -160,6 +177,27 @@ class McpServer:
         if self._keeper:
             await asyncio.wait([self._keeper], timeout=_CLOSING_SECONDS)
             self._keeper.cancel()
+
+
+def _shown(result: Any) -> str:
+    """A result's texts and links. Its structured data is added unless the texts already have it."""
+    parts = [getattr(part, "resource", part) for part in result.content]
+    texts = [
+        part.text if hasattr(part, "text") else f"({getattr(part, 'uri', None) or part.type}, not shown)"
+        for part in parts
+    ]
+    if result.structured_content is not None and not _are_all_in(result.structured_content, "\n".join(texts)):
+        texts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    return "\n".join(filter(None, texts))
+
+
+def _are_all_in(data: Any, text: str) -> bool:
+    if isinstance(data, dict | list):
+        return bool(text) and all(
+            _are_all_in(each, text) for each in (data.values() if isinstance(data, dict) else data)
+        )
+    spellings = str(data), *(json.dumps(data, ensure_ascii=is_ascii).strip('"') for is_ascii in (True, False))
+    return data is None or any(each in text for each in spellings)
 
 
 def _cause(error: BaseException) -> str:

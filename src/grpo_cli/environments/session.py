@@ -6,6 +6,7 @@ All of it runs on the background's event loop, so that it goes on while the engi
 import contextlib
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,8 +17,9 @@ from grpo_cli.environments.protocol import (
     GRACE_SECONDS,
     Result,
 )
-from grpo_cli.environments.tool_calls import Dialect, ToolCall, without_reasoning
-from grpo_cli.records import EnvOutcome, Messages, Problem
+from grpo_cli.environments.tool_calls import Dialect, ToolCall
+from grpo_cli.reasoning import without_reasoning
+from grpo_cli.records import IS_LIST, EnvOutcome, Messages, Problem
 from grpo_cli.redaction import scrubbed
 from grpo_cli.seeds import derive_seed
 from grpo_cli.system.worker import Worker, WorkerLost
@@ -37,8 +39,11 @@ class Reaction:
 class EnvSession:
     """Its objects live in one process from start to end, through pauses too. Every method may raise Failure."""
 
-    def __init__(self, environment: Environment, dialect: Dialect, seed: int, retries: bool = True) -> None:
-        """All episodes of a group have one `seed`, so that they meet the same game."""
+    def __init__(
+        self, environment: Environment, dialect: Dialect, as_text: Callable[[str], str], seed: int, retries: bool = True
+    ) -> None:
+        """`as_text` takes the headers out of a message. All episodes of a group have one `seed`, and so one game."""
+        self.as_text = as_text
         self.environment, self.dialect, self.seed, self.retries = environment, dialect, seed, retries
         self._process: Worker | None = None
         self._history: list[tuple[Request, Any]] = []  # what that process was asked, and its answers
@@ -73,25 +78,23 @@ class EnvSession:
         As in TRL, the calls of the last turn are not run, since the model would never see their results.
         """
         environment, seed = self.environment, derive_seed(self.seed, turn)
-        message: dict[str, Any] = {"role": "assistant", "content": text}
+        message: dict[str, Any] = {"role": "assistant", "content": self.as_text(text)}
         rest, calls = self.dialect.parse(opened + text, environment.schemas) if environment.schemas else (text, [])
         if calls and is_last:
             return Reaction(outcome, message, [])
         if calls:
             if readable := [call.as_stored() for call in calls if not call.fault]:
-                message |= {"content": rest.removeprefix(opened), "tool_calls": readable}
+                message |= {"content": self.as_text(rest).removeprefix(opened), "tool_calls": readable}
             if len(calls) > MOST_CALLS:
                 calls = [ToolCall(fault=f"A message may make {MOST_CALLS} calls at most. None was run.")]
             results = [await self._result(call, derive_seed(seed, place)) for place, call in enumerate(calls)]
             failed = sum(result.failed for result in results)
             outcome = replace(outcome, calls=outcome.calls + len(calls), failed_calls=outcome.failed_calls + failed)
             pairs = zip(calls, results, strict=True)
-            return Reaction(
-                outcome, message, [{"role": "tool", "name": c.name, "content": scrubbed(r.text)} for c, r in pairs]
-            )
+            return Reaction(outcome, message, [_tool_message(call, result) for call, result in pairs])
         if not environment.env:
             return Reaction(outcome, message)
-        observation, reward, is_done = await self._ask("step", without_reasoning(opened + text), seed)
+        observation, reward, is_done = await self._ask("step", without_reasoning(self.as_text(opened + text)), seed)
         outcome = replace(outcome, reward=(outcome.reward or 0.0) + reward, worst_turn=min(outcome.worst_turn, reward))
         return Reaction(outcome, message, None if is_done else [{"role": "user", "content": scrubbed(observation)}])
 
@@ -220,6 +223,11 @@ class EnvSession:
         if isinstance(answer, Failure):
             raise answer
         return answer
+
+
+def _tool_message(call: ToolCall, result: Result) -> dict[str, Any]:
+    message = {"role": "tool", "name": call.name, "content": scrubbed(result.text)}
+    return message | ({"tool_call_id": call.id} if call.id else {}) | ({IS_LIST: True} if result.is_list else {})
 
 
 def _kind(request: Request) -> str:

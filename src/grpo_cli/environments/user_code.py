@@ -5,6 +5,7 @@ This runs in the host and in the episodes' processes, never in the trainer.
 
 import asyncio
 import contextlib
+import enum
 import inspect
 import io
 import math
@@ -15,9 +16,11 @@ import re
 import typing
 from collections.abc import Callable
 from functools import partial
+from types import GenericAlias
 from typing import Any
 
 import numpy.random
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from grpo_cli.blame import is_outage, status_of
 from grpo_cli.environments.protocol import BUILT_IN_ENVS, BUILT_IN_TOOLS, Declaration, Description, Result, is_url
@@ -34,6 +37,7 @@ class UserCode:
         self.functions: dict[str, Callable[..., Any]] = {}
         self.classes: dict[str, Any] = {}  # by target. Their public methods are tools, as in TRL
         self.declarations: list[Declaration] = []
+        self.types: dict[str, dict[str, TypeAdapter[Any]]] = {}  # of each tool's parameters
         self.env: Any = None
         self.server: Any = None
         for target in tools:
@@ -53,14 +57,27 @@ class UserCode:
             name = getattr(found, "__name__", "")
             name = name if name.isidentifier() else re.split("[:.]", target)[-1]
             self.functions[name] = found
-            self.declarations.append(_declaration(name, found, takes_self=False))
+            self._declare(name, found, takes_self=False)
             return
         if tool_methods(found) == ["step"] and not inspect.getattr_static(found, "step").__doc__:
             raise UsageError(f"{target} has only step, as an environment does. Name it in env=, not in tools=.")
         self.classes[target] = found
         for name in tool_methods(found):
             takes_self = inspect.isfunction(inspect.getattr_static(found, name))
-            self.declarations.append(_declaration(name, getattr(found, name), takes_self))
+            self._declare(name, getattr(found, name), takes_self)
+
+    def _declare(self, name: str, function: Callable[..., Any], takes_self: bool) -> None:
+        signature, inner = inspect.signature(function), function.func if isinstance(function, partial) else function
+        parameters = list(signature.parameters.values())[1 if takes_self else 0 :]
+        parameters = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        hints = typing.get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__)
+        if untyped := [each.name for each in parameters if each.name not in hints]:
+            raise UsageError(f"The tool {name} needs a type for {untyped[0]}, as in {name}({untyped[0]}: str).")
+        names = [each.name for each in parameters] + (["return"] if "return" in hints else [])
+        required = [each.name for each in parameters if each.default is each.empty]
+        plain = {each: _plain(hints[each]) for each in names}
+        self.declarations.append(Declaration(name, inspect.getdoc(inner) or "", plain, required))
+        self.types[name] = {each.name: _adapter(hints[each.name], each.default is None) for each in parameters}
 
     def description(self, source_files: dict[str, str]) -> Description:
         classes = [*self.classes.values(), *filter(None, [self.env])]
@@ -89,16 +106,25 @@ def tool_methods(kind: type) -> list[str]:
     return list(public)
 
 
-def _declaration(name: str, function: Callable[..., Any], takes_self: bool) -> Declaration:
-    signature, inner = inspect.signature(function), function.func if isinstance(function, partial) else function
-    parameters = list(signature.parameters.values())[1 if takes_self else 0 :]
-    parameters = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-    hints = typing.get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__)
-    if untyped := [each.name for each in parameters if each.name not in hints]:
-        raise UsageError(f"The tool {name} needs a type for {untyped[0]}, as in {name}({untyped[0]}: str).")
-    names = [each.name for each in parameters] + (["return"] if "return" in hints else [])
-    required = [each.name for each in parameters if each.default is each.empty]
-    return Declaration(name, inspect.getdoc(inner) or "", {each: _plain(hints[each]) for each in names}, required)
+def _adapter(hint: Any, may_be_none: bool) -> TypeAdapter[Any]:
+    """A type that pydantic cannot make from JSON gets the value as it is."""
+    try:
+        in_a_tuple: Any = GenericAlias(tuple, hint | None if may_be_none else hint)  # a model alone takes no config
+        return TypeAdapter(in_a_tuple, config={"coerce_numbers_to_str": True})
+    except (PydanticUserError, TypeError):
+        return TypeAdapter(tuple[Any])
+
+
+def _converted(arguments: dict[str, Any], types: dict[str, TypeAdapter[Any]]) -> dict[str, Any]:
+    """The arguments in their declared types, as 20 for "20". A whole number stays one, which a float would round."""
+    converted = dict(arguments)
+    for name in (name for name in arguments if name in types):
+        try:
+            [value] = types[name].validate_python([arguments[name]])
+        except ValidationError as error:
+            raise TypeError(f"{name}: {error.errors()[0]['msg']}, not {shorten(repr(arguments[name]))}") from None
+        converted[name] = arguments[name] if type(arguments[name]) is int and type(value) is float else value
+    return converted
 
 
 class _PlainTypes(pickle.Unpickler):
@@ -110,6 +136,8 @@ class _PlainTypes(pickle.Unpickler):
 
 def _plain(hint: Any) -> Any:
     """The type, or `dict` for one of the user's own, which a schema calls an object too."""
+    if isinstance(hint, enum.EnumType):
+        return typing.Literal[tuple(each.value for each in hint)]  # type: ignore[var-annotated]
     try:
         return _PlainTypes(io.BytesIO(pickle.dumps(hint))).load()
     except (pickle.PickleError, AttributeError, TypeError):
@@ -146,7 +174,8 @@ class Instances:
             tools |= {method: getattr(self.objects[target], method) for method in tool_methods(kind)}
         _seed_generators(seed)
         try:
-            return Result(str(self._awaited(tools[name](**arguments))))
+            result = self._awaited(tools[name](**_converted(arguments, self.loaded.types[name])))
+            return Result(str(result), is_list=isinstance(result, list))
         except (Exception, SystemExit) as error:
             if is_outage(error) or status_of(error) >= 500:  # which the model must not learn to avoid
                 raise

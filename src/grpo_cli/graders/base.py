@@ -1,5 +1,6 @@
 """What a built-in reward is: a class that gives a verdict on one response. Its fields are keys under `reward`."""
 
+import json
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -42,8 +43,13 @@ class Verdict:
     is_of_form: bool = False  # whether, for lack of an answer to compare with, it speaks only of the form
     has_escaped: bool = False  # whether the value stands in for one that the response kept the reward from giving
     failure: Failure | None = None
+    undecided: str | None = None  # why a reward that applies can give no value
     retried: str | None = None  # the error of an earlier call
     stalled: str | None = None  # the failure of a built-in reward, which counts against the response
+
+    @property
+    def is_silent(self) -> bool:
+        return self.value is None and not (self.failure or self.undecided)
 
 
 @dataclass(frozen=True)
@@ -59,9 +65,14 @@ class Traits:
     reads: frozenset[str] = frozenset()  # the names by which it may read a row's columns
 
 
+def answer_text(answer: Any) -> str:
+    """An answer as a model would write it, which for an object or a list is JSON."""
+    return json.dumps(answer, ensure_ascii=False, default=str) if isinstance(answer, dict | list) else str(answer)
+
+
 def golds(answer: Any) -> list[str]:
     """The answers. A list in the answer column holds several."""
-    return [str(gold) for gold in answer] if isinstance(answer, list) else [str(answer)]
+    return [answer_text(gold) for gold in (answer if isinstance(answer, list) else [answer])]
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from grpo_cli.graders.choice import chosen_letter, gold_letter, options_in
 from grpo_cli.graders.code.reward import Code
 from grpo_cli.graders.judge import Judge
 from grpo_cli.graders.math.equivalence import canonical, equivalent, is_readable
-from grpo_cli.graders.math.extraction import after_reasoning, final_answer
+from grpo_cli.graders.math.extraction import final_answer
 from grpo_cli.graders.math.symbolic import load_math_verify
 from grpo_cli.graders.reasoning_gym import ReasoningGym
 from grpo_cli.graders.reward_model import RewardModel
+from grpo_cli.reasoning import CLOSING, OPENING, after_reasoning
 from grpo_cli.records import Problem
 from grpo_cli.settings import FREE_TEXT, MAY_CHANGE
 
@@ -35,7 +36,7 @@ class Math(BuiltIn):
         return [", ".join(own)] if self.answers == "all" else own
 
     def grade(self, response: Response) -> Verdict:
-        found = final_answer(response.whole_text, finished=response.finish == "stop")
+        found = final_answer(response.whole_text, response.finish == "stop", response.problem.question)
         if found is None:
             return Verdict(0.0, answered=False, strict=False, lenient=False)
         problem = response.problem
@@ -71,14 +72,14 @@ class Exact(BuiltIn):
 
 
 class Choice(BuiltIn):
-    """1 for the right letter from A to J, marked as the answer or leading the response."""
+    """1 for the right letter from A to J, or its option, marked as the answer or at an end of the response."""
 
     name = "choice"
     needs_answer = needs_stop = True
 
     def grade(self, response: Response) -> Verdict:
         options = options_in(response.problem.question)
-        letter = chosen_letter(response.whole_text, response.finish == "stop", options)
+        letter = chosen_letter(response.whole_text, response.finish == "stop", options, response.problem.question)
         right = letter is not None and letter in (gold_letter(gold, options) for gold in golds(response.problem.answer))
         return Verdict(float(right), letter is not None, letter)
 
@@ -121,7 +122,8 @@ class ThinkFormat(BuiltIn):
     name = "think_format"
 
     def grade(self, response: Response) -> Verdict:
-        pieces = re.split(r"(</?think>|</?answer>)", response.text.strip().removeprefix("<think>"))
+        text = OPENING.sub("<think>", CLOSING.sub("</think>", response.text))
+        pieces = re.split(r"(</?think>|</?answer>)", text.strip().removeprefix("<think>"))
         in_order = pieces[1::2] == ["</think>", "<answer>", "</answer>"]
         has_text = [bool(piece.strip()) for piece in pieces[::2]]
         return Verdict(float(in_order and has_text == [True, False, True, False]))

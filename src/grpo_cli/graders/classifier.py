@@ -1,9 +1,11 @@
 """A reward model, as a reward function in TRL's convention. One worker process on each rank loads it."""
 
 import itertools
+import json
 import logging
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from grpo_cli.errors import UsageError
 from grpo_cli.memory.footprint import pass_numbers
 from grpo_cli.messages import first_line
 from grpo_cli.model.devices import to_device
+from grpo_cli.model.facts import file_of
 from grpo_cli.model.packing import by_length
 from grpo_cli.model.tokens import ControlTokens, Markers
 from grpo_cli.records import Messages, TokenIds, text_of
@@ -24,9 +27,25 @@ _PROBES = "Yes.", "No, that is not so.", "Two and two make four, and twice four 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of the spread between the probes' scores
 
 
+def _base_of(name: str) -> str | None:
+    """The model that a reward model is an adapter of, if it is one."""
+    described = file_of(name, "adapter_config.json")
+    return json.loads(described.read_bytes())["base_model_name_or_path"] if described else None
+
+
+def _with_adapter(name: str, base: str, **options: Any) -> tuple[Any, list[str]]:
+    """The base with a head of one label and the adapter merged in, and the tensors that neither of them has."""
+    from peft import PeftModel, load_peft_weights
+
+    model, loading = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1, **options)
+    saved = {key.removeprefix("base_model.model."): each.shape for key, each in load_peft_weights(name, "cpu").items()}
+    lacking = [key for key in loading["missing_keys"] if saved.get(key) != model.get_parameter(key).shape]
+    return (model, lacking) if lacking else (PeftModel.from_pretrained(model, name).merge_and_unload(), [])
+
+
 def footprint(name: str, trust_remote_code: bool, has_bfloat16: bool, longest_chat: int) -> tuple[int, int]:
     """The bytes of its weights on a GPU, and those of a pass."""
-    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    config = AutoConfig.from_pretrained(_base_of(name) or name, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
         model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code)
     linear = (max(each.weight.shape) for each in model.modules() if isinstance(each, torch.nn.Linear))
@@ -41,16 +60,20 @@ class Classifier:
         dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
         refusal = f"reward.model={name} is no reward model: a trained sequence classifier with one label."
         try:
-            if AutoConfig.from_pretrained(name, **trust).num_labels != 1:
+            options = {"dtype": dtype, "output_loading_info": True, **trust}
+            if base := _base_of(name):
+                self.model, lacking = _with_adapter(name, base, **options)
+            elif AutoConfig.from_pretrained(name, **trust).num_labels == 1:
+                self.model, loading = AutoModelForSequenceClassification.from_pretrained(name, **options)
+                lacking = loading["missing_keys"]
+            else:
                 raise UsageError(refusal)
-            self.model, loading = AutoModelForSequenceClassification.from_pretrained(
-                name, dtype=dtype, output_loading_info=True, **trust
-            )
-            self.tokenizer = AutoTokenizer.from_pretrained(name, **trust)
+            has_tokenizer = not base or file_of(name, "tokenizer_config.json")
+            self.tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, **trust)
         except (OSError, ValueError) as error:
             raise UsageError(f"reward.model={name} could not be loaded: {first_line(error)}") from None
-        if loading["missing_keys"]:  # they would be random
-            raise UsageError(f"{refusal} It lacks {sorted(loading['missing_keys'])[0]}.")
+        if lacking:  # they would be random
+            raise UsageError(f"{refusal} It lacks {min(lacking)}.")
         self.model.to(self.device).eval()
         self.controls = ControlTokens(self.tokenizer, Markers.of(self.tokenizer).controls)
         self.context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)

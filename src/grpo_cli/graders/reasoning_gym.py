@@ -14,7 +14,8 @@ from typing import IO
 
 from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import Bounds, BuiltIn, Response, Traits, Verdict
-from grpo_cli.graders.math.extraction import after_reasoning, final_answer
+from grpo_cli.graders.math.extraction import final_answer
+from grpo_cli.reasoning import after_reasoning
 from grpo_cli.records import Problem
 from grpo_cli.system.packages import how_to_install, installed_version
 from grpo_cli.system.sandbox.running import MAIN, Sandbox, SandboxError, probe, started
@@ -30,7 +31,7 @@ def check_installed() -> None:
 
 
 class ReasoningGym(BuiltIn):
-    """The task's own score, from 0 to 1, for the answer in <answer> tags, or else a marked one, or the whole text."""
+    """The task's own score, from 0 to 1, for the answer in <answer> tags, or else a marked one, or a bare right one."""
 
     name = "reasoning_gym"
     needs = "gym_task"
@@ -57,7 +58,8 @@ class ReasoningGym(BuiltIn):
     def verdict_on(self, response: Response, bounds: Bounds) -> Verdict:
         text = after_reasoning(response.whole_text)
         found = final_answer(text, response.finish == "stop")
-        given = (_TAGGED.findall(text) or [found.written if found and found.marked else text])[-1].strip()
+        marked = _TAGGED.findall(text) or ([found.written] if found and found.marked else [])
+        given = (marked or [text])[-1].strip()
         if not given:
             return Verdict(0.0, answered=False)
         stream = _scorer(bounds.sandbox)[0]
@@ -72,7 +74,11 @@ class ReasoningGym(BuiltIn):
             raise SandboxError("The sandbox of reasoning-gym's scorers has ended.") from None
         if score is None:
             raise SandboxError("reasoning-gym's scorer fails on this row's own answer too, or got no time to run.")
-        return Verdict(score, extracted=given)
+        if isinstance(score, str):
+            late = f"ran over {bounds.sandbox.seconds:g} s (sandbox.seconds)" if score == "out of time" else None
+            return Verdict(0.0, extracted=given, logged={self.name: f"its scorer: {score}"}, stalled=late)
+        # Many scorers pay a share for any text that holds the answer, as one that denies it does.
+        return Verdict(score if marked or score == 1 else 0.0, extracted=given)
 
 
 @functools.cache

@@ -10,22 +10,23 @@ import select
 import signal
 import socket
 import sys
+import traceback
 from typing import Any
 
 _KNOWN_WORD = re.compile(r".|a?(?:sin|cos|tan|sec|csc|cot)h?|exp|log|ln|sqrt|pi|[aA]bs")
 
 
-def _score(task: Any, request: dict[str, Any], line: int) -> float | None:
-    """0 for an answer on which the scorer raises an error, crashes or hangs. None if the right one fares no better."""
+def _score(task: Any, request: dict[str, Any], line: int) -> float | str | None:
+    """The score, or how the answer has defeated the scorer. None if the right one fares no better."""
     try:
-        if (score := _score_in_a_fork(task, request, line, request["given"])) is not None:
+        if isinstance(score := _score_in_a_fork(task, request, line, request["given"]), float):
             return score
-        return None if _score_in_a_fork(task, request, line, None) is None else 0.0
+        return score if isinstance(_score_in_a_fork(task, request, line, None), float) else None
     except OSError:  # as a TimeoutError is
         return None
 
 
-def _score_in_a_fork(task: Any, request: dict[str, Any], line: int, given: str | None) -> float | None:
+def _score_in_a_fork(task: Any, request: dict[str, Any], line: int, given: str | None) -> float | str:
     heard, said = os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -43,12 +44,14 @@ def _score_in_a_fork(task: Any, request: dict[str, Any], line: int, given: str |
     finally:
         os.close(heard)
         os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
-    return score if 0 <= score <= 1 else None
+        _, status = os.waitpid(child, 0)
+    is_late = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGPROF
+    return score if 0 <= score <= 1 else "out of time" if is_late else "error"
 
 
 def _keep_answers_from_running() -> None:
     """Scorers read lists with eval, and formulas with sympy, which calls it too. So an answer could forge its score."""
+    import sympy.physics.units  # noqa: F401  Each fork would import it again
     from sympy.parsing import sympy_parser
 
     to_python = sympy_parser.stringify_expr
@@ -59,6 +62,9 @@ def _keep_answers_from_running() -> None:
         return eval(text, {})
 
     def only_formulas(text: str, *arguments: Any) -> str:
+        # sympy parses names of its own while it imports a part of itself.
+        if any(frame.f_code.co_name == "_find_and_load" for frame, _ in traceback.walk_stack(sys._getframe())):
+            return to_python(text, *arguments)
         if not all(map(_KNOWN_WORD.fullmatch, re.findall(r"[^\W\d]+", text))) or "'" in text or '"' in text:
             raise ValueError("not a formula")
         return to_python(text, *arguments)

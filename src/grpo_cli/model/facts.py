@@ -20,6 +20,7 @@ from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.families import auto_class, is_multimodal, plain_attention
 from grpo_cli.model.quantisation import check_quantisation
+from grpo_cli.model.replies import ReplyForm
 from grpo_cli.model.settings import ModelSettings
 from grpo_cli.model.tokens import Markers
 from grpo_cli.system.files import file_hash
@@ -87,10 +88,21 @@ def read_model_facts(settings: ModelSettings, revision: str | None = None) -> Mo
     if own is not None:
         tokenizer = own
         stops += [own.eos_token_id, declared_stops(str(settings.adapter))]
-    if end_of_turn := Markers.of(tokenizer).end_of_turn:  # a base model's own stop token is only the end of a text
-        stops.append(tokenizer.convert_tokens_to_ids(end_of_turn))
-    ids = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
-    return ModelFacts(name, config, tokenizer, sorted(ids), folder, revision, own is not None, trusts)
+    declared = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
+    return ModelFacts(name, config, tokenizer, stop_ids(tokenizer, declared), folder, revision, own is not None, trusts)
+
+
+def stop_ids(tokenizer: Any, declared: set[int]) -> list[int]:
+    """The declared ones and the template's end of a turn, since a base model's own is only the end of a text.
+
+    A token that also ends a reply's reasoning, as gpt-oss's <|end|> does, gives way to the one after its answer.
+    """
+    form, ids = ReplyForm.of(tokenizer), tokenizer.get_added_vocab()
+    end = Markers.of(tokenizer).end_of_turn
+    if last := [mark for mark in re.findall(form.mark, form.ending) if mark in ids and mark not in form.marks]:
+        declared = declared - {ids.get(mark) for mark in form.marks}
+        end = last[-1] if end in form.marks or form.header_end else end
+    return sorted(declared | {ids[end]} if end and end not in form.marks else declared)
 
 
 def check_needs_no_code(name: str, error: Exception) -> None:

@@ -3,9 +3,12 @@
 A question that holds "<|im_end|>" would otherwise end its turn, and could open a system turn.
 """
 
+import contextlib
+import itertools
 import json
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -13,7 +16,8 @@ from typing import Any, Self
 from jinja2 import TemplateError
 
 from grpo_cli.errors import UsageError
-from grpo_cli.records import TokenIds
+from grpo_cli.reasoning import CLOSING, OPENING
+from grpo_cli.records import Messages, TokenIds
 
 _QUESTION, _REPLY, _SYSTEM = "grpo-question", "grpo-reply", "grpo-system"
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
@@ -40,7 +44,7 @@ class Markers:
             token
             for token, is_special in added.items()
             if token in exchange + with_system and (is_special or _BRACKETED.fullmatch(token))
-            if not _THINKING.fullmatch(token)
+            if not _is_of_thought(token)
         ]
         ends = {tokenizer.bos_token, tokenizer.eos_token}
         others = [token for token in added if added[token] and (token in ends or not _is_tag(token, added))]
@@ -59,14 +63,64 @@ class Markers:
 def _is_tag(token: str, added: dict[str, bool]) -> bool:
     """Whether the token opens or closes a part of a message, as <answer> and </answer> do."""
     partner = token[0] + token[2:] if token[1:2] == "/" else f"{token[0]}/{token[1:]}"
-    return partner in added or bool(_THINKING.fullmatch(token))
+    return partner in added or _is_of_thought(token)
 
 
-def rendered(tokenizer: Any, turns: list[dict[str, Any]], opens_reply: bool, **keywords: Any) -> str:
+def _is_of_thought(token: str) -> bool:
+    return any(tag.fullmatch(token) for tag in (_THINKING, OPENING, CLOSING))
+
+
+def in_template(tokenizer: Any, turns: Messages, **keywords: Any) -> str:
+    """The turns in the chat template, which may want a call's message in another of its usual forms."""
+    first_error = None
+    if any("function" not in tool for tool in keywords.get("tools") or ()):  # as ShareGPT's rows list them
+        wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in keywords["tools"]]
+        with contextlib.suppress(TemplateError, ValueError, TypeError):
+            return tokenizer.apply_chat_template(turns, tokenize=False, **keywords)
+        keywords["tools"] = wrapped
+    for wish in (lambda turns: turns, _with_text, _with_call_ids, _with_arguments_as_text):
+        try:
+            return tokenizer.apply_chat_template(turns := wish(turns), tokenize=False, **keywords)
+        except (TemplateError, ValueError, TypeError) as error:
+            first_error = first_error or error
+    raise TemplateError(str(first_error))
+
+
+def call_id(number: int) -> str:
+    """Mistral's templates take only nine letters and digits."""
+    return f"call{number:05d}"
+
+
+def _with_text(turns: Messages) -> Messages:
+    return [{"reasoning_content": ""} | turn | {"content": turn.get("content") or ""} for turn in turns]
+
+
+def _with_call_ids(turns: Messages) -> Messages:
+    """Numbers the calls, and the results in the same order."""
+    calls, results = map(call_id, itertools.count(1)), map(call_id, itertools.count(1))
+    turns = [turn | {"tool_call_id": next(results)} if turn["role"] == "tool" else turn for turn in turns]
+    return _with_calls(turns, lambda call: call | {"id": next(calls)})
+
+
+def _with_arguments_as_text(turns: Messages) -> Messages:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        function = call.get("function", call)
+        return call | {"function": function | {"arguments": json.dumps(function.get("arguments"), ensure_ascii=False)}}
+
+    return _with_calls(turns, as_text)
+
+
+def _with_calls(turns: Messages, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Messages:
+    return [
+        turn | {"tool_calls": [*map(change, turn["tool_calls"])]} if turn.get("tool_calls") else turn for turn in turns
+    ]
+
+
+def rendered(tokenizer: Any, turns: Messages, opens_reply: bool, **keywords: Any) -> str:
     """Nothing where there is no template, or where it refuses these turns, as some do a system turn."""
     try:
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=opens_reply, **keywords)
-    except (TemplateError, ValueError, TypeError):
+        return in_template(tokenizer, turns, add_generation_prompt=opens_reply, **keywords)
+    except TemplateError:
         return ""
 
 

@@ -28,6 +28,11 @@ class Combination:
             for label in self.need_stop & own.keys() if response.finish == "length" else ():
                 own[label] = own[label] if own[label].value is None else _unanswered(own[label])
         floors = self._floors(verdicts)
+        passed = {label for own in verdicts for label, each in own.items() if (each.value or 0) >= 1}
+        # Where another response has passed, one that the reward cannot decide has escaped it.
+        verdicts = [
+            own | {label: replace(own[label], undecided=None) for label in passed & own.keys()} for own in verdicts
+        ]
         verdicts = [_with_floors(own, floors) for own in verdicts]
         return self.correctness.judged([self._score(own) for own in verdicts], verdicts)
 
@@ -67,6 +72,7 @@ class Combination:
 
         # As in TRL, None means that a reward does not apply to this row.
         terms = [self.weights[label] * each.value for label, each in verdicts.items() if each.value is not None]
+        terms = [] if first("undecided", " ") else terms  # a partial sum would rank it wrongly
         score = Score(
             reward=sum(terms) if terms else None,
             status="scored" if terms else "unscored",
@@ -111,7 +117,7 @@ def _with_floors(verdicts: Verdicts, floors: dict[str, float]) -> Verdicts:
             label: replace(verdicts.get(label, Verdict()), value=floor, has_escaped=True)
             for label, floor in floors.items()
         }
-    passed_over = (label for label in floors if label in verdicts and verdicts[label].value is None and not failures)
+    passed_over = (label for label in floors if label in verdicts and verdicts[label].is_silent and not failures)
     return verdicts | {label: replace(verdicts[label], value=floors[label], answered=False) for label in passed_over}
 
 

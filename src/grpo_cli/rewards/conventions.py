@@ -1,8 +1,10 @@
-"""Calls a user's reward in the convention that it was written for: TRL's, verl's, or verl's for batches.
+"""Calls a user's reward in the convention that it was written for: TRL's, verl's, verifiers' or OpenRLHF's.
 
 This runs in the worker.
 """
 
+import ast
+import contextlib
 import inspect
 import math
 import numbers
@@ -18,16 +20,25 @@ from grpo_cli.columns import plain_name, structured, value_at
 from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import Response, Traits, Verdict
 from grpo_cli.messages import shorten
-from grpo_cli.records import SOURCE_NAMES, Problem
+from grpo_cli.records import IS_LIST, SOURCE_NAMES, Problem
 from grpo_cli.redaction import scrubbed
 from grpo_cli.rewards.workers import Call, UsersReward
 from grpo_cli.system.plugins import from_snapshot, load_function, quoted_names
 
-Convention = Literal["trl", "verl", "verl_batch"]
+Convention = Literal["trl", "verl", "verl_batch", "verifiers", "openrlhf"]
 Logged = dict[str, list[Any]]  # what a reward logs through TRL's callbacks: by name, a value for each response
 ENVIRONMENTS = "environments"
 _ANSWER_KEYWORDS = ("answer", "solution", "ground_truth")
-_RESPONSE_KEYWORDS = ("completions", "completion_ids", "prompts", "solution_str", "solution_strs", ENVIRONMENTS)
+_RESPONSE_KEYWORDS: tuple[str, ...] = (
+    "completions",
+    "completion_ids",
+    "prompts",
+    "solution_str",
+    "solution_strs",
+    ENVIRONMENTS,
+)
+_RESPONSE_KEYWORDS += "completion", "queries"
+_ONE_AT_A_TIME = "verl", "verifiers"
 _VERL_ANSWER = ("reward_model", "ground_truth")
 # A group's variance squares its rewards. Far beyond this that overflows, and every advantage would be 0.
 LARGEST_REWARD = 1e100
@@ -58,21 +69,28 @@ class LoadedFunction:
                 raise UsageError(f"{reward.target} takes no responses, and returns no function that does.")
             self.signature = Signature(self.function)
         self.convention = _convention(reward.target, self.signature.named)
+        own_answer = ["labels"] if self.convention == "openrlhf" else []
+        # verifiers gives messages unless told otherwise, and its users write functions for either.
+        self._reads_messages = self.convention == "verifiers" and "content" in quoted_names(
+            inspect.getmodule(self.function) or self.function
+        )
         self.traits = Traits(
-            needs_answer=any(keyword in self.signature.named for keyword in (*_ANSWER_KEYWORDS, "ground_truths")),
+            needs_answer=any(
+                keyword in self.signature.named for keyword in (*_ANSWER_KEYWORDS, "ground_truths", *own_answer)
+            ),
             is_async=any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))),
-            takes_one_response=self.convention == "verl",
-            may_compare=self.convention != "verl",
+            takes_one_response=self.convention in _ONE_AT_A_TIME,
+            may_compare=self.convention not in _ONE_AT_A_TIME,
             reads=self._names_read(),
         )
 
     def _names_read(self) -> frozenset[str]:
         """Its parameters. Where it gets all columns, also every name that its file has in quotes."""
         names = set(self.signature.named)
-        if self.convention != "trl":
+        if self.convention.startswith("verl"):
             names |= {"extra_info" for name in names if name.startswith("extra_info")}
             names |= {own for name in names if name.startswith("data_source") for own in SOURCE_NAMES}
-        if self.signature.takes_any or "extra_info" in names:
+        if self.signature.takes_any or names & {"extra_info", "info", "state"}:
             names.update(quoted_names(inspect.getmodule(self.function) or self.function))
         return frozenset(names)
 
@@ -95,6 +113,14 @@ class LoadedFunction:
         """Calls the function. An async one has not run yet when this returns."""
         if self.convention == "trl":
             keywords = self._trl_keywords(call, logged)
+        elif self.convention == "verifiers":
+            keywords = self._verifiers_keywords(call.responses[0])
+        elif self.convention == "openrlhf":
+            keywords = {
+                "queries": [each.rendered_prompt + each.text for each in call.responses],
+                "prompts": [each.rendered_prompt for each in call.responses],
+                "labels": [each.problem.answer for each in call.responses],
+            }
         else:
             each = [self._verl_keywords(response) for response in call.responses]
             keywords = each[0] if self.convention == "verl" else {f"{k}s": [one[k] for one in each] for k in each[0]}
@@ -114,8 +140,13 @@ class LoadedFunction:
         """Reads what the function returned and logged."""
         if callable(result):
             raise UsageError("it returned a function. A factory must name its parameters, and take no **kwargs.")
-        if self.convention == "verl":
+        if self.convention in _ONE_AT_A_TIME:
             return [verdict_of(result)]
+        if self.convention == "openrlhf" and isinstance(result, dict):
+            for name, values in (result.get("extra_logs") or {}).items():
+                values = values.tolist() if hasattr(values, "tolist") else values
+                logged[name] = values if isinstance(values, list) else [values] * len(call.responses)
+            result = result.get("rewards")
         return verdicts_of(result, len(call.responses), logged)
 
     def advice(self, call: Call, error: BaseException) -> str:
@@ -130,16 +161,17 @@ class LoadedFunction:
 
     def _gives_chat(self, problem: Problem) -> bool:
         if self.form == "auto":
-            return self.convention == "trl" and not isinstance(problem.prompt, str)
+            is_chat = not isinstance(problem.prompt, str) and self.convention in ("trl", "verifiers")
+            return is_chat or self._reads_messages
         return self.form == "chat"
 
     def _completion(self, response: Response) -> Any:
         if self._gives_chat(response.problem):
-            return [*response.messages, {"role": "assistant", "content": response.text}]
+            return [*map(_with_own_result, response.messages), {"role": "assistant", "content": response.text}]
         return response.rendered_prompt + response.text if self.form == "with_prompt" else response.text
 
     def _prompt(self, problem: Problem) -> Any:
-        if self.form == "chat" and isinstance(problem.prompt, str):
+        if self._gives_chat(problem) and isinstance(problem.prompt, str):
             return [{"role": "user", "content": problem.prompt}]
         return problem.prompt
 
@@ -160,6 +192,12 @@ class LoadedFunction:
             "log_metric": lambda name, value: logged.update({name: [value] * len(responses)}),
         }
 
+    def _verifiers_keywords(self, response: Response) -> dict[str, Any]:
+        cells = _cells(response.problem)
+        keywords = {"task": None} | cells | {"info": structured(cells.get("info"), "{") or {}}
+        keywords |= {"prompt": self._prompt(response.problem), "completion": self._completion(response)}
+        return keywords | {"state": dict(keywords)}
+
     def _verl_keywords(self, response: Response) -> dict[str, Any]:
         problem = response.problem
         return {
@@ -177,8 +215,18 @@ class LoadedFunction:
 def _convention(target: str, parameters: list[str]) -> Convention:
     if "solution_strs" in parameters:
         return "verl_batch"
+    if {"completions", "solution_str"}.isdisjoint(parameters) and (own := {"completion", "queries"} & {*parameters}):
+        return "verifiers" if "completion" in own else "openrlhf"
     is_named_so = target.endswith("compute_score") and "completions" not in parameters  # a decorator may hide them
     return "verl" if "solution_str" in parameters or is_named_so else "trl"
+
+
+def _with_own_result(message: dict[str, Any]) -> dict[str, Any]:
+    """As in TRL, a list that a tool has returned stays a list. One that was cut, or is no plain data, stays text."""
+    plain = {name: value for name, value in message.items() if name != IS_LIST}
+    with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+        return plain | {"content": ast.literal_eval(message["content"])} if IS_LIST in message else plain
+    return plain
 
 
 def _cells(problem: Problem) -> dict[str, Any]:

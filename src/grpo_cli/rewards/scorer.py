@@ -1,6 +1,7 @@
 """Scores groups with a task's rewards, in worker processes. A hang or a crash costs one score, not the run."""
 
 import asyncio
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from functools import partial
 
 from grpo_cli.blame import Failure, Inquiry
 from grpo_cli.graders.base import BuiltIn, Response, Traits, Verdict
+from grpo_cli.messages import warn_once
 from grpo_cli.records import Episode, Group, Score
 from grpo_cli.rewards.combination import Combination, Verdicts
 from grpo_cli.rewards.workers import Call, Reply, RewardWorkers, UsersReward
@@ -19,6 +21,9 @@ class Limits:
     concurrency: int  # calls in flight for each async reward
     max_new_tokens: int
     last_step: int
+
+
+log = logging.getLogger(__name__)
 
 
 class Scorer:
@@ -101,12 +106,14 @@ class Scorer:
                 for each in range(len(self.labels))
             ]
             by_reward = await asyncio.gather(*(self._verdicts(call, retry) for call in calls))
-            is_silent = [retry and all(each.value is None and not each.failure for each in own) for own in by_reward]
+            is_silent = [retry and all(each.is_silent for each in own) for own in by_reward]
             for place, label in enumerate(self.labels):
                 if is_silent[place] and (all(is_silent) or label in self.correctness.order):
                     by_reward[place] = await self._without_a_number(calls[place], by_reward[place])
             for place, *own in zip(sound, *by_reward, strict=True):
                 verdicts[place] = dict(zip(self.labels, own, strict=True))
+        for label in {label for own in verdicts for label in own if own[label].undecided}:
+            warn_once(log, f"The reward {label} has no verdict on some responses. Their logged.{label} says why.")
         return self.combination.scores(responses, verdicts)
 
     async def _verdicts(self, call: Call, retry: bool) -> list[Verdict]:

@@ -31,7 +31,7 @@ from grpo_cli.records import (
 from grpo_cli.seeds import derive_seed
 from grpo_cli.tasks.task import MultiTurn, Task
 
-_OPENING_TOKENS = 8  # that may hold a template's <think>
+_OPENING_TOKENS = 32  # that may hold a template's <think>
 
 Generate = Callable[[Request], Awaitable[list[Turn]]]  # the engine
 Ask = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]  # runs an environment's work beside the engine
@@ -134,7 +134,7 @@ async def play_group(
             task, replace(assignment, continues=None, halted=()), sampling, generate, ask, is_halted
         )
     problem = assignment.problem
-    return Group(assignment.group, problem, policy.prompt_ids, tuple(episodes), task.chat.text(problem))
+    return Group(assignment.group, problem, policy.prompt_ids, tuple(episodes), task.chat.text_for_rewards(problem))
 
 
 class PolicyTurns:
@@ -145,7 +145,7 @@ class PolicyTurns:
     ) -> None:
         self.task, self.assignment, self.sampling = task, assignment, sampling
         self.generate, self.is_halted, self.prompt_ids = generate, is_halted, task.chat.ids(assignment.problem)
-        self.stop = stop_strings(sampling.stop, task.chat.decode_all) if sampling.stop else None
+        self.stop = stop_strings(sampling.stop, task.chat.reader.decode_all) if sampling.stop else None
         earlier = assignment.continues or Episode()
         self.start = replace(earlier, earlier_turns=len(earlier.turns))
         self.stops_at = min(earlier.length + (assignment.window or sampling.max_new_tokens), sampling.max_new_tokens)
@@ -203,10 +203,10 @@ class PolicyTurns:
             episode = replace(episode, turns=(*episode.turns, turn))
         message, limit, repetition = latest_message(episode), self.sampling.max_new_tokens, self.sampling.repetition
         if turn.finish == "stop":
-            return replace(episode, finish="stop", text=self.task.chat.decode(message))
+            return replace(episode, finish="stop", text=self.task.chat.reader.decode(message))
         looped = episode.length < limit and repetition is not None and repetition.ends(message)
         if episode.length == limit or looped or not self.room(episode):
-            return replace(episode, finish="length", text=self.task.chat.decode(message), looped=looped)
+            return replace(episode, finish="length", text=self.task.chat.reader.decode(message), looped=looped)
         return episode
 
 
@@ -235,7 +235,7 @@ class EnvTurns:
             if turn.is_sampled:
                 again = replace(again, turns=(*again.turns, turn), finish=episode.finish, text=episode.text)
                 if not following.is_sampled if following else turn.finish == "stop":
-                    text = self.dialogue.chat.decode(latest_message(again))
+                    text = self.dialogue.chat.reader.decode(latest_message(again))
                     again = await self.answer(replace(again, finish="stop", text=text))
         outcomes = _outcome_of(again), _outcome_of(episode)
         if (again.turns, again.finish, outcomes[0].opening) != (episode.turns, episode.finish, outcomes[1].opening):
@@ -260,7 +260,8 @@ class EnvTurns:
         is_out_of_turns = episode.replies >= self.limits.max_turns
         is_last = is_out_of_turns or episode.length >= self.policy.sampling.max_new_tokens
         opened = "<think>" if self._began_in_thought(episode) else ""
-        reacting = self.session.react(opened, episode.text, _outcome_of(episode), episode.replies, is_last)
+        written = self.dialogue.chat.reader.written(latest_message(episode))
+        reacting = self.session.react(opened, written, _outcome_of(episode), episode.replies, is_last)
         reaction = await self.ask(reacting)
         if reaction.observation is None:
             return replace(episode, env_outcome=reaction.outcome)
@@ -296,7 +297,8 @@ class EnvTurns:
     def _began_in_thought(self, episode: Episode) -> bool:
         """Whether the template had opened <think> before the policy's latest message."""
         before = episode.ids[: -len(latest_message(episode))]
-        shown = self.dialogue.chat.decode_all((before or self.policy.prompt_of(episode))[-_OPENING_TOKENS:])
+        reader = self.dialogue.chat.reader
+        shown = reader.form.as_opened(reader.decode_all((before or self.policy.prompt_of(episode))[-_OPENING_TOKENS:]))
         return opens_thinking("" if before else self.problem.prompt, shown)
 
 

@@ -224,4 +224,4 @@ class PoolFeed:
 
     def _as_group(self, assignment: Assignment) -> Group:
         problem, chat = assignment.problem, self.scheduler.tasks[assignment.problem.task].chat
-        return Group(assignment.group, problem, chat.ids(problem), assignment.halted, chat.text(problem))
+        return Group(assignment.group, problem, chat.ids(problem), assignment.halted, chat.text_for_rewards(problem))

@@ -23,9 +23,12 @@ from grpo_cli.data.columns import header_names
 from grpo_cli.data.overlap import UNKNOWN, question_hashes
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import parts_of, read_rows
+from grpo_cli.environments.dialects import NAME, SAMPLE
 from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.statistics import without_accuracy
 from grpo_cli.graders.builtin import BUILT_IN
+from grpo_cli.model.replies import ASKED, QUESTION
+from grpo_cli.model.tokens import rendered
 from grpo_cli.records import Problem, TaskName
 from grpo_cli.rewards.settings import ENV
 from grpo_cli.runs.samples import stored_cell
@@ -80,7 +83,28 @@ def run_settings(stored: Settings, stored_info: dict[str, Any], adapter: Path | 
             settings["algo.critic.head_lr"] = "auto"  # which now means the rate in run.json
         if adapter and _NO_LONGER_ADAPTED & set(kinds := _kinds_of_layers(adapter)):
             settings["model.lora.targets"] = kinds
+    if stored_info.get("format_version") == 1:
+        with_tools = [key.removesuffix("tools") for key in settings if re.fullmatch(r"(tasks\.[^.]+\.)?tools", key)]
+        with_tools = [prefix for prefix in with_tools if settings[f"{prefix}tools"]]
+        if with_tools and _described_its_tools(
+            str(settings["model.name"]), bool(settings.get("model.trust_remote_code"))
+        ):
+            settings |= {f"{prefix}data.describe_tools": True for prefix in with_tools}
     return settings
+
+
+def _described_its_tools(model: str, trust_remote_code: bool) -> bool:
+    """Format 1 did so wherever the template writes calls otherwise than Qwen's or Llama's does."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError):
+        return False  # which is reported where the model is needed
+    call = {"role": "assistant", "content": "", "tool_calls": [SAMPLE.as_stored()]}
+    written = rendered(tokenizer, [ASKED, call], False, tools=None).partition(QUESTION)[2]
+    first_forms = rf'<tool_call>\s*(\{{"name"|<function=)|(?<![>\]\[])\{{"name": "{NAME}", "parameters"'
+    return NAME in written and not re.search(first_forms, written)
 
 
 def level(given: Level) -> None:

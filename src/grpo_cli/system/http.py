@@ -27,11 +27,15 @@ def openai_client(
         raise UsageError(f"${key_variable} holds a line break or another character that no key has. Set it again.")
     ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
     headers: dict[str, Any] = dict.fromkeys([*ambient, "OpenAI-Organization", "OpenAI-Project"], openai.omit)
+    base_url, _, version = base_url.partition("?api-version=")
+    if key and (version or str(urlsplit(base_url).hostname).endswith(".azure.com")):
+        headers["api-key"] = key
     kinds: Any = (
         (openai.AsyncOpenAI, openai.DefaultAsyncHttpxClient) if is_async else (openai.OpenAI, openai.DefaultHttpxClient)
     )
     return kinds[0](
-        base_url=base_url,
+        base_url=base_url.removesuffix("/chat/completions"),
+        default_query={"api-version": version} if version else None,
         api_key=key or "EMPTY",  # as vLLM's own examples have it
         admin_api_key="",
         default_headers=headers,

@@ -1,4 +1,4 @@
-"""Between text and tokens: renders prompts with the model's chat template, and decodes turns.
+"""From text to tokens: renders prompts with the model's chat template.
 
 What the model sees is what transformers' `apply_chat_template` gives for a row, with all of its fields.
 """
@@ -12,8 +12,9 @@ from jinja2 import TemplateError
 from grpo_cli.data.columns import field_names, fill
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.errors import UsageError
-from grpo_cli.model.tokens import ControlTokens, Markers, visible
+from grpo_cli.model.tokens import ControlTokens, Markers, in_template, visible
 from grpo_cli.records import Messages, Problem, TokenIds, text_of
+from grpo_cli.tasks.reading import Reader
 from grpo_cli.tasks.toolset import Toolset
 
 
@@ -28,21 +29,23 @@ class Chat:
         tools: Sequence[dict[str, Any]] = (),
         embeddings: int | None = None,
     ) -> None:
-        self.toolset = Toolset.of(tokenizer, list(tools), settings.chat_template)
         self.tokenizer, self.settings, self.markers = tokenizer, settings, Markers.of(tokenizer)
         self.controls = ControlTokens(tokenizer, self.markers.controls)
-        self._vocabulary = len(tokenizer)
+        self.reader = Reader(tokenizer, self.markers, stop_ids, settings.chat_template)
+        self.toolset = Toolset.of(self.reader, list(tools), settings.describe_tools)
         added = tokenizer.added_tokens_decoder
         self.without_embedding = {
             number: added[number].content for number in added if embeddings and number >= embeddings
         }
-        ends = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
-        self._without_text = {*stop_ids, *ends, *tokenizer.convert_tokens_to_ids(list(self.markers.turns))}
         self._overheads: dict[tuple[str, ...], int] = {}
 
     def text(self, problem: Problem) -> str:
         """The prompt as the model reads it."""
         return visible(self._render(problem)[0])
+
+    def text_for_rewards(self, problem: Problem) -> str:
+        """The prompt, from whose end a reward can tell whether the response starts with reasoning."""
+        return self.reader.form.as_opened(self.text(problem))
 
     def ids(self, problem: Problem) -> TokenIds:
         """The prompt's tokens. The template or the tokenizer adds the BOS token, never both."""
@@ -114,18 +117,10 @@ class Chat:
             lines = [f"{turn['role'].capitalize()}: {text_of(turn)}" for turn in turns]
             return "\n\n".join(lines if prefilled else [*lines, "Assistant:"]), False
         try:
-            text = self.tokenizer.apply_chat_template(
-                turns,
-                tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-                **arguments,
-            )
-        except (TemplateError, ValueError, TypeError) as error:
-            if any(turn["content"] is None for turn in turns):  # some templates want a tool call's text empty
-                return self.render_turns([turn | {"content": text_of(turn)} for turn in turns], arguments, place)
+            ending = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+            return in_template(self.tokenizer, turns, **ending, **arguments), True
+        except TemplateError as error:
             raise UsageError(f"{place} does not fit the model's chat template: {error}") from None
-        return text, True
 
     def _turns(self, problem: Problem) -> Messages:
         """The prompt as messages, with the task's instruction, and the row's system prompt or else the task's."""
@@ -163,15 +158,3 @@ class Chat:
             stand_in = Problem(empty, None, {}, problem.file, problem.row, system=problem.system and "?")
             self._overheads[roles] = len(self.text(stand_in).encode()) + 4
         return size + self._overheads[roles] > limit and len(self.ids(problem)) > limit
-
-    def has_no_text(self, token: int) -> bool:
-        """Whether it is a stop token, padding or a turn's marker."""
-        return token in self._without_text
-
-    def decode(self, ids: TokenIds) -> str:
-        """The text of sampled tokens, without stop tokens, padding and turn markers. Tags such as <think> stay."""
-        return self.decode_all([token for token in ids if token not in self._without_text])
-
-    def decode_all(self, ids: Collection[int]) -> str:
-        """An output layer may be wider than its tokenizer. Such ids are trained on, but have no text."""
-        return self.tokenizer.decode([token for token in ids if token < self._vocabulary], skip_special_tokens=False)

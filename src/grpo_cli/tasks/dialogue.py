@@ -6,6 +6,7 @@ stand-in is appended.
 """
 
 import re
+from functools import partial
 
 from grpo_cli.errors import UsageError
 from grpo_cli.model.tokens import ControlTokens, visible
@@ -51,7 +52,7 @@ class Dialogue:
         if len(ids := self._encode(near_ends)) <= limit:
             return near_ends if near_ends == text else text[:reach] + _CUT + text[-reach:]
         half = max((limit - len(self._encode(_CUT))) // 2, 1)
-        start, end = (self.chat.decode_all(part) for part in (ids[:half], ids[-half:]))
+        start, end = (self.chat.reader.decode_all(part) for part in (ids[:half], ids[-half:]))
         return start.rstrip("\ufffd") + _CUT + end.lstrip("\ufffd")  # a cut may fall inside a character
 
     def _encode(self, text: str) -> TokenIds:
@@ -60,14 +61,16 @@ class Dialogue:
     def separator(self, problem: Problem, observation: Messages, last_id: int) -> TokenIds:
         """The tokens that follow a turn of the policy's which ended with `last_id`."""
         text = self._after_reply(problem, observation)
-        if self.chat.has_no_text(last_id):  # the policy has written the turn's end itself
-            text = re.sub(rf"\A\s*{re.escape(self.chat.decode_all([last_id]))}", "", text)
+        if last_id in (reader := self.chat.reader).without_text:  # the policy has ended its turn, with any stop token
+            text = reader.after_own_end(text)
         return self.chat.checked(self.controls.encode(text, add_special_tokens=False), problem)
 
     def _after_reply(self, problem: Problem, observation: Messages) -> str:
         shown = self.chat.toolset.as_shown(self.controls.guarded(observation))
         if not self.chat.uses_template(problem):  # the model continues a text, and so does the environment
             return "".join(map(text_of, shown))
+        if shown[0]["role"] == "tool":
+            return self.chat.toolset.after_calls(partial(self._rendered, problem), shown)
         turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}, *shown]
         return self._rendered(problem, turns).partition(_REPLY)[2]
 
@@ -92,7 +95,9 @@ class Dialogue:
         for role in roles:
             text = self.example(problem, role)
             before, _, after = text.partition(_OBSERVED)
-            if text.count(_OBSERVED) != 1 or not before or not after.rstrip().endswith(opening):
+            # After a result, some families go on in the turn that has called.
+            opens = after.rstrip().endswith(opening) or (role == "tool" and self.chat.toolset.is_native)
+            if text.count(_OBSERVED) != 1 or not before or not opens:
                 raise UsageError(
                     f"The chat template cannot add a {role}'s turn to a chat: after the model's it writes {text!r}.\n"
                     "Mend the model's chat_template.jinja, or set data.chat_template=false to continue plain text."

@@ -163,6 +163,7 @@ def load_task(
     chat = Chat(
         model.tokenizer, data, model.stop_ids, [*environment.schemas.values()] if environment else [], model.embeddings
     )
+    chat.reader.check()
     read, unread = scorer.reads | (environment.description.reads if environment else set()), list[str]()
     for split, source in loaded.items():
         check_no_images(source, read.union(data.ignore))

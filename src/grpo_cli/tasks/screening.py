@@ -4,6 +4,7 @@ import functools
 import logging
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from grpo_cli.columns import plain_name, value_at
@@ -14,7 +15,7 @@ from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import golds
 from grpo_cli.graders.builtin import Math
 from grpo_cli.graders.choice import options_in
-from grpo_cli.graders.code.reward import TEST_COLUMNS
+from grpo_cli.graders.code.cases import TEST_COLUMNS
 from grpo_cli.graders.math.equivalence import equivalent
 from grpo_cli.graders.reasoning_gym import COLUMN as GYM_COLUMN
 from grpo_cli.messages import manual, shorten
@@ -26,10 +27,11 @@ from grpo_cli.tasks.trials import scores_without_answer
 
 log = logging.getLogger(__name__)
 _SENTENCE = re.compile(r"[A-Z][a-z]+ [a-z]+ .*\.")
-_ADVICE = {
+ADVICE = {
     "no_tests": f"reward=code reads them from a column called {', '.join(TEST_COLUMNS)}: see {manual('code')}",
     "no_rubric": "Set reward.rubric, or give each row a rubric column.",
     "no_gym_task": "reward=reasoning_gym scores the rows of data=reasoning_gym:TASK.",
+    "total": "A row that is labelled as a total is no problem.",
     "duplicate": "data.duplicates=keep keeps them.",
     "overlong_prompt": "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is full.",
     "unreadable_answer": "The answer is empty (or a formula that was never computed), or the reward cannot match it."
@@ -42,6 +44,9 @@ _OPENING = "add_generation_prompt"
 _PART_OF_A_QUESTION = re.compile(
     r"(?:.*_)?(?:body|contexts?|passages?|paragraphs?|story|article|documents?|table|premise|hypothesis|text|input"
     r"|options?|choices|endings|system|tools|starter_code|image|images|question|problem)"
+)
+_SURELY_PART = re.compile(
+    r"body|contexts?|passages?|paragraphs?|story|article|documents?|table|premise|hypothesis|endings"
 )
 _IMAGE_COLUMN = re.compile(r"(?:.*_)?(?:image|img|picture|photo|figure|video)s?(?:_.*)?")
 _THE_IMAGE = ("image", "images", "img")
@@ -70,7 +75,7 @@ def screen(source: ProblemSet, prompt_limit: int | None, chat: Chat, scorer: Sco
             source.drop(f"no_{reward.needs}", reward.is_lacking_in)
     if prompt_limit:
         source.drop("overlong_prompt", lambda problem: chat.longer_than(problem, prompt_limit))
-    source.report(_ADVICE)
+    source.report(ADVICE)
     if (unreadable := source.left_out["unreadable_answer"]) > 20 * len(source.problems):
         source.doubts.append(
             f"The reward cannot match {unreadable} of its answers, so the other {len(source.problems)} are hardly "
@@ -159,12 +164,17 @@ def unread_parts(source: ProblemSet, chat: Chat, read_by_rewards: Collection[str
         options = [".".join(path) for path in columns.options if ".".join(path) not in shown]
         parts = *(name for name in needed if name not in options), *shown, *options
         example = "\\n\\n".join(f"{{{name}}}" for name in parts)
-        log.warning(
-            "%s: the model is not shown the column %s. If it should be, set 'data.prompt_template=%s'",
-            source.source,
-            ", ".join(needed),
-            example,
-        )
+        message = f"The model is not shown the column {', '.join(needed)}. "
+        message += f"If it should be, set 'data.prompt_template={example}'"
+        if surely := [name for name in needed if _SURELY_PART.fullmatch(plain_name(name))]:
+            source.doubts.append(f"{message}. If not, set 'data.ignore=[{','.join(surely)}]'")
+        else:
+            log.warning("%s: %s", source.source, message)
+    source.doubts += [
+        f"The chat template drops a turn with the role {role}. Rename that role, or set data.ignore={role}."
+        for role in _dropped_roles(rows, chat)
+        if plain_name(role) not in meant
+    ]
     ignored = _ignored_by_the_template(rows, chat)
     cause = "the chat template does not read" if chat.uses_template(rows[0]) else "no chat template is applied to"
     for name in (name for name in ignored if plain_name(name) not in meant):
@@ -225,6 +235,16 @@ def _is_part_of_the_question(name: str, rows: list[Problem]) -> bool:
     return may_be_part_of_a_question(name) and any(
         cell and str(cell).strip() not in row.question for cell, row in cells
     )
+
+
+def _dropped_roles(rows: list[Problem], chat: Chat) -> Iterator[str]:
+    """Those whose turns leave no trace in the prompt. One row is tried for each."""
+    with_role = {turn["role"]: row for row in rows if isinstance(row.prompt, list) for turn in row.prompt}
+    for role, row in with_role.items():
+        if role not in ("user", "assistant") and isinstance(row.prompt, list):
+            marked = [turn | {"content": "grpo-turn"} if turn["role"] == role else turn for turn in row.prompt]
+            if "grpo-turn" not in chat.text(replace(row, prompt=marked)):
+                yield role
 
 
 def _ignored_by_the_template(rows: list[Problem], chat: Chat) -> list[str]:

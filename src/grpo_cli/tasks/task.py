@@ -31,7 +31,8 @@ class MultiTurn:
         return self.is_read_by_a_reward and has_state and not (outcome and (outcome.snapshot or outcome.failure))
 
     def session(self, seed: int, retries: bool = True) -> EnvSession:
-        return EnvSession(self.environment, self.dialogue.chat.toolset.dialect, seed, retries)
+        chat = self.dialogue.chat
+        return EnvSession(self.environment, chat.toolset.dialect, chat.reader.form.without_headers, seed, retries)
 
 
 @dataclass(frozen=True)

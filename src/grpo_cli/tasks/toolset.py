@@ -3,18 +3,26 @@
 import itertools
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 from grpo_cli.columns import structured
-from grpo_cli.environments.tool_calls import DIALECTS, Dialect, ToolCall
-from grpo_cli.model.tokens import rendered
+from grpo_cli.environments.dialects import HERMES, LAST_VALUE, NAME, SAMPLE, dialect_of
+from grpo_cli.environments.tool_calls import Dialect, ToolCall
+from grpo_cli.errors import UsageError
+from grpo_cli.model.replies import ASKED, REASONED, REASONING, THINKS
+from grpo_cli.model.tokens import call_id, rendered
+from grpo_cli.reasoning import after_reasoning
 from grpo_cli.records import Messages, text_of
+from grpo_cli.tasks.reading import Reader
 
-_CALL = ToolCall("grpo_tool", {"grpo_argument": "grpo-value"})
-_PARAMETERS = {"type": "object", "properties": {"grpo_argument": {"type": "string", "description": "?"}}}
-_SCHEMA = {"type": "function", "function": {"name": _CALL.name, "description": "?", "parameters": _PARAMETERS}}
-_QUESTION = {"role": "user", "content": "?"}
+_VALUES = {"grpo_a": "two\nlines, \u00e9", "grpo_b": "7", "grpo_c": 7, "grpo_d": ["x", True], "grpo_e": {"grpo_f": 0.5}}
+_TYPES = zip(_VALUES, ("string", "string", "integer", "array", "object"), strict=True)
+_PARAMETERS = {"type": "object", "properties": {name: {"type": kind, "description": "?"} for name, kind in _TYPES}}
+_OTHER = "grpo_other"
+_SCHEMA = {"type": "function", "function": {"name": NAME, "description": "?", "parameters": _PARAMETERS}}
 _SYSTEM, _RESULT = "grpo-system", "grpo-result"
 _HOW_TO_CALL = """You can call these tools:
 <tools>
@@ -60,27 +68,51 @@ _PRELUDE = r"""{%- if tools %}
 @dataclass(frozen=True)
 class Toolset:
     schemas: list[dict[str, Any]] = field(default_factory=list)
-    dialect: Dialect = DIALECTS[0]
+    dialect: Dialect = HERMES
     is_native: bool = False  # whether the template shows tools, calls and results
     has_system_turn: bool = True
+    after_value: str = ""  # what the template writes from a call's last value to where the model stops
 
     @classmethod
-    def of(cls, tokenizer: Any, schemas: list[dict[str, Any]], uses_template: bool) -> Self:
-        """Has the template write a call, and takes the dialect that reads it back."""
-        if not (schemas and uses_template and tokenizer.chat_template):
+    def of(cls, reader: Reader, schemas: list[dict[str, Any]], describes: bool = False) -> Self:
+        """Has the template write calls, works out their dialect, and refuses one in which we misread a further call."""
+        if not (schemas and reader.uses_template):
             return cls(schemas)
-        message = {"role": "assistant", "content": "", "tool_calls": [_CALL.as_stored()]}
-        prompt, called = (rendered(tokenizer, [_QUESTION, *own], not own, tools=[_SCHEMA]) for own in ([], [message]))
-        reply = {"role": "assistant", "content": "?"}
-        result = {"role": "tool", "name": _CALL.name, "content": _RESULT}
-        if _CALL.name in prompt and _RESULT in rendered(tokenizer, [_QUESTION, reply, result], True, tools=[_SCHEMA]):
-            # A prompt may end by opening the model's reasoning, which a finished turn shows closed, or not at all.
-            written = called.removeprefix(re.sub(r"<think>\s*(</think>\s*)?\Z", "", prompt))
-            for dialect in DIALECTS:
-                if dialect.parse(written, {})[1] == [_CALL]:
-                    return cls(schemas, dialect, is_native=True)
-        system = {"role": "system", "content": _SYSTEM}
-        return cls(schemas, has_system_turn=_SYSTEM in rendered(tokenizer, [system, _QUESTION], True))
+        show = partial(rendered, reader.tokenizer, opens_reply=True, tools=[_SCHEMA])
+        exchange = show([ASKED, *with_stand_in([{"role": "tool", "name": NAME, "content": _RESULT}])])
+        if describes or NAME not in show([ASKED]) or LAST_VALUE not in exchange or _RESULT not in exchange:
+            system = {"role": "system", "content": _SYSTEM}
+            return cls(schemas, has_system_turn=_SYSTEM in rendered(reader.tokenizer, [system, ASKED], True))
+
+        def written(calls: list[ToolCall], **reasoning: Any) -> str:
+            thinks = THINKS if reasoning else {}
+            opened, ids = reader.sampled(_calling(calls) | reasoning, tools=[_SCHEMA], **thinks)
+            return opened + reader.written(ids)
+
+        form, call = reader.form, ToolCall(_OTHER, _VALUES)
+        in_any_reply = form.opening + form.between + form.ending
+        dialect = dialect_of(lambda calls: after_reasoning(written(calls)), form.mark, in_any_reply, form.header_end)
+        text = written([call], **REASONED)
+        rest, calls = dialect.parse(text, {_OTHER: _SCHEMA}) if dialect else (text, [])
+        if not dialect or calls != [call] or REASONING in after_reasoning(rest):
+            raise UsageError(
+                f"The model's chat template writes a tool call in a form that grpo cannot read: {text!r}.\n"
+                "Set data.describe_tools=true, and the model is asked for calls as JSON in <tool_call> tags."
+            )
+        after_value, *stopped = re.split(reader.stops, exchange.partition(LAST_VALUE)[2].partition(_RESULT)[0])
+        if not stopped:
+            after_value = reader.decode_all(reader.sampled(_calling([SAMPLE]), tools=[_SCHEMA])[1]).partition(
+                LAST_VALUE
+            )[2]
+        return cls(schemas, dialect, is_native=True, after_value=after_value.rstrip())
+
+    def after_calls(self, render: Callable[[Messages], str], results: Messages) -> str:
+        """The template's text from the end of the policy's calls, through their results, to its next turn."""
+        turns = with_stand_in(results, one_call=self.dialect.joint is None)
+        last_id = turns[0]["tool_calls"][-1]["id"]
+        return (
+            render([ASKED, *turns]).partition(LAST_VALUE)[2].removeprefix(self.after_value.replace(call_id(1), last_id))
+        )
 
     def in_prompt(self, turns: Messages, schemas: list[dict[str, Any]]) -> Messages:
         """A prompt's messages with our description of these tools: in the system turn, or else ahead of the first."""
@@ -107,6 +139,20 @@ class Toolset:
             return observation
         results = (f"<tool_response>\n{text_of(result)}\n</tool_response>" for result in observation)
         return [{"role": "user", "content": "\n".join(results)}]
+
+
+def _calling(calls: list[ToolCall]) -> dict[str, Any]:
+    stored = [call.as_stored() | {"id": call.id or call_id(number)} for number, call in enumerate(calls, 1)]
+    return {"role": "assistant", "content": "", "tool_calls": stored}
+
+
+def with_stand_in(results: Messages, one_call: bool = False) -> Messages:
+    """The results after a message that has called for them, without which many templates cannot write them."""
+    ids = [each.get("tool_call_id", "") for each in results]
+    ids = [own if len(own) == len(call_id(1)) else call_id(number) for number, own in enumerate(ids, 1)]
+    calls = [ToolCall(each["name"], id=own) for each, own in zip(results, ids, strict=True)][: 1 if one_call else None]
+    calls[-1] = replace(calls[-1], arguments=SAMPLE.arguments)
+    return [_calling(calls), *(each | {"tool_call_id": own} for each, own in zip(results, ids, strict=True))]
 
 
 def template_prelude(has_system_turn: bool) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from grpo_cli.blame import Failure
 from grpo_cli.errors import UsageError
-from grpo_cli.graders.base import Response
+from grpo_cli.graders.base import Response, answer_text
 from grpo_cli.records import EnvOutcome, Problem, Score, opens_thinking
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.system.concurrency import Background
@@ -57,7 +57,7 @@ def learn_scale(right: Response, score: Score, scorer: Scorer, background: Backg
     has_answer, wrong = right.problem.answer is not None and not right.env_outcome, None
     decider = scorer.users_rewards.get(score.decided_by or "")
     if has_answer and decider and decider.needs_answer and not score.correct:
-        answer = str(right.problem.answer)
+        answer = answer_text(right.problem.answer)
         other = replace(right, text=right.text.replace(answer, "333" if "7" in answer else "777"))
         [wrong] = background.run(scorer.score_responses([other], retry=False))
     scorer.correctness.learn_from_trial(score, has_answer, None if wrong and wrong.error else wrong)
@@ -101,7 +101,7 @@ def _right_response(problem: Problem, chat: Chat, scorer: Scorer) -> Response:
         if isinstance(problem.answer, list) and problem.answer and scorer.built_ins
         else problem.answer
     )
-    text, rendered = "An example response." if answer is None else str(answer), chat.text(problem)
+    text, rendered = "An example response." if answer is None else answer_text(answer), chat.text_for_rewards(problem)
     for reward in dict.fromkeys(scorer.built_ins):
         text = reward.right_response(problem, text)
     if opens_thinking(problem.prompt, rendered):

@@ -1,13 +1,16 @@
 """Runs in the tests' sandbox, where none of the program's code does. It exits with 0 only if they all pass.
 
 A name that the tests use and do not define is the program's, and is called over the wire. But the program never gets to
-replace a built-in or a standard module, such as the `abs` or the `math` with which its result is checked.
+supply what its result is checked with, such as the `abs`, or an `np` that the test has forgotten to import.
 """
 
+import ast
 import builtins
 import importlib
+import importlib.util
 import inspect
 import json
+import math
 import os
 import re
 import sys
@@ -17,92 +20,48 @@ import unittest
 from pathlib import Path
 from typing import Any
 
-from wire import Wire
+from remote import Remote, asked, doubts, fail, wire
 
-
-class Remote:
-    """An object of the program's. It equals only itself."""
-
-    def __init__(self, handle: int) -> None:
-        vars(self)["_handle"] = handle
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        result, after = _ask("call", self, arguments, keywords)
-        for before, changed in zip(arguments, after, strict=True):  # as a function that sorts in place does
-            if isinstance(before, list):
-                before[:] = changed
-            elif isinstance(before, dict | set):
-                before.clear()
-                before.update(changed)
-        return result
-
-    def __getattr__(self, name: str) -> Any:
-        return _ask("getattr", self, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        _ask("setattr", self, name, value)
-
-    def __getitem__(self, key: Any) -> Any:
-        return _ask("getitem", self, key)
-
-    def __bool__(self) -> bool:
-        return _ask("bool", self)
-
-    def __len__(self) -> int:
-        return _ask("len", self)
-
-    def __iter__(self) -> Any:
-        return _ask("iter", self)
-
-    def __next__(self) -> Any:
-        return _ask("next", self)
-
-    def __str__(self) -> str:
-        return _ask("str", self)
-
-
-_remotes: dict[int, Remote] = {}
-_asked: list[str] = []
-
-
-def _handle_of(value: Any) -> int:
-    if not isinstance(value, Remote):
-        _fail(f"a test passes the program a {type(value).__name__}, and only plain data can be passed")
-    return vars(value)["_handle"]
-
-
-def _fail(reason: str) -> None:
-    """Ends at once, so that no `except` in a test can take it for the error that it expects."""
-    print(reason, file=sys.stderr, flush=True)
-    os._exit(1)
-
-
-def _ask(*request: Any) -> Any:
-    _asked.append(request[0])
-    try:
-        wire.send(request)
-        error, result = wire.receive()
-        kind = error and getattr(builtins, error)
-    except Exception:
-        _fail("the program ended before the tests did")
-    if error:
-        # Anywhere else, a StopIteration would end a test's own loop, as in all(map(...)), and so pass it.
-        is_stray = kind is StopIteration and request[0] != "next"
-        is_exception = inspect.isclass(kind) and issubclass(kind, Exception)
-        raise kind(result) if is_exception and not is_stray else RuntimeError(result)
-    return result
+_ALIASES = {"np": "numpy", "pd": "pandas", **{name: name for name in ("numpy", "pandas", "pytest", "scipy", "torch")}}
+_CHECKERS = {"isclose": "math", "approx": "pytest", "allclose": "numpy", "array_equal": "numpy", "deepcopy": "copy"}
+_HELPERS_MODULES = "math", "collections", "itertools", "functools", "copy"
+_ON_THIS_SIDE = re.compile(
+    r"\b(?:mock|patch(?=[(.])|monkeypatch|sys\.stdin|os\.environ|tmp_path|tmpdir|tempfile|(?<!\.)open(?=\()"
+    r"|random\.seed|caplog|warns(?=\()|assertLogs|assertWarns|inspect(?=\.))\b"
+)
 
 
 class _Names(dict[str, Any]):
     """The tests' built-ins, behind which stand the standard modules and then the program."""
 
-    def __init__(self, script: str) -> None:
+    def __init__(self, tree: ast.AST, targets: list[str], may_supply: list[str] | None) -> None:
         super().__init__(vars(builtins), check_call=check_call)
-        self.called = set(re.findall(r"(?<![\w.])(\w+)\(", script))  # a function may have a module's name
+        self.targets, self.may_supply = targets, may_supply
+        calls = [each for each in ast.walk(tree) if isinstance(each, ast.Call) and isinstance(each.func, ast.Name)]
+        self.called = {ast.unparse(call.func) for call in calls}  # a function may have a module's name
+        self.around_calls = {
+            ast.unparse(call.func) for call in calls if self._is_around_another(call, self.called - set(self))
+        }
+
+    @staticmethod
+    def _is_around_another(call: ast.Call, names: set[str]) -> bool:
+        inner = (ast.unparse(each.func) for each in ast.walk(call) if isinstance(each, ast.Call))
+        return bool(names.intersection(inner) - {ast.unparse(call.func)})
 
     def __missing__(self, name: str) -> Any:
-        if name in sys.stdlib_module_names and name not in self.called:
-            return importlib.import_module(name)
+        if name not in self.called and (name in sys.stdlib_module_names or name in _ALIASES):
+            return importlib.import_module(_ALIASES.get(name, name))
+        if name not in self.targets:
+            if name in _CHECKERS and len(self.called - set(self)) > 1:
+                return getattr(importlib.import_module(_CHECKERS[name]), name)
+            is_foreign = self.may_supply is not None and name not in self.may_supply
+            for module in map(
+                importlib.import_module, _HELPERS_MODULES if is_foreign or name in self.around_calls else ()
+            ):
+                if hasattr(module, name):
+                    return getattr(module, name)
+            if is_foreign:
+                raise NameError(f"the tests use {name}, which neither they nor the row's solution define")
         try:
             return getattr(program, name)
         except AttributeError:
@@ -110,29 +69,80 @@ class _Names(dict[str, Any]):
 
 
 def check_call(name: str, pair: str) -> None:
-    """APPS's test of a function, or of a method of `Solution`. Its outputs are JSON, and some are in a list of one."""
+    """A test of a function, or of a method of `Solution`. Some of APPS's results are in a list of one."""
     arguments, wanted = json.loads(pair)
     is_method = hasattr(program, "Solution") and hasattr(program.Solution, name)
-    function = getattr(program.Solution() if is_method else program, name)
-    given = json.loads(json.dumps(function(*arguments)))
-    assert wanted in (given, [given]), "wrong result"
+    result = getattr(program.Solution() if is_method else program, name)(*arguments)
+    given = json.loads(json.dumps(result, default=lambda array: array.tolist()))
+    assert _is_close(given, wanted) or _is_close([given], wanted), "wrong result"
 
 
-def _run(script: str, given: str, setup: str, targets: list[str]) -> None:
-    names: dict[str, Any] = {"__builtins__": _Names(f"{setup}\n{script}"), "__name__": "__main__"}
+def _is_close(given: Any, wanted: Any) -> bool:
+    """Where a number with a decimal point is wanted, it may be off by a millionth, as a printed one may."""
+    if isinstance(given, dict) and isinstance(wanted, dict) and given.keys() == wanted.keys():
+        return all(_is_close(given[key], wanted[key]) for key in wanted)
+    if isinstance(given, list) and isinstance(wanted, list) and given != wanted and len(given) == len(wanted):
+        return all(map(_is_close, given, wanted))
+    is_decimal = isinstance(wanted, float) and isinstance(given, int | float)
+    return given == wanted or (is_decimal and math.isclose(given, wanted, rel_tol=1e-6, abs_tol=1e-6))
+
+
+class _AsMeant(ast.NodeTransformer):
+    """Asserts a comparison that stands by itself, and takes out the script's own start of pytest, which we start."""
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        starts_pytest = "__name__" in ast.unparse(node.test) and "pytest.main(" in ast.unparse(node)
+        return ast.copy_location(ast.Pass(), node) if starts_pytest else self.generic_visit(node)
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        if ast.unparse(node).startswith("pytest.main("):
+            return ast.copy_location(ast.Pass(), node)
+        is_claim = isinstance(node.value, ast.Compare) or ast.unparse(node).startswith("not ")
+        return ast.copy_location(ast.Assert(node.value), node) if is_claim else node
+
+
+def _stand_in_for_the_program(tree: ast.AST) -> None:
+    """Its module is `solution`, or the first that the tests import and that does not exist, as on Exercism."""
+    imports = [each for each in ast.walk(tree) if isinstance(each, ast.Import | ast.ImportFrom)]
+    modules = [
+        name
+        for each in imports
+        for name in ([alias.name for alias in each.names] if isinstance(each, ast.Import) else [each.module or ""])
+    ]
+    lacking = (
+        name for name in modules if name.isidentifier() and not (name in _ALIASES or importlib.util.find_spec(name))
+    )
+    name = "solution" if "solution" in modules else next(lacking, "solution")
+    sys.modules[name] = solution = types.ModuleType(name)
+    vars(solution).update(__getattr__=lambda name: getattr(program, name), __all__=[])
+
+
+def _run(script: str, given: str, setup: str, targets: list[str], may_supply: list[str] | None) -> None:
+    tree = _AsMeant().visit(ast.parse(script))
+    whole = ast.Module([*ast.parse(setup).body, *tree.body], [])
+    names: dict[str, Any] = {"__builtins__": _Names(whole, targets, may_supply), "__name__": "__main__"}
     vars(unittest)["main"] = lambda *_, **__: None  # pytest runs its cases
+    if found := _ON_THIS_SIDE.search(script):
+        doubts.append(f"a test uses {found[0]}, which does not reach into the program's sandbox")
     exec(given, names)
+    records = [name for name in re.findall(r"(?m)^class (\w+)", given) if name not in targets]
+    wire.records = {name: names[name] for name in records if names[name].__bases__ == (object,)}
+    wire.send(tuple(wire.records))
+    _stand_in_for_the_program(whole)
     for target in targets:
         if hasattr(program, target):
             names[target] = getattr(program, target)
         else:
             names.pop(target, None)
     exec(setup, names)
-    exec(compile(script, "tests", "exec"), names)
+    try:
+        exec(compile(tree, "tests", "exec"), names)
+    except SystemExit:
+        fail("a test has called exit")
     own = {name: value for name, value in names.items() if not isinstance(value, Remote)}
     if any(name.lower().startswith("test") and callable(value) for name, value in own.items()) or "TestCase" in script:
         _run_with_pytest(own, script)
-    assert "call" in _asked, "the tests never call the program"
+    assert "call" in asked, "the tests never call the program"
 
 
 def _run_with_pytest(names: dict[str, Any], script: str) -> None:
@@ -168,7 +178,7 @@ def _run_with_pytest(names: dict[str, Any], script: str) -> None:
                 pyfuncitem.obj = lambda **fixtures: asyncio.run(test(**fixtures))
 
         def pytest_exception_interact(self, call: Any) -> None:
-            _fail(_cause(call.excinfo.value, script))
+            fail(_cause(call.excinfo.value, script))
 
     file = Path("test_script.py").absolute()
     file.touch()
@@ -186,17 +196,12 @@ def _cause(error: BaseException, script: str) -> str:
 
 
 if __name__ == "__main__":
-    wire = Wire(_handle_of, lambda handle: _remotes.setdefault(handle, Remote(handle)))
     try:
         program = wire.receive()
     except Exception:
-        _fail("the program did not load")
-    sys.modules["solution"] = solution = types.ModuleType("solution")
-    vars(solution).update(__getattr__=lambda name: getattr(program, name), __all__=[])
+        fail("the program did not load")
     tests = json.loads(Path(__file__).with_name("tests.json").read_text())
     try:
         _run(**tests)
-    except SystemExit:
-        _fail("a test has called exit")
-    except AssertionError as error:
-        _fail(_cause(error, tests["script"]))
+    except Exception as error:
+        fail(_cause(error, tests["script"]))

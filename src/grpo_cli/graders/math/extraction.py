@@ -11,6 +11,7 @@ from typing import Literal
 from grpo_cli.graders.math import prose
 from grpo_cli.graders.math.equivalence import canonical
 from grpo_cli.graders.math.spelling import MAX_ANSWER_CHARACTERS, boxes, normalise, rational, rounds_to
+from grpo_cli.reasoning import after_reasoning
 
 _LAST_MARKS = 20
 _ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL | re.I)
@@ -56,12 +57,7 @@ class _Mark:
     answer: Answer | None  # None: a mark that is empty, open, in doubt or at odds with an earlier one
 
 
-def after_reasoning(text: str) -> str:
-    """What follows the thinking. The opening tag may have been the template's."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
-
-
-def final_answer(text: str, finished: bool = True) -> Answer | None:
+def final_answer(text: str, finished: bool = True, question: str = "") -> Answer | None:
     """The response's answer. One that was cut off has only an answer that it had marked and closed."""
     text = after_reasoning(text)
     marks = _marks(text)
@@ -69,8 +65,10 @@ def final_answer(text: str, finished: bool = True) -> Answer | None:
         text, marks = text[marks[-1].end :], []  # as after "the answer is not 19"
     if marks:
         is_last_line = marks[-1].kind in ("hashes", "phrase") and not text[marks[-1].end :].strip()
+        if prose.is_a_difference(text[marks[-1].end : marks[-1].end + 60], question):
+            return None
         return None if is_last_line and not finished else _settle(text, marks)  # "#### 12" may be going on to 125
-    value = prose.closing_value(text) if finished else None
+    value = prose.closing_value(text, question) if finished else None
     return Answer(_said_once(value), False) if value else None
 
 

@@ -28,6 +28,15 @@ _REMARK = re.compile(
 )
 _OPENING_CLAUSE = re.compile(r"\b(?:for|if|when|with|since|in|after|given|as)\s*$", re.I)
 
+_CONDITION = re.compile(
+    r"\b(?:after|before|in|for|from|per|within|during|with|among|across|each|every|on|at|over|by|of|when|if"
+    r"|to (?!be\b)[a-z]+)(?: (?:a|an|her|his|their|its|all|day|week|year))? $"
+)
+_COMPARISON = re.compile(r"[$* ]*(?:[a-z]+ )?(?:less|more|fewer|[a-z]{3,7}er) (?:[a-z]+ )?than\b")
+_ASKS_FOR_A_DIFFERENCE = re.compile(
+    r"(?i)\b(?:more|less|fewer|than|differ|extra|addition|exceed|compar|(?:in|de)creas|sav|by how"
+    r"|much [a-z]+er\b|[a-z]+er is)"
+)
 _MARKUP = r"[ \t$*(\\\[]*"
 _NEGATION = (
     r"(?:\bnot|n['’]t|\bnever|\bcannot|\bno longer)(?: (?:be|been|equal|equal to|exactly|quite|just))?|\\neq?|≠"
@@ -99,7 +108,7 @@ def stated_value(text: str, start: int) -> Formula | None:
     return Formula(start + chosen.start, start + chosen.end, chosen.text if leads else _result(chosen.text))
 
 
-def closing_value(text: str) -> str | None:
+def closing_value(text: str, question: str = "") -> str | None:
     """The formula that a text ends on, or the one that its last sentence sets in bold. A closing check is left out."""
     tail = _blanked(text[-_TAIL_CHARACTERS:])
     found = _formulas(tail)
@@ -114,8 +123,11 @@ def closing_value(text: str) -> str | None:
     start = max((end for end in ends if end <= found[-1].start), default=0)
     in_sentence = [each for each in found if each.start >= start]
     new = [each for each in in_sentence if not _is_given(tail, each)]
+    while len(new) > 1 and _is_a_condition(tail, new[-1], question):
+        new.pop()
     chosen = _emphasised(tail, in_sentence) or (new or found)[-1]
-    return _result(chosen.text) if _is_asserted(tail, chosen, start) else None
+    is_asserted = _is_asserted(tail, chosen, start) and not is_a_difference(tail[chosen.end :], question)
+    return _result(chosen.text) if is_asserted else None
 
 
 def is_denied(before: str, after: str) -> bool:
@@ -142,6 +154,22 @@ def _is_given(text: str, formula: Formula) -> bool:
     return bool(
         re.search(r"\ball $", before) or (has_noun and (is_a_rate or re.search(r"\b(?:the|these|those) $", before)))
     )
+
+
+def _is_a_condition(text: str, formula: Formula, question: str) -> bool:
+    """Whether it only says something of an earlier number, as the question's 2 does in "42 pears after 2 days"."""
+    number = re.escape(formula.text.strip("$%"))
+    leads_in = _CONDITION.search(text[max(formula.start - 30, 0) : formula.start])
+    is_given = leads_in and re.search(rf"(?<![\d.,]){number}(?![.,]?\d)", question)
+    return bool(is_given) or is_a_difference(text[formula.end :], question)
+
+
+def is_a_difference(after: str, question: str) -> bool:
+    """Whether a number is one, as in "18 less than Tom", where the question asks for none."""
+    if not (question and _COMPARISON.match(after)):
+        return False
+    asked = re.split(r"(?<=[.!?])\s+(?=[^?]*\?)", question)[-1] if "?" in question else question
+    return not _ASKS_FOR_A_DIFFERENCE.search(asked)
 
 
 def _is_asserted(text: str, formula: Formula, sentence_start: int) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -47,6 +48,12 @@ def _readable_paths() -> list[str]:
 def _limits_tmpfs() -> bool:
     """Whether bwrap has --size, which came with its version 0.7."""
     return "--size" in subprocess.run(["bwrap", "--help"], capture_output=True, text=True, check=False).stdout
+
+
+def version_if_too_old() -> str | None:
+    """--perms came with 0.5."""
+    said = subprocess.run(["bwrap", "--version"], capture_output=True, text=True, check=False).stdout.strip()
+    return said if re.search(r" 0\.[0-4]\b", said) else None
 
 
 class LeavingRoot:

@@ -213,6 +213,11 @@ def probe(sandbox: Sandbox, needed_by: str) -> None:
         with started(sandbox, {MAIN: "print(6 * 7)"}) as running:
             outcome = running.outcome(replace(sandbox, seconds=_PROBE_SECONDS))
     except SandboxError as error:
+        if sandbox.isolation == "bubblewrap" and (old := bubblewrap.version_if_too_old()):
+            raise UsageError(
+                f"{needed_by} needs bubblewrap 0.5 or later, and this machine has {old}.\n"
+                "Install a later one, such as conda-forge's, and put it first on PATH."
+            ) from None
         raise UsageError(
             f"{needed_by} runs the model's programs under bubblewrap. {error}\n"
             f"It needs user namespaces, which Docker and some hosts deny: see {manual('code')}. {opt_out}"
