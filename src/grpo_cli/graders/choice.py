@@ -27,8 +27,10 @@ _ANOTHER_OFFER = re.compile(
 )
 _STATED = re.compile(r"(?i:answer|(?:correct|right|best) (?:option|choice)) is:?\s*(?=([^\n]{1,200}))")
 _CONCLUDED = re.compile(
-    r"(?:\b(?i:so|thus|hence|therefore),? (?:it(?: i|['’])s )?|^)\W*?((?i:option |choice )?\(?[A-J]\b.*)"
+    r"(?:\b(?i:(?:so|thus|hence|therefore),? (?:it(?: i|['’])s )?|(?:answer|ans|correct (?:option|choice))\b)|^)"
+    r"\W*?(?=((?i:option |choice )?\(?[A-J]\b.*))"
 )
+_AFFIRMED = re.compile(r"(?i)(?:is (?:the )?(?:correct|right|best|answer)(?: answer| option| choice)?)?")
 _LISTED = re.compile(r"^\W*([A-J])[).:]", re.MULTILINE)
 
 
@@ -59,7 +61,7 @@ def chosen_letter(response: str, finished: bool, options: dict[str, str], questi
     stated = stated or list(
         re.finditer(r'(?:\bI(?: would)? (?:choose|pick) |"answer": ?")([A-J]\b[^\n"]{0,200})', text)
     )
-    if found and found.marked and not (stated and _STATED.search(found.written)):
+    if found and found.marked and not (stated and (stated[-1].start() >= found.end or _STATED.search(found.written))):
         return None
     if stated:
         letters = {_only_letter(_unwrapped(each[1]), text[each.end(1) :], options) for each in stated}
@@ -81,7 +83,11 @@ def _closing_letter(text: str, options: dict[str, str]) -> str | None:
     before, _, line = text.rpartition("\n")
     for start in _CONCLUDED.finditer(line.replace("**", "")[-_CHARACTERS:]):
         letter, remark = _led_by(start[1], options)
-        if letter and remark.strip(" .*") in ("", options.get(letter)) and not is_in_doubt(line[: start.start()]):
+        if (
+            letter
+            and _AFFIRMED.fullmatch(remark.strip(" .*").removeprefix(options.get(letter, "").rstrip(".")).strip())
+            and not is_in_doubt(line[: start.start()])
+        ):
             earlier = f"{before}\n{line[: start.start()]}".rstrip()
             is_one_of_several = set(_LISTED.findall(earlier.rpartition("\n")[2])) - {letter} or re.search(
                 rf"(?:\bor|\bnot|\b(?:wrong|incorrect)\b.*:|^\W*{_LETTER}\W*)$", earlier.rpartition("\n")[2]
@@ -119,7 +125,8 @@ def _only_letter(statement: str, rest: str, options: dict[str, str]) -> str | No
     letter, remark = _led_by(statement, options)
     if not letter:
         return None
-    remark, _, reason = remark.strip().removeprefix(options.get(letter, "")).partition("because ")
+    remark, *reasons = re.split(r"\b(?:because|since|whereas) ", remark.strip().removeprefix(options.get(letter, "")))
+    reason = " ".join(reasons)
     # A later sentence may speak of another letter, as long as it does not offer it.
     remark, _, later = remark.partition(". ")
     if re.match(

@@ -22,6 +22,7 @@ from grpo_cli.system.sandbox.running import MAIN, Sandbox, SandboxError, probe, 
 
 COLUMN = "reasoning_gym"  # JSON with the task's name, its options and the entry, pickled since its types matter
 _STARTING_SECONDS = 120
+_DENIAL = re.compile(r"(?i)\b(?:not|never|cannot|wrong|incorrect|or)\b|n['’]t\b")
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 
 
@@ -62,6 +63,8 @@ class ReasoningGym(BuiltIn):
         given = (marked or [text])[-1].strip()
         if not given:
             return Verdict(0.0, answered=False)
+        if not marked and _DENIAL.search(given) and not _DENIAL.search(str(response.problem.answer)):
+            return Verdict(0.0, answered=False)  # some scorers pick the answer out of any words
         stream = _scorer(bounds.sandbox)[0]
         request = {"given": given, "seconds": bounds.sandbox.seconds, "clock_seconds": bounds.sandbox.clock_seconds}
         request |= json.loads(response.problem.columns[COLUMN])
@@ -77,7 +80,7 @@ class ReasoningGym(BuiltIn):
         if isinstance(score, str):
             late = f"ran over {bounds.sandbox.seconds:g} s (sandbox.seconds)" if score == "out of time" else None
             return Verdict(0.0, extracted=given, logged={self.name: f"its scorer: {score}"}, stalled=late)
-        # Many scorers pay a share for any text that holds the answer, as one that denies it does.
+        # Many scorers pay a share for any text that holds the answer, or part of it.
         return Verdict(score if marked or score == 1 else 0.0, extracted=given)
 
 

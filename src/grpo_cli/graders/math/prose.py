@@ -32,9 +32,9 @@ _CONDITION = re.compile(
     r"\b(?:after|before|in|for|from|per|within|during|with|among|across|each|every|on|at|over|by|of|when|if"
     r"|to (?!be\b)[a-z]+)(?: (?:a|an|her|his|their|its|all|day|week|year))? $"
 )
-_COMPARISON = re.compile(r"[$* ]*(?:[a-z]+ )?(?:less|more|fewer|[a-z]{3,7}er) (?:[a-z]+ )?than\b")
+_COMPARISON = re.compile(r"[$* ]*(?:(?!is |are |was |were )[a-z]+ )?(less|more|fewer|[a-z]{3,7}er) (?:[a-z]+ )?than\b")
 _ASKS_FOR_A_DIFFERENCE = re.compile(
-    r"(?i)\b(?:more|less|fewer|than|differ|extra|addition|exceed|compar|(?:in|de)creas|sav|by how"
+    r"(?i)\b(?:more|less|fewer|than|differ|extra|addition|exceed|compar|(?:in|de)creas|sav|by\b|above|below"
     r"|much [a-z]+er\b|[a-z]+er is)"
 )
 _MARKUP = r"[ \t$*(\\\[]*"
@@ -123,10 +123,10 @@ def closing_value(text: str, question: str = "") -> str | None:
     start = max((end for end in ends if end <= found[-1].start), default=0)
     in_sentence = [each for each in found if each.start >= start]
     new = [each for each in in_sentence if not _is_given(tail, each)]
-    while len(new) > 1 and _is_a_condition(tail, new[-1], question):
+    while len(new) > 1 and _is_a_condition(tail, new[-2], new[-1], question):
         new.pop()
     chosen = _emphasised(tail, in_sentence) or (new or found)[-1]
-    is_asserted = _is_asserted(tail, chosen, start) and not is_a_difference(tail[chosen.end :], question)
+    is_asserted = _is_asserted(tail, chosen, start) and not _is_a_bare_difference(tail, chosen, question)
     return _result(chosen.text) if is_asserted else None
 
 
@@ -156,20 +156,32 @@ def _is_given(text: str, formula: Formula) -> bool:
     )
 
 
-def _is_a_condition(text: str, formula: Formula, question: str) -> bool:
-    """Whether it only says something of an earlier number, as the question's 2 does in "42 pears after 2 days"."""
-    number = re.escape(formula.text.strip("$%"))
-    leads_in = _CONDITION.search(text[max(formula.start - 30, 0) : formula.start])
-    is_given = leads_in and re.search(rf"(?<![\d.,]){number}(?![.,]?\d)", question)
-    return bool(is_given) or is_a_difference(text[formula.end :], question)
+def _is_a_condition(text: str, earlier: Formula, formula: Formula, question: str) -> bool:
+    """Whether it only says something of the earlier number, as the question's 2 does in "42 pears after 2 days"."""
+    if _is_a_bare_difference(text, formula, question):
+        return True
+    between = text[earlier.end : formula.start]
+    is_given = _is_in(question, formula) and not _is_in(question, earlier)
+    return (
+        is_given and bool(_CONDITION.search(between[-30:])) and _is_asserted(text, earlier, max(earlier.start - 40, 0))
+    )
+
+
+def _is_in(question: str, formula: Formula) -> bool:
+    return bool(re.search(rf"(?<![\d.,]){re.escape(formula.text.strip('$%'))}(?![.,]?\d)", question))
+
+
+def _is_a_bare_difference(text: str, formula: Formula, question: str) -> bool:
+    """One that a calculation has just given is its result, however the sentence goes on."""
+    return not text[: formula.end].rpartition("\n")[2].count("=") and is_a_difference(text[formula.end :], question)
 
 
 def is_a_difference(after: str, question: str) -> bool:
     """Whether a number is one, as in "18 less than Tom", where the question asks for none."""
-    if not (question and _COMPARISON.match(after)):
+    if not (question and (comparison := _COMPARISON.match(after))):
         return False
-    asked = re.split(r"(?<=[.!?])\s+(?=[^?]*\?)", question)[-1] if "?" in question else question
-    return not _ASKS_FOR_A_DIFFERENCE.search(asked)
+    asked = re.split(r"(?i)\b(?=how\b|what\b)", question)[-1]
+    return comparison[1] not in asked and not _ASKS_FOR_A_DIFFERENCE.search(asked)
 
 
 def _is_asserted(text: str, formula: Formula, sentence_start: int) -> bool:
