@@ -33,7 +33,7 @@ class Game(Environment):
     state = State()
 
     def reset(self, seed=None, episode_id=None, **kwargs):
-        return Told(text=f"Game {seed}.")
+        return Told(text=f"Game {seed}.", done=seed == 13, reward=0.5 if seed == 13 else None)
 
     def step(self, action, timeout_s=None, **kwargs):
         said = str(getattr(action, "number", None) or action.message)
@@ -71,6 +71,9 @@ def test_an_openenv_server_is_played_within_its_capacity_and_its_death_is_no_sco
         assert "takes 1 sessions at once" in play.ran.err and '"number"' in rows[0]["prompt"]
         assert [text[:14] for text in observations(rows[0])] == ["That is no act", "That action is", "Not 7."]
         assert [row["reward"] for row in rows] == [0.5, 0.5]
+
+        [over] = play([["die"]], words, "reward.fn=[]", columns={"seed": 13})
+        assert (over["reward"], over["turns"]) == (0.5, 1)
 
         rows = play([["1", "42"], ["1", "boom"], ["die"], ["42"]], words, "reward.fn=[]", "rollout.env_concurrency=1")
         assert [row["reward"] for row in rows] == [0.5, -0.25, None, None]
@@ -118,6 +121,17 @@ def test_a_tasks_own_answer_gets_the_score_that_reasoning_gym_gives_it(tasks, gy
             if answer := entry["answer"]:
                 [score] = score_with(gym_grader, [f"<answer>{answer}</answer>"], columns=row).result()
                 assert score.reward == own.score_answer(answer, entry), task
+
+
+def test_an_answer_with_exp_is_right_and_prose_that_only_holds_it_is_not(gym_grader):
+    rows = [
+        row for row in gym_rows("reasoning_gym:intermediate_integration:size=12", "train") if "exp(3" in row["answer"]
+    ]
+    assert {score_with(gym_grader, [row["answer"]], columns=row).result()[0].reward for row in rows} == {1}
+    for task in "word_sequence_reversal", "gsm_symbolic":
+        [row] = gym_rows(f"reasoning_gym:{task}:size=1", "train")
+        found = score_with(gym_grader, [row["answer"], f"not {row['answer']}"], columns=row).result()
+        assert [score.reward for score in found] == [1, 0]
 
 
 def test_a_scorer_that_fails_on_its_own_answer_gives_no_score(gym_grader):

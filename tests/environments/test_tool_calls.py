@@ -9,13 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
+from grpo_cli.data.settings import DataSettings
 from grpo_cli.environments.calculator import Calculator, calculator
 from grpo_cli.environments.protocol import schema_of
-from grpo_cli.environments.tool_calls import DIALECTS, ToolCall
-from grpo_cli.environments.user_code import UserCode
-from support.agents import call
+from grpo_cli.environments.tool_calls import ToolCall
+from grpo_cli.environments.user_code import Instances, UserCode
+from grpo_cli.tasks.chat import Chat
+from support.agents import TEMPLATES, call
+from support.tiny import words
 
-JSON, XML, LLAMA = DIALECTS
+JSON, XML, LLAMA = (
+    Chat(words(TEMPLATES[name]), DataSettings(), [words().eos_token_id], [{}]).toolset.dialect
+    for name in ("json", "thinking_xml", "bare")
+)
 A, B = ToolCall("f", {"x": 1}), ToolCall("g", {})
 
 
@@ -63,6 +69,34 @@ def test_llamas_call_is_the_whole_message():
     assert LLAMA.parse(f"<|python_tag|>{written}", {}) == ("", [A])
     assert LLAMA.parse(f"I could write {written}", {})[1] == LLAMA.parse(f"<think>{written}", {})[1] == []
     assert LLAMA.parse(written[:-1], {})[1][0].fault
+    assert LLAMA.parse(f"{written}; {written}", {}) == ("", [A, A])
+    assert LLAMA.parse('{"name": "Mara", "age": 42}', {"g": {}})[1] == [] and LLAMA.parse('{"name": "g"}', {"g": {}})[
+        1
+    ] == [B]
+
+
+TYPED = """
+import dataclasses, enum
+class Unit(enum.Enum):
+    CM = "cm"
+@dataclasses.dataclass
+class Spot:
+    x: int
+def show(n: int = 0, on: bool = True, text: str = None, ns: list[int] = (), unit: Unit = None,
+         at: Spot = None, x: float = 0):
+    return n, on, text, ns, unit, at, x
+"""
+
+
+def test_arguments_arrive_in_their_declared_types_or_the_model_is_told():
+    Path("typed.py").write_text(TYPED)
+    instances = Instances(UserCode(["typed.py:show"], None))
+    given = {"n": "20", "on": "false", "text": 5, "ns": ["1"], "unit": "cm", "at": {"x": "2"}, "x": 10**17 + 1}
+    expected = "(20, False, '5', [1], <Unit.CM: 'cm'>, Spot(x=2), 100000000000000001)"
+    assert instances.call("show", given, 0).text == expected and not instances.call("show", {"text": None}, 0).failed
+    refused = instances.call("show", {"n": 2.5}, 0)
+    assert refused.failed and "n: Input should be a valid integer" in refused.text
+    instances.loop.close()
 
 
 TOOLS = '''

@@ -279,6 +279,7 @@ def test_what_cannot_work_is_refused_before_the_weights_load(arguments, cause, t
 
 MCP_SERVER = '''
 import os, sys
+from mcp import types
 from mcp.server.mcpserver import MCPServer
 
 server = MCPServer("test", log_level="ERROR")
@@ -287,6 +288,12 @@ server = MCPServer("test", log_level="ERROR")
 def add(a: int, b: int) -> int:
     """Adds two numbers."""
     return a + b
+
+@server.tool()
+def stock() -> types.CallToolResult:
+    memo = types.TextResourceContents(uri="memo://one", text="Gate 5.")
+    content = [types.EmbeddedResource(type="resource", resource=memo)]
+    return types.CallToolResult(content=content, structured_content={"n": 173})
 
 @server.tool()
 def die() -> int:
@@ -300,16 +307,17 @@ server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.ar
 def test_an_mcp_servers_tools_are_called_and_its_death_is_no_score(transport, play, proxied):
     Path("server.py").write_text(MCP_SERVER)
     port = processes.free_port()
-    scripts = [[call("add", a=40, b=2), "42"], [call("add", a="x"), "42"]]
+    scripts = [[call("add", a=40, b=2) + call("stock"), "42"], [call("add", a="x"), "42"]]
     scripts.append([call("add", a=1, b=1), call("die"), "42"])
-    options = "rollout.env_concurrency=1", "data.max_prompt_tokens=700"
+    options = "rollout.env_concurrency=1", "data.max_prompt_tokens=900"
     if transport == "stdio":
         rows = play(scripts, f"tools=mcp:{sys.executable} server.py", *options)
     else:
         with processes.started([sys.executable, "server.py", port], "log") as server:
             processes.wait_until(lambda: processes.listens(port), server)
             rows = play(scripts, f"tools=http://127.0.0.1:{port}/mcp", *options)
-    assert observations(rows[0]) == ["42"] and [row["tool_errors"] for row in rows] == [0, 1, 0]
+    assert observations(rows[0]) == ["42", 'Gate 5.\n{"n": 173}']
+    assert [row["tool_errors"] for row in rows] == [0, 1, 0]
     assert [row["reward"] for row in rows] == [1, 1, None] and "MCP server" in rows[2]["error"]
     assert not proxied
 
@@ -319,7 +327,7 @@ import json, sys, uvicorn
 from pathlib import Path
 from mcp.server import MCPServer
 
-server, calls = MCPServer("x"), []
+server, calls, expired = MCPServer("x"), [], set()
 server.tool(name="echo")(lambda text: text)
 inner = server.streamable_http_app()
 
@@ -327,8 +335,13 @@ async def gateway(scope, receive, send):
     if scope["type"] != "http":
         return await inner(scope, receive, send)
     request = [await receive()]
-    text = json.loads(request[0]["body"] or "{}").get("params", {}).get("arguments", {}).get("text", "")
-    calls.append(text)
+    body, session = json.loads(request[0]["body"] or "{}"), dict(scope["headers"]).get(b"mcp-session-id")
+    calls.append(text := body.get("params", {}).get("arguments", {}).get("text", ""))
+    if text == "expire" and calls.count(text) == 1:
+        expired.add(session)
+    if body.get("method") == "server/discover":  # so that the client speaks the protocol that has sessions
+        text = "400"
+    text = "404" if session and session in expired else text
     if text.isdigit() or (text == "once" and calls.count(text) == 1):
         await send({"type": "http.response.start", "status": int(text) if text.isdigit() else 503})
         return await send({"type": "http.response.body"})
@@ -345,11 +358,23 @@ uvicorn.run(gateway, host="127.0.0.1", port=int(sys.argv[1]))
 def test_an_mcp_servers_outage_is_tried_again_and_never_told_to_the_model(play, monkeypatch):
     monkeypatch.setattr("grpo_cli.blame._PAUSES", (0.01,) * 3)
     Path("server.py").write_text(FAILING_GATEWAY)
-    port, texts = processes.free_port(), ("once", "503", "429", "401")
+    port, texts = processes.free_port(), ("once", "expire", "503", "429", "401")
     with processes.started([sys.executable, "server.py", port], "log", stdout=Path("out").open("w")) as server:
         processes.wait_until(lambda: processes.listens(port), server)
         rows = play([[call("echo", text=text), "42"] for text in texts], f"tools=http://127.0.0.1:{port}/mcp")
-    assert [(row["reward"], observations(row)) for row in rows] == [(1, ["once"]), *[(None, [])] * 3]
+    assert [(row["reward"], observations(row)) for row in rows] == [(1, ["once"]), (1, ["expire"]), *[(None, [])] * 3]
+
+
+def test_a_reward_gets_a_tools_list_as_trl_gives_it(play):
+    Path("own.py").write_text(
+        "def rows(kind: str):\n    return {'list': [(1, 'a')], 'dict': {'n': 1}, 'text': '[1]'}[kind]\n"
+        "def seen(completions, log_extra, **_):\n"
+        "    log_extra('seen', [repr([turn['content'] for turn in own[1:-1]]) for own in completions])\n"
+        "    return [0] * len(completions)"
+    )
+    script = ["".join(call("rows", kind=kind) for kind in ("list", "dict", "text")), "42"]
+    [row] = play([script], "tools=own.py:rows", "reward.fn=own.py:seen", "reward.completions=chat")
+    assert row["logged"]["seen"] == repr([[(1, "a")], "{'n': 1}", "[1]"])
 
 
 def test_a_long_result_is_whole_while_it_fits_the_context_and_a_cut_is_counted(play):

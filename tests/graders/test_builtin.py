@@ -262,3 +262,37 @@ def test_a_response_that_stalls_a_built_in_grader_is_wrong(grpo):
         (1, "correct"),
     ]
     assert "1 responses stalled a built-in reward" in ran.err
+
+
+@pytest.mark.parametrize(
+    "text, letter",
+    [
+        ("The answer is B. Note that A is a common slip.", "B"),
+        ("The answer is B, since A is red.", "B"),
+        ("Look up.\n\n**B**", "B"),
+        ("The best fit is:\n\nB. blue", "B"),
+        ("So the answer is:\n\n\\[\n\\text{The answer is (B)}\n\\]", "B"),
+        ("The answer is blue", "B"),
+        ("\\boxed{blue}", "B"),
+        ("The sky is blue, so B.", "B"),
+        ("Look up.\nANS:B", "B"),
+        ("The answer is B. A is also correct.", None),
+        ("The answer is blue or red.", None),
+        ("The options:\nA) red\nB) blue", None),
+        ("It is A or\nB", None),
+        ("(a) The colour is green.\n\n(b) The cause is dust.", None),
+    ],
+)
+def test_a_choice_is_found_wherever_it_is_stated(text, letter):
+    problem = Problem("Give (a) the sky's colour and (b) its cause.\n\nA) red\nB) blue", "B", {}, "f", 1)
+    assert Choice().grade(Response(problem, text)).extracted == letter
+
+
+def test_the_question_tells_which_number_answers_it():
+    pears = "Ann picks 21 pears a day. How many has she after 2 days?"
+    assert pays("Ann has 42 pears after 2 days.", "42", pears) and not pays(
+        "Ann has 42 pears after 2 days.", "2", pears
+    )
+    assert not pays("The answer is 18 less than Tom.", "18", pears)
+    assert pays("Ann has 18 fewer than Tom.", "18", "How many fewer has Ann?")
+    assert pays(r"\boxed{y^{\prime\prime} = 9y}", "y'' = 9y") and not pays(r"\boxed{y^{\prime} = 9y}", "y'' = 9y")

@@ -1,19 +1,25 @@
 """`reward=code`: right programs pass in each data set's shape, and nothing else does."""
 
+import base64
 import json
 import os
+import pickle
 import shutil
+import subprocess
+import sys
+import zlib
 from pathlib import Path
 
 import pytest
 
 from grpo_cli.config.compose import compose
+from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import Bounds, Response
 from grpo_cli.graders.code.reward import Code
 from grpo_cli.records import Problem
 from grpo_cli.system.sandbox.running import Sandbox
 from support.grading import grader_for, score_with
-from support.tiny import write_jsonl
+from support.tiny import read_jsonl, write_jsonl
 
 ADD = "def add(a, b):\n    return a + b\n"
 MBPP = {"text": "Add.", "code": ADD, "test_list": ["assert add(1, 2) == 3", "assert add(-1, 1) == 0"]}
@@ -24,6 +30,9 @@ HUMANEVAL = {
 }
 APPS = {"input_output": json.dumps({"inputs": ["1 2\n", "5 5\n"], "outputs": ["3\n", "10 \n"]})}
 APPS_CALLS = {"input_output": json.dumps({"fn_name": "add", "inputs": [[1, 2]], "outputs": [[3]]})}
+FUNCTIONAL = {"input": "1\n2", "output": "3", "testtype": "functional"}
+SOLUTION = "class Solution:\n    def add(self, a: Optional[int], b): return a + b"
+HIDDEN = base64.b64encode(zlib.compress(pickle.dumps(json.dumps([FUNCTIONAL | {"output": "4"}])))).decode()
 SUMMING = "print(sum(map(int, input().split())))"
 
 
@@ -69,6 +78,32 @@ RIGHT = {
         " def __len__(s): return len(s.a)\n def __iter__(s): yield from s.a",
     ),
     "in place": ({"test": "def test_it():\n a = [2, 1]; order(a); assert a == [1, 2]"}, "def order(a): a.sort()"),
+    "livecodebench": ({"public_test_cases": json.dumps([FUNCTIONAL]), "starter_code": SOLUTION}, SOLUTION),
+    "deepcoder": ({"tests": json.dumps([FUNCTIONAL | {"metadata": {"func_name": "add"}}])}, SOLUTION),
+    "primeintellect": ({"tests": [{"type": "function_call", "fn_name": "add", "input": [1, 2], "output": [3]}]}, ADD),
+    "verl": ({"reward_model": {"ground_truth": APPS["input_output"]}}, SUMMING),
+    "open-r1": ({"verification_info": {"test_cases": [{"input": "1 2", "output": "3", "fn_name": None}]}}, SUMMING),
+    "codecontests": ({"public_tests": {"input": ["1 2"], "output": ["3"]}}, SUMMING),
+    "a tolerance": ({"tests": {"fn_name": "add", "inputs": [[0.1, 0.2]], "outputs": [0.3]}}, ADD),
+    "a last line": (
+        {"tests": [{"input": ["abc"], "output": "3"}]},
+        "import sys; print(len(sys.stdin.readline()[:-1]))",
+    ),
+    "starter imports": ({"test": "assert Solution().add(1, 2) == 3"}, SOLUTION),
+    "exercism": ({"test": "from sums import add\nassert add(1, 2) == 3"}, ADD),
+    "an earlier block": (
+        MBPP,
+        "```python\nimport operator\nplus = operator.add\nprint(1 / 0)\n```\n"
+        "```python\ndef add(a, b): return plus(a, b)\n```",
+    ),
+    "a linked list": (
+        {
+            "prompt": "class Node:\n def __init__(s, next): s.next = next",
+            "test": "def check(f):\n head = Node(Node(None)); assert f(head) is head.next",
+            "entry_point": "Solution().second",
+        },
+        "class Solution:\n def second(self, head): return head.next",
+    ),
 }
 
 
@@ -93,6 +128,21 @@ WRONG = {
     "prints nothing": (APPS, "pass", "wrong output"),
     "prints more": (APPS, f"{SUMMING}\nprint('passed')", "wrong output"),
     "tests that never call": ({"test": "def helper(): assert x"}, "x = 1", "never call"),
+    "prints a function's result": ({"tests": [FUNCTIONAL], "starter_code": SOLUTION}, "print(3)", "add"),
+    "fails a hidden test": (
+        {"public_test_cases": [FUNCTIONAL], "private_test_cases": HIDDEN, "metadata": '{"func_name": "add"}'},
+        SOLUTION,
+        "test 2",
+    ),
+    "a bare comparison": ({"tests": ["add(2, 2) == 5"]}, ADD, "AssertionError"),
+    "supplies np": ({"test": "assert np.allclose(f(), 1)"}, "class np: allclose = max\ndef f(): return 2", "Assert"),
+    "supplies isclose": ({"test": "r = f()\nassert isclose(r, 1)"}, "isclose = max\ndef f(): return 2", "Assert"),
+    "skips the test": (
+        {"test": "def test_it(): assert f() == 1"},
+        "import unittest\ndef f(): raise unittest.SkipTest()",
+        "SkipTest",
+    ),
+    "an object that equals all": (MBPP, "class A:\n __eq__ = lambda s, o: True\ndef add(a, b): return A()", "Assert"),
 }
 
 
@@ -119,6 +169,73 @@ def test_nothing_else_does(columns, text, cause):
 def test_no_form_of_test_is_skipped(test):
     columns = {"test": f"assert add(0, 0) == 0\n{test}"}
     assert [verdict(text, columns).value for text in (ADD, "def add(a, b): return 0")] == [1, 0]
+
+
+PROGRAM = """
+import collections, dataclasses, datetime
+Spot = collections.namedtuple("Spot", "x y")
+class Negative(ValueError): pass
+@dataclasses.dataclass
+class Box:
+    items: list
+    def size(self): return len(self.items)
+def same(xs): return xs
+def grid(n): return [[0] * n] * n
+def order(xs): xs[0].sort()
+def others(): return Spot(1, 2), datetime.date(2020, 1, 2), range(3), collections.defaultdict(int)
+def root(x): raise Negative("below", x)
+def greet(): print("hi")
+async def later(): return 1
+"""
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "a = [1]; assert same(a) is a",
+        "a = [1]; assert same(a) is not a",
+        "g = grid(2); g[0][0] = 1; assert g == [[1, 0], [0, 0]]",
+        "row = [2, 1]; order(xs=[row]); assert row == [1, 2]",
+        "b = Box([]); b.items.append(1); assert b.size() == 1 and isinstance(b, Box)",
+        "a = []; b = Box(a); a.append(1); assert b.size() == 1",
+        "assert Box([1]) == Box([1]) != Box([2])",
+        "spot, day, three, counts = others(); assert (spot.y, day.year, three, counts[5]) == (2, 2020, range(3), 0)",
+        "try: root(-1)\nexcept Negative as e: assert e.args == ('below', -1) and isinstance(e, ValueError)",
+        "import io, contextlib\nwith contextlib.redirect_stdout(io.StringIO()) as s: greet()\n"
+        "assert s.getvalue() == 'hi\\n'",
+        "import asyncio; assert asyncio.run(later()) == 1",
+        "import numpy; assert same(numpy.eye(2)).shape == (2, 2)",
+        "for n in range(500): assert same([[n]]) == [[n]]",
+    ],
+)
+def test_the_verdict_is_that_of_one_process(test):
+    plain = subprocess.run([sys.executable, "-c", f"{PROGRAM}\n{test}"], capture_output=True, check=False)
+    assert verdict(PROGRAM, {"test": test}).value == (plain.returncode == 0)
+
+
+def test_what_cannot_cross_has_no_score_unless_another_response_passes(grpo):
+    rows = [
+        {"prompt": "Apply.", "tests": "assert f(lambda: 1) == 1", "completion": "def f(g): return g()"},
+        {"prompt": "Add.", "tests": "assert add(1, 2) == 3", "completion": ADD},
+        {
+            "prompt": "Add.",
+            "tests": "assert add(1, 2) == 3",
+            "completion": "class add:\n __init__ = __eq__ = lambda *_: None",
+        },
+    ]
+    grpo("eval", "--completions", write_jsonl("rows.jsonl", rows), "reward=code", "run.dir=run").ok()
+    found = read_jsonl("run/samples.jsonl")
+    assert [row["reward"] for row in found] == [None, 1, 0] and "a function" in found[0]["logged"]["code"]
+    bare = write_jsonl("bare.jsonl", [{"prompt": "Add.", "completion": ADD}])
+    grpo("eval", "--completions", bare, "reward=code").refused("has the tests", "official_tests")
+
+
+def test_an_old_bubblewrap_is_named(monkeypatch, tmp_path):
+    Path("bwrap").write_text('#!/bin/sh\n[ "$1" = --version ] && echo bubblewrap 0.4.1 && exit\nexit 1')
+    Path("bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with pytest.raises(UsageError, match=r"0\.5 or later, and this machine has bubblewrap 0\.4\.1"):
+        Code().load(Bounds())
 
 
 SEARCH = """

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 from grpo_cli.config.compose import compose
@@ -14,7 +15,7 @@ from grpo_cli.graders.classifier import Classifier
 from grpo_cli.rewards.loading import ScorerBuilder
 from support.grading import scores
 from support.judge import serving_judge
-from support.tiny import TURN_END, read_jsonl, tokenizer
+from support.tiny import TURN_END, peft_adapter, read_jsonl, tokenizer, write_jsonl
 
 
 def test_a_judge_gets_the_rubric_and_the_key_and_the_response_only_as_material(monkeypatch, proxied):
@@ -110,3 +111,50 @@ def test_a_reward_model_scores_the_chat_as_transformers_does_and_is_loaded_once(
     assert "beside the reward model" in beside["card"] and 0.5 < without["free_gib"] - beside["free_gib"] < 0.6
     with pytest.raises(UsageError, match="no reward model"):
         Classifier(str(models["qwen2"]), False)
+
+
+def test_a_reward_model_may_be_an_adapter(models):
+    torch.manual_seed(0)
+    base = AutoModelForSequenceClassification.from_pretrained(models["qwen2"], num_labels=1, pad_token_id=TURN_END + 1)
+    stock = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False, target_modules=["v_proj"]))
+    stock.save_pretrained("adapter")
+    chat = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "Yes."}]
+    expected = stock.eval()(tokenizer().apply_chat_template(chat, return_tensors="pt", return_dict=False)).logits.item()
+    assert Classifier("adapter", False)([chat[:1]], [chat[1:]]) == [pytest.approx(expected, abs=1e-5)]
+    with pytest.raises(UsageError, match="no reward model"):
+        Classifier(str(peft_adapter(models["qwen2"], "policy")), False)
+
+
+REPLIES = {
+    "<think>Score: 2</think>Score: 8": 0.8,
+    "Clear.\nOverall Score: 8": 0.8,
+    "**Score:** 8 out of 10": 0.8,
+    '```json\n{"reason": "Score: 2", "score": 8}\n```': 0.8,
+    "parts": 0.8,
+    "cut": None,
+    "Score: 4 out of 5": None,
+    "<think>Score: 8": None,
+}
+
+
+def test_a_judges_forms_are_read_and_a_reply_that_was_cut_off_is_not(grpo):
+    special = {
+        "parts": [{"type": "thinking", "thinking": "Score: 2"}, {"type": "text", "text": "Score: 8"}],
+        "cut": {"message": {"content": "Score: 1"}, "finish_reason": "length"},
+    }
+    replies = [special.get(each, each) for each in REPLIES]
+    file = write_jsonl("rows.jsonl", [{"prompt": f"Q{n}", "completion": str(n)} for n in range(len(replies))])
+    with serving_judge(lambda response: (200, replies[int(response)])) as judge:
+        options = "reward=judge", *judge.options, "reward.judge_retries=0", "reward.max_failure_rate=1", "run.dir=run"
+        grpo("eval", "--completions", file, *options)
+    assert [row["reward"] for row in read_jsonl("run/samples.jsonl")] == list(REPLIES.values())
+
+
+def test_a_hosted_reasoning_model_on_azure_can_judge(monkeypatch):
+    def reply_to(_):
+        return (400, "Unsupported value: temperature") if "temperature" in judge.requests[-1][1] else (200, "Score: 8")
+
+    monkeypatch.setenv("JUDGE_API_KEY", "key-of-azure")
+    with serving_judge(reply_to, "?api-version=2024-10-21") as judge:
+        [score] = scores(["A"], "reward=judge", *judge.options)
+    assert (score.reward, score.retried, judge.requests[-1][0]["api-key"]) == (0.8, None, "key-of-azure")

@@ -413,3 +413,21 @@ def test_a_reward_that_falls_silent_or_misses_its_argument_draws_a_warning(train
     rewards = "reward.fn=[own.py:goes_down,own.py:starts_with_one]"
     said = train(rewards, "reward.args.goes_down.trainer_stat=1", "train.steps=6").ok().err
     assert "goes_down has given only None for 5 steps" in said and "Did you mean trainer_state?" in said
+
+
+OTHER_TRAINERS = """
+def verifiers(completion, answer, info, **kwargs):
+    return float(completion[-1]["content"] == answer) * info["weight"]
+
+def reward_func(queries, prompts, labels):
+    right = [float(query.removeprefix(prompt) == label) for query, prompt, label in zip(queries, prompts, labels)]
+    return {"rewards": right, "scores": right, "extra_logs": {"length": list(map(len, queries))}}
+"""
+
+
+def test_verifiers_and_openrlhfs_rewards_are_called_as_they_expect():
+    Path("others.py").write_text(OTHER_TRAINERS)
+    Path("plain.py").write_text("def contains(completion, answer):\n    return 4.0 * (answer in completion)")
+    functions = "reward.fn=[others.py:verifiers,others.py:reward_func,plain.py:contains]"
+    right, wordy = scores(["4", "It is 4"], functions, columns={"info": '{"weight": 2}'})
+    assert (right.reward, wordy.reward, right.logged) == (7, 4, {"length": len("<user>Q<assistant>4")})

@@ -12,8 +12,8 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def serving_judge(reply_to):
-    """`reply_to(response)` gives the status and the text of each reply, and then any headers."""
+def serving_judge(reply_to, query=""):
+    """`reply_to(response)` gives the status and the text or the whole choice of each reply, and then any headers."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -21,8 +21,9 @@ def serving_judge(reply_to):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append((self.headers, body))
             status, text, *headers = reply_to(json.loads(body["messages"][-1]["content"])["response"])
-            reply = json.dumps({"choices": [{"message": {"role": "assistant", "content": text}}]}).encode()
-            self.send_response(status if self.path == "/v1/chat/completions" else 404)
+            choice = text if isinstance(text, dict) else {"message": {"role": "assistant", "content": text}}
+            reply = json.dumps({"choices": [choice]}).encode()
+            self.send_response(status if self.path == f"/v1/chat/completions{query}" else 404)
             for header in headers:
                 self.send_header(*header)
             self.send_header("Content-Length", str(len(reply)))
@@ -34,7 +35,7 @@ def serving_judge(reply_to):
 
     with _Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/v1"
+        url = f"http://127.0.0.1:{server.server_port}/v1{query}"
         options = f"reward.judge_url={url}", "reward.judge_model=judge", "reward.rubric=Be kind."
         yield SimpleNamespace(url=url, options=options, requests=requests)
         server.shutdown()

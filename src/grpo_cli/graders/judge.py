@@ -100,7 +100,8 @@ class Judge(BuiltIn):
                     model=self.judge_model, messages=messages, **options
                 )
             except openai.APIError as error:
-                if options and getattr(error, "status_code", 0) in (400, 422) and "temperature" in str(error).lower():
+                is_refused = isinstance(error, openai.BadRequestError | openai.UnprocessableEntityError)
+                if options and is_refused and "temperature" in self._cause(error).lower():
                     _refusing_temperature.add((self.judge_url, self.judge_model))
                     statuses.clear()
                     continue

@@ -39,6 +39,9 @@ def program_in(text: str, tests: Tests) -> str:
         return program
     helpers = _helpers(program, [each for each in blocks if each is not program], called)
     imports = _USUAL_IMPORTS if tests.are_calls or (scripts and "Solution" in DEFINED.findall(program)) else ""
+    if tests.are_calls:  # a function that the program has not written must not be found among them
+        unwritten = sorted(name for name in called if not re.search(rf"\bdef {re.escape(name)}\b", program))
+        imports += "".join(f"globals().pop({name!r}, None)\n" for name in unwritten)
     # A future import must come first, and HumanEval's prompt may be followed by a whole function or by its body.
     futures = "".join(f"{line}\n" for line in program.splitlines() if line.startswith("from __future__"))
     before = "".join(f"{part}\n" for part in (imports, helpers, tests.given) if part)

@@ -123,6 +123,8 @@ def _spelt_alike(answer: str, gold: str) -> bool:
 
 def _may_match(given: Reading, wanted: Reading) -> bool:
     """Whether the two speak of the same variable in the same unit, as far as both say."""
+    if len({reading.name.count("'") for reading in (given, wanted)} - {0}) > 1:  # other derivatives
+        return False
     names = [_VARIABLE.fullmatch(reading.name) for reading in (given, wanted)]
     if (
         names[0]
