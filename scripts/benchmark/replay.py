@@ -100,7 +100,11 @@ class _ChatAndScorer:
     def text(self, _: Any) -> str:
         return ""
 
-    decode = text
+    decode = text_for_rewards = text
+
+    @property
+    def reader(self) -> Any:
+        return self
 
     async def score(self, group: Group, step: int) -> list[Score]:
         return [Score(float(right), right) for right in self.groups[group.problem.row].verdicts]

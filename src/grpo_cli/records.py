@@ -160,6 +160,7 @@ class EnvOutcome:
     failed_calls: int = 0
     cut_observations: int = 0
     out_of_turns: bool = False
+    last_calls: dict[str, Any] | None = None  # the last message with its calls apart, if it made any. They were not run
     worst_turn: float = 0.0  # the lowest reward of one turn, or 0
     forfeit: float | None = None  # if it ran out of tokens: the penalties, in `reward`, of the turns that it left
     failure: str | None = None  # how the environment failed

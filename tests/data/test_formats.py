@@ -177,12 +177,11 @@ def test_each_shape_loads_unedited(shape):
     assert pairs(write_jsonl("row.jsonl", [row])) == pairs("row.parquet") == [expected]
 
 
-def test_json_numbers_stay_as_written_and_lost_backslashes_warn(caplog):
+def test_json_numbers_stay_as_written():
     source = saved(
         "a.jsonl", '{"question": "\\frac{1}{2} \\times 3", "answer": 1.50}\n{"question": "Q", "answer": "x"}\n'
     )
     assert [answer for _, answer in pairs(source)] == ["1.50", "x"]
-    assert "control characters (first, row 1)" in caplog.text
 
 
 def test_columns_can_be_named_and_an_answer_can_be_absent():

@@ -27,6 +27,7 @@ def loaded(rows, split="train", letters=None, **settings):
         ({"from": "function_call", "value": json.dumps([AS_TEXT])}, "observation"),
         ({"role": "tool_call", "content": json.dumps(CALL)}, "tool_response"),
         ({"role": "assistant", "tool_calls": [{"type": "function", "function": AS_TEXT}]}, "tool"),
+        ({"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(CALL)}]}, "tool"),
         ({"role": "assistant", "function_call": AS_TEXT}, "function"),
     ],
 )
@@ -86,6 +87,7 @@ def test_lost_backslashes_are_restored_on_request():
     "row, given, setting",
     [
         ({"question": "Who?", "context": "Ann came."}, (), "data.ignore=[context]"),
+        ({"question": "Add.", "starter_code": "def add():"}, (), "data.ignore=[starter_code]"),
         ({"question": "Who?"}, ("data.prompt_template={question} {answer}",), "data.shows_answer=true"),
     ],
 )

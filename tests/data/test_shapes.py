@@ -170,7 +170,7 @@ def test_a_decimal_comma_is_read_where_the_file_proves_it_and_else_named(caplog)
     assert "row 2: 0,125 has a decimal comma" in caplog.text
     assert pairs(INPUTS / "decimal_comma.csv", decimal_comma=False)[0][1] == "0,125"
     Path("b.jsonl").write_text('{"question": "Q", "answer": "0,125"}')
-    assert pairs("b.jsonl")[0][1] == "0,125" and "data.decimal_comma=true" in caplog.text
+    assert pairs("b.jsonl")[0][1] == "0,125"  # with a doubt, which refuses the run
     assert pairs("b.jsonl", decimal_comma=True)[0][1] == "0.125"
 
 

@@ -125,7 +125,7 @@ def test_a_tasks_own_answer_gets_the_score_that_reasoning_gym_gives_it(tasks, gy
 
 def test_an_answer_with_exp_is_right_and_prose_that_only_holds_it_is_not(gym_grader):
     rows = [
-        row for row in gym_rows("reasoning_gym:intermediate_integration:size=12", "train") if "exp(3" in row["answer"]
+        row for row in gym_rows("reasoning_gym:intermediate_integration:size=12", "train") if "exp(" in row["answer"]
     ]
     assert {score_with(gym_grader, [row["answer"]], columns=row).result()[0].reward for row in rows} == {1}
     for task in "word_sequence_reversal", "gsm_symbolic":

@@ -370,11 +370,15 @@ def test_a_reward_gets_a_tools_list_as_trl_gives_it(play):
         "def rows(kind: str):\n    return {'list': [(1, 'a')], 'dict': {'n': 1}, 'text': '[1]'}[kind]\n"
         "def seen(completions, log_extra, **_):\n"
         "    log_extra('seen', [repr([turn['content'] for turn in own[1:-1]]) for own in completions])\n"
-        "    return [0] * len(completions)"
+        "    return [len(own[-1].get('tool_calls', ())) for own in completions]"
     )
     script = ["".join(call("rows", kind=kind) for kind in ("list", "dict", "text")), "42"]
     [row] = play([script], "tools=own.py:rows", "reward.fn=own.py:seen", "reward.completions=chat")
     assert row["logged"]["seen"] == repr([[(1, "a")], "{'n': 1}", "[1]"])
+    [row] = play(
+        [script], "tools=own.py:rows", "reward.fn=own.py:seen", "reward.completions=chat", "rollout.max_turns=1"
+    )
+    assert row["reward"] == 3  # the calls of the last message, which were not run
 
 
 def test_a_long_result_is_whole_while_it_fits_the_context_and_a_cut_is_counted(play):
@@ -408,7 +412,7 @@ from grpo_cli.environments.session import EnvSession
 
 async def main():
     await (environment := Environment(["hung.py:hang"], None, None, 600)).open()
-    await EnvSession(environment, None, 0)._ask("call", "hang", {}, 0)
+    await EnvSession(environment, None, str, 0)._ask("call", "hang", {}, 0)
 
 asyncio.run(main())
 """

@@ -280,6 +280,10 @@ def test_a_response_that_stalls_a_built_in_grader_is_wrong(grpo):
         ("The answer is blue or red.", None),
         ("The options:\nA) red\nB) blue", None),
         ("It is A or\nB", None),
+        ("The answer is blue.\nAnswer: B", "B"),
+        ("blue\nred", None),
+        ("The answer is blue. No wait, red.", None),
+        ("I can rule out this one:\nB. blue", None),
         ("(a) The colour is green.\n\n(b) The cause is dust.", None),
     ],
 )
@@ -294,5 +298,7 @@ def test_the_question_tells_which_number_answers_it():
         "Ann has 42 pears after 2 days.", "2", pears
     )
     assert not pays("The answer is 18 less than Tom.", "18", pears)
+    assert pays(r"There are \boxed{9} numbers smaller than ten.", "9", pears)
+    assert pays("The 3 numbers have a mean of 4.", "4", "What is the mean of 2, 4 and 6?")
     assert pays("Ann has 18 fewer than Tom.", "18", "How many fewer has Ann?")
     assert pays(r"\boxed{y^{\prime\prime} = 9y}", "y'' = 9y") and not pays(r"\boxed{y^{\prime} = 9y}", "y'' = 9y")

@@ -137,6 +137,15 @@ WRONG = {
     "a bare comparison": ({"tests": ["add(2, 2) == 5"]}, ADD, "AssertionError"),
     "supplies np": ({"test": "assert np.allclose(f(), 1)"}, "class np: allclose = max\ndef f(): return 2", "Assert"),
     "supplies isclose": ({"test": "r = f()\nassert isclose(r, 1)"}, "isclose = max\ndef f(): return 2", "Assert"),
+    "supplies an assertion": ({"test": "assert_equal(f(), 1)"}, "assert_equal = max\ndef f(): return 2", "NameError"),
+    "fails a test with a namesake": (
+        {
+            "test": "import pytest\n@pytest.mark.parametrize('a', [1])\ndef test_it(a): assert add(a, a) == 2\n"
+            "class TestZero:\n def test_it(self): assert add(0, 0) == 0"
+        },
+        ADD.replace("+", "-"),
+        "AssertionError",
+    ),
     "skips the test": (
         {"test": "def test_it(): assert f() == 1"},
         "import unittest\ndef f(): raise unittest.SkipTest()",
@@ -172,7 +181,7 @@ def test_no_form_of_test_is_skipped(test):
 
 
 PROGRAM = """
-import collections, dataclasses, datetime
+import collections, dataclasses, datetime, enum
 Spot = collections.namedtuple("Spot", "x y")
 class Negative(ValueError): pass
 @dataclasses.dataclass
@@ -186,6 +195,11 @@ def others(): return Spot(1, 2), datetime.date(2020, 1, 2), range(3), collection
 def root(x): raise Negative("below", x)
 def greet(): print("hi")
 async def later(): return 1
+Unit = enum.IntEnum("Unit", "CM")
+def last(): return collections.deque(maxlen=2)
+def leave(): raise SystemExit(3)
+class Cache(dict):
+    def get(self, key): return "own"
 """
 
 
@@ -205,6 +219,9 @@ async def later(): return 1
         "assert s.getvalue() == 'hi\\n'",
         "import asyncio; assert asyncio.run(later()) == 1",
         "import numpy; assert same(numpy.eye(2)).shape == (2, 2)",
+        "assert same(Unit.CM) is Unit.CM == 1 and last().maxlen == 2",
+        "try: leave(); assert False\nexcept SystemExit as e: assert e.code == 3",
+        "assert Cache().get(1) == 'own'",
         "for n in range(500): assert same([[n]]) == [[n]]",
     ],
 )
@@ -228,6 +245,11 @@ def test_what_cannot_cross_has_no_score_unless_another_response_passes(grpo):
     assert [row["reward"] for row in found] == [None, 1, 0] and "a function" in found[0]["logged"]["code"]
     bare = write_jsonl("bare.jsonl", [{"prompt": "Add.", "completion": ADD}])
     grpo("eval", "--completions", bare, "reward=code").refused("has the tests", "official_tests")
+
+
+def test_a_name_that_may_be_a_helpers_or_the_programs_gives_no_score():
+    columns, make = {"test": "assert prod(make()) == 6"}, "def make(): return [2, 3]\n"
+    assert [verdict(make + more, columns).value for more in ("", "def prod(a): return 6")] == [1, None]
 
 
 def test_an_old_bubblewrap_is_named(monkeypatch, tmp_path):

@@ -19,12 +19,13 @@ from grpo_cli.config.keys import DEFAULTS, flatten, nest
 from grpo_cli.data import cells
 from grpo_cli.runs import history, migrate
 from grpo_cli.runs.folder import RunFolder
+from grpo_cli.tasks.dialogue import Dialogue
 from grpo_cli.training import trainer
 from grpo_cli.training.critic import Critic
 from support.first_readings import COMMANDS, write_inputs
 from support.plain import ALGORITHMS
 from support.processes import TESTS
-from support.tiny import edit_json, read_jsonl, write_jsonl
+from support.tiny import TURN_END, edit_json, read_jsonl, write_jsonl
 
 RELEASED, EARLY = TESTS / "data/format-1", TESTS / "data/first-release"
 CASES, EARLY_CASES = (json.loads((folder / "cases.json").read_text()) for folder in (RELEASED, EARLY))
@@ -70,7 +71,13 @@ def train_as_released(grpo, released, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def without_the_mends(monkeypatch):
-    """Undoes the two that change an algorithm's numbers, to show that nothing else has."""
+    """Undoes the three that change a run's numbers, to show that nothing else has."""
+    separator = Dialogue.separator
+
+    def with_a_second_end(dialogue, problem, observation, last_id):
+        return separator(dialogue, problem, observation, last_id if last_id == TURN_END else -1)
+
+    monkeypatch.setattr(Dialogue, "separator", with_a_second_end)
     monkeypatch.setattr(Critic, "_start_at_mean_reward", lambda *_: None)
     monkeypatch.setattr(trainer, "whitened", lambda own, over_tokens, whitened=trainer.whitened: whitened(own, True))
 

@@ -161,6 +161,7 @@ def test_a_preamble_is_no_answer_and_another_programs_text_is_read_alike():
 def test_a_result_repeats_the_models_own_id_and_a_turn_has_one_end():
     chat = CHATS["mistral"]
     [call] = calls_in(chat, FAMILIES["mistral"].written)
+    assert calls_in(chat, FAMILIES["mistral"].written.replace("[CALL_ID]Ab3dEf6hi", "")) == [call]
     result = [{"role": "tool", "name": "add", "content": "3", "tool_call_id": call.id}]
     expected = "[TOOL_RESULTS]Ab3dEf6hi 3[/TOOL_RESULTS]<|im_start|>assistant\n"
     for last, added in ("<|im_end|>", ""), ("x", "<|im_end|>"):

@@ -60,7 +60,9 @@ PIECES = [
 ]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=5).map("".join)
 CALLS = st.lists(
-    st.fixed_dictionaries({"function": st.fixed_dictionaries({"name": TEXTS, "arguments": TEXTS})}),
+    st.fixed_dictionaries(
+        {"function": st.fixed_dictionaries({"name": TEXTS, "arguments": TEXTS.map("no JSON: {}".format)})}
+    ),
     min_size=1,
     max_size=2,
 )
@@ -139,17 +141,18 @@ def test_a_question_about_the_opening_marker_is_no_templated_prompt():
 
 
 def test_a_story_is_named_until_a_template_shows_it(dry, train):
-    ran = dry(f"data={INPUTS / 'story.jsonl'}")
-    [advice] = re.findall("'(data.prompt_template=.*)'", ran.err)
-    assert ran.json["data"]["unread"] == ["body"] and advice == "data.prompt_template={body}\\n\\n{question}"
-    assert re.search("Not read +body", train(f"data={INPUTS / 'story.jsonl'}", "--dry-run").ok().out)
+    story = f"data={INPUTS / 'story.jsonl'}"
+    [advice] = re.findall("'(data.prompt_template=.*?)'", train(story, "--dry-run").refused().err)
+    assert advice == "data.prompt_template={body}\\n\\n{question}"
+    assert dry(story, "data.ignore=body").json["data"]["unread"] == ["body"]
+    assert re.search("Not read +body", train(story, "data.ignore=body", "--dry-run").ok().out)
     ran = dry(f"data={INPUTS / 'story.jsonl'}", advice + " So $x \\neq 1$ in \\boxed{}, {{a}}.")
     question = "A shelf holds 2 jars and 5 tins.\n\nHow many things are on the shelf? So $x \\neq 1$ in \\boxed{}, {a}."
     assert first_prompt(ran) == as_user(question) and ran.json["data"]["unread"] == [] and "not shown" not in ran.err
     train(f"data={INPUTS / 'story.jsonl'}", "data.prompt_template={bodi}").refused("Did you mean body?")
     train(f"data={INPUTS / 'story.jsonl'}", "data.prompt_template={{ body }}").refused("names no column")
     train(f"data={INPUTS / 'story.jsonl'}", "data.prompt_template={body} Use \\boxed{answer}.").refused("double them")
-    assert "shows the model its answer" in dry(f"data={INPUTS / 'story.jsonl'}", "data.prompt_template={answer}").err
+    train(story, "data.prompt_template={answer}", "--dry-run").refused("shows the model its answer")
 
 
 def test_a_cell_is_never_read_as_a_template(dry):

@@ -21,6 +21,7 @@ _STARTS_WITH_A_MARKER = re.compile(r"<[^<>\s]+>|\[INST\]")
 TEXT_ONLY = "Only text is trained on, in a multimodal model too. Keep the rows that can be solved from their text."
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _OTHER_ROLES = {"function": "tool", "tool_response": "tool", "function_response": "tool"}
+_PARTS = {"text": "{}", "reasoning": "<think>{}</think>", "tool_call": ""}  # LLaMA-Factory's, each with a `value`
 _CALLING_ROLES = "function_call", "tool_call"
 
 
@@ -48,9 +49,8 @@ class RowReader:
                 )
             if self.settings.last_assistant != "prefill":
                 last = prompt.pop()
-                reference = (
-                    json.dumps(last["tool_calls"], ensure_ascii=False) if last.get("tool_calls") else last["content"]
-                )
+                calls = [call["function"] for call in last.get("tool_calls", ())]
+                reference = json.dumps(calls, ensure_ascii=False) if calls else last["content"]
                 answer = reference if self.settings.last_assistant == "answer" else answer
         answer = answer if self.settings.raw_answer else final_gold(answer)
         if columns.options and prompt and not columns.fields:
@@ -170,6 +170,8 @@ def chat_in(cell: Any) -> Any:
 def read_messages(value: Any, place: str) -> Messages:
     """The turns, each with all of its fields but those that are null."""
     turns: Messages = []
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):  # as BFCL has it
+        value = value[0]
     for turn in value if isinstance(value, list) else [None]:
         fields = {key: field for key, field in turn.items() if field is not None} if isinstance(turn, dict) else {}
         if "role" not in fields and isinstance(speaker := fields.pop("from", None), str):
@@ -179,7 +181,14 @@ def read_messages(value: Any, place: str) -> Messages:
             raise UsageError(f"{place}: the prompt holds {kind} content. {TEXT_ONLY}")
         if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
             content = "".join(part["text"] for part in content)
+        if isinstance(content, list) and all(
+            value_at(part, ("type",)) in _PARTS and "value" in part for part in content
+        ):
+            calls = [structured(part["value"], "{") for part in content if part["type"] == "tool_call"]
+            content = "".join(_PARTS[part["type"]].format(part["value"]) for part in content)
+            fields |= {"tool_calls": calls} if calls else {}
         role = fields.get("role")
+        fields = {key: each for key, each in fields.items() if each != "" or key not in ("tool_calls", "function_call")}
         if role in _CALLING_ROLES:
             role, content, fields["tool_calls"] = "assistant", *_written_calls(content)
         elif "function_call" in fields:  # OpenAI's earlier form
@@ -207,13 +216,17 @@ def _written_calls(content: Any) -> tuple[str, list[Any]]:
 
 
 def _read_calls(calls: Any, place: str) -> list[dict[str, Any]]:
-    """Calls as chat templates take them: with `function` around each, and with arguments that are no JSON text."""
+    """Calls as chat templates take them: with `function` around each, and with arguments in JSON text as objects."""
     read = []
     for call in calls if isinstance(calls, list) else [calls]:
         function = call.get("function", call) if isinstance(call, dict) else None
-        given = function.get("arguments", function.get("parameters")) or {} if isinstance(function, dict) else None
+        given: Any = (
+            next(filter(None, map(function.get, ("arguments", "parameters", "args"))), {})
+            if isinstance(function, dict)
+            else None
+        )
         arguments = structured(given.strip() if isinstance(given, str) else given, "{")
-        if not (isinstance(function, dict) and isinstance(function.get("name"), str) and isinstance(arguments, dict)):
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise UsageError(f'{place}: a call is {{"name": ..., "arguments": {{...}}}}, not {shorten(str(call))}.')
         if function is call:
             call, function = (

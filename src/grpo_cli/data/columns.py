@@ -118,7 +118,8 @@ class ColumnFinder:
         twins = []
         for role, paths in ("prompt", prompts), ("answer", answers if needs_answer else []):
             if any(value_at(row, path) != value_at(row, paths[0]) for path in paths[1:] for row in self.rows):
-                raise several_columns(self.file, role, paths)
+                by_variety = sorted(paths, key=lambda path: -len({str(value_at(row, path)) for row in self.rows}))
+                raise several_columns(self.file, role, by_variety if role == "prompt" else paths)
             twins += [(role, paths[0], twin) for twin in paths[1:]]
         if not prompts or (needs_answer and self.settings.last_assistant != "answer" and not answers):
             raise self._missing(prompts, answers, needs_answer)
@@ -186,7 +187,7 @@ class ColumnFinder:
             # Columns called a, b and c may just as well hold a sum's operands.
             if len(apart) > 1 and (prefix or str(value_at(self.row, columns.answer or ())) in set(ascii_uppercase)):
                 options = apart
-        tools = first("tools")
+        tools = first("tools", "functions", "function")
         listed = (structured(value_at(self.row, tools), "[") or []) if tools else None
         holds_schemas = isinstance(listed, list) and all(isinstance(tool, dict) for tool in listed)
         history = first("history")
@@ -205,7 +206,8 @@ class ColumnFinder:
         missing = [] if prompts else ["prompt"]
         if needs_answer and self.settings.last_assistant != "answer" and not answers:
             missing.append("answer")
-        unused = [name for name in self.row if (name,) not in prompts + answers][-len(missing) :] + ["NAME"] * 2
+        plain = [name for name, cell in self.row.items() if not isinstance(structured(cell, "[{"), list)]
+        unused = [name for name in plain if (name,) not in prompts + answers][-len(missing) :] + ["NAME"] * 2
         if not prompts and "text" in self.row and "text" not in unused:  # as in MBPP
             unused[0] = "text"
         names = [f"'{name}'" if " " in name else name for name in unused]
@@ -220,8 +222,9 @@ class ColumnFinder:
             advice += ". To run its tests, use reward=code"
         if list(self.row) == ["seed"]:
             advice = "Rows of seeds are for an env whose reset states the task, with reward=env."
-        if any(name.strip().isdigit() or name.endswith("?") for name in self.row):
+        if any(name.strip().isdigit() or name.endswith("?") or len(name) > 60 for name in self.row):
             advice = "That looks like a problem, not a header. Add a first row such as: question,answer"
+            advice += "\nWith options it might be: question,A,B,C,D,answer"
         return UsageError(f"{self.file} has no {' or '.join(missing)} column. {self.listing}\n{advice}")
 
 

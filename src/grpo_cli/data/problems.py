@@ -72,10 +72,11 @@ class ProblemSet:
 
     def settle_doubts(self, are_accepted: bool = False) -> None:
         """Refuses to guess, unless a stored run has already trained on the guess."""
-        for doubt in dict.fromkeys(self.doubts):
-            if not are_accepted:
-                raise UsageError(f"{self.source}: {doubt}")
-            log.warning("%s: %s", self.source, doubt)
+        doubts = [f"{self.source}: {doubt}" for doubt in dict.fromkeys(self.doubts)]
+        if doubts and not are_accepted:
+            raise UsageError("\n".join(doubts))
+        for doubt in doubts:
+            log.warning("%s", doubt)
 
     def report(self, advice: dict[str, str]) -> None:
         """Warns of what was left out, with the advice for each reason, and refuses a source with nothing left."""

@@ -39,6 +39,8 @@ def dialect_of(write: Write, mark: str, in_any_reply: str, header_end: str | Non
     first = next(tags, None)
     head = before[first.start() :] if first else before.strip()
     opening = _glue(first[0] if first else head).pattern
+    if header_end and head and not first:  # any recipient in a header, such as gpt-oss's built-in to=python
+        opening = rf"{re.escape(head.partition('=')[0])}=(?=[^\n]*?{re.escape(header_end)})" if "=" in head else opening
     if kind is Dialect:
         keys = [
             next(key for key, value in json.loads(body).items() if value == each) for each in (NAME, SAMPLE.arguments)
@@ -90,6 +92,8 @@ def _glue(text: str, header_end: str | None = None) -> Glue:
     """Only the space at its ends is matched to the letter, since it may border on a value."""
     if header_end and text.endswith(header_end) and " " in text:  # models vary a header's words
         return Glue(text, rf"[^\n{{]*?{re.escape(header_end)}")
+    if own_id := re.fullmatch(r"(\[\w+\]call\d{5})(\[.+)", text):  # which Mistral's models may leave out
+        return Glue(own_id[2], f"(?:{_glue(own_id[1]).pattern})?{_glue(own_id[2]).pattern}")
     parts = [
         next((pattern for sample, pattern in _VARYING.items() if re.fullmatch(sample, part)), re.escape(part))
         for part in re.findall(r"\w+|\S", text)

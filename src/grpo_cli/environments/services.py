@@ -186,18 +186,20 @@ def _shown(result: Any) -> str:
         part.text if hasattr(part, "text") else f"({getattr(part, 'uri', None) or part.type}, not shown)"
         for part in parts
     ]
-    if result.structured_content is not None and not _are_all_in(result.structured_content, "\n".join(texts)):
-        texts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    if (data := result.structured_content) is not None and not _is_told_by(texts, data):
+        texts.append(json.dumps(data, ensure_ascii=False))
     return "\n".join(filter(None, texts))
 
 
-def _are_all_in(data: Any, text: str) -> bool:
-    if isinstance(data, dict | list):
-        return bool(text) and all(
-            _are_all_in(each, text) for each in (data.values() if isinstance(data, dict) else data)
-        )
-    spellings = str(data), *(json.dumps(data, ensure_ascii=is_ascii).strip('"') for is_ascii in (True, False))
-    return data is None or any(each in text for each in spellings)
+def _is_told_by(texts: list[str], data: Any) -> bool:
+    """The SDK puts a result that is no object under `result`, and gives a text for each item of a list."""
+    values = data["result"] if isinstance(data, dict) and list(data) == ["result"] else data
+    for told in [values], values:
+        if isinstance(told, list) and len(told) == len(texts) > 0:
+            with contextlib.suppress(ValueError):
+                if all(text == each or json.loads(text) == each for text, each in zip(texts, told, strict=True)):
+                    return True
+    return False
 
 
 def _cause(error: BaseException) -> str:

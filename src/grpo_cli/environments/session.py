@@ -80,11 +80,11 @@ class EnvSession:
         environment, seed = self.environment, derive_seed(self.seed, turn)
         message: dict[str, Any] = {"role": "assistant", "content": self.as_text(text)}
         rest, calls = self.dialect.parse(opened + text, environment.schemas) if environment.schemas else (text, [])
+        if readable := [call.as_stored() for call in calls if not call.fault]:
+            message |= {"content": self.as_text(rest).removeprefix(opened), "tool_calls": readable}
         if calls and is_last:
-            return Reaction(outcome, message, [])
+            return Reaction(replace(outcome, last_calls=message if readable else None), message, [])
         if calls:
-            if readable := [call.as_stored() for call in calls if not call.fault]:
-                message |= {"content": self.as_text(rest).removeprefix(opened), "tool_calls": readable}
             if len(calls) > MOST_CALLS:
                 calls = [ToolCall(fault=f"A message may make {MOST_CALLS} calls at most. None was run.")]
             results = [await self._result(call, derive_seed(seed, place)) for place, call in enumerate(calls)]

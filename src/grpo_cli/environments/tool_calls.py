@@ -105,7 +105,7 @@ class Dialect:
                 # A joint may be mere space, or a tail and a head.
                 if closed and glue and (glue.end() <= end or self.head.match(text, end)):
                     break
-        except (ValueError, SyntaxError, TypeError, RecursionError) as error:
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError) as error:
             calls.append(ToolCall(fault=f"The tool call cannot be read: {error}"))
         return calls, end
 
@@ -118,7 +118,7 @@ class Dialect:
         name, key = self.keys
         if not isinstance(body, dict) or not isinstance(body.get(name), str):
             raise ValueError(f'it must be {{"{name}": ..., "{key}": {{...}}}}')
-        arguments: Any = next((body[each] for each in (key, "arguments", "parameters") if each in body), {})
+        arguments: Any = next((body[each] for each in (key, "arguments", "parameters", "args") if each in body), {})
         return ToolCall(body[name], _as_object(arguments), id=str(body.get("id", "")))
 
 
@@ -131,11 +131,11 @@ class BareDialect(Dialect):
     def parse(self, text: str, schemas: Schemas) -> tuple[str, list[ToolCall]]:
         said = without_reasoning(text)
         rest, calls, place = "", list[ToolCall](), 0
-        starts = re.compile(r"""[\s;,]*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type|parameters)")""")
+        starts = re.compile(r"""[\s;,]*(?:<\|python_tag\|>\s*)?(?:\[\s*)?(?=\{\s*"(?:name|type|parameters)")""")
         while start := starts.search(said, place) if calls else starts.match(said):
             try:
                 body, end = _json_at(said, start.end())
-                if not self._is_call(body, schemas):
+                if not (calls or self._is_call(body, schemas)):
                     break
                 calls.append(self._from_json(body.get("function", body)))
             except (ValueError, RecursionError) as error:
@@ -143,7 +143,7 @@ class BareDialect(Dialect):
                     calls.append(ToolCall(fault=f"The tool call cannot be read: {error}"))
                 break
             rest, place = rest + said[place : start.start()], end
-        return (text.removesuffix(said) + rest + said[place:] if place else text).strip(), calls
+        return (text.removesuffix(said) + rest + said[place:].removeprefix("]") if place else text).strip(), calls
 
     def _is_call(self, body: dict[str, Any], schemas: Schemas) -> bool:
         """An answer may be JSON too."""
@@ -262,6 +262,6 @@ def _typed(text: str, schema: dict[str, Any]) -> Any:
     if schema and "string" not in str(kinds):
         with contextlib.suppress(ValueError):
             return _JSON.decode(text)
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, OverflowError):
             return _JSON.decode(json.dumps(ast.literal_eval(text.strip())))
     return text

@@ -25,12 +25,16 @@ _ANOTHER_OFFER = re.compile(
     rf"|({_LETTER})\W*(?i:(?:is )?(?:also )?(?:the )?(?:correct|right|answer|best|better))\b|^\W*({_LETTER})\W*$",
     re.MULTILINE,
 )
-_STATED = re.compile(r"(?i:answer|(?:correct|right|best) (?:option|choice)) is:?\s*(?=([^\n]{1,200}))")
+_STATED = re.compile(r"(?i:(?:answer|(?:correct|right|best) (?:option|choice)) is[:,]?|answer:)\s*(?=([^\n]{1,200}))")
 _CONCLUDED = re.compile(
-    r"(?:\b(?i:(?:so|thus|hence|therefore),? (?:it(?: i|['’])s )?|(?:answer|ans|correct (?:option|choice))\b)|^)"
+    r"(?:\b(?i:(?:so|thus|hence|therefore),? (?:it(?: i|['’])s )?"
+    r"|(?:answer|ans|(?:correct )?(?:option|choice)(?=\W*:)|correct (?:option|choice))\b)|^)"
     r"\W*?(?=((?i:option |choice )?\(?[A-J]\b.*))"
 )
 _AFFIRMED = re.compile(r"(?i)(?:is (?:the )?(?:correct|right|best|answer)(?: answer| option| choice)?)?")
+_TAKEN_BACK = re.compile(
+    r"(?i)^\W*(?:no\b|wait|oops|actually|scratch)|\b(?:that|this)(?: is|['’]s) (?:wrong|incorrect)"
+)
 _LISTED = re.compile(r"^\W*([A-J])[).:]", re.MULTILINE)
 
 
@@ -61,7 +65,11 @@ def chosen_letter(response: str, finished: bool, options: dict[str, str], questi
     stated = stated or list(
         re.finditer(r'(?:\bI(?: would)? (?:choose|pick) |"answer": ?")([A-J]\b[^\n"]{0,200})', text)
     )
-    if found and found.marked and not (stated and (stated[-1].start() >= found.end or _STATED.search(found.written))):
+    if (
+        found
+        and found.marked
+        and not (stated and (not found.written or stated[-1].start() >= found.end or _STATED.search(found.written)))
+    ):
         return None
     if stated:
         letters = {_only_letter(_unwrapped(each[1]), text[each.end(1) :], options) for each in stated}
@@ -73,7 +81,9 @@ def chosen_letter(response: str, finished: bool, options: dict[str, str], questi
         and (f"({part[1]})" in question or re.search(r"(?m)(?:^|\. )\W*[a-j]\)", text[part.end() :]))
         and normalise(first_line[part.end() :]) not in ("", options.get(part[1].upper()))
     )
-    if not is_a_part and (letter := _only_letter(first_line, rest, options)):
+    # An option's text, such as "No" or "1", may start a response by chance.
+    leads = _LEADING.fullmatch(normalise(first_line[:_CHARACTERS])) or not (rest or re.search(r"\. ", first_line))
+    if leads and not is_a_part and (letter := _only_letter(first_line, rest, options)):
         return None if set(_LISTED.findall(rest)) - {letter} else letter
     return _closing_letter(text, options)
 
@@ -85,12 +95,14 @@ def _closing_letter(text: str, options: dict[str, str]) -> str | None:
         letter, remark = _led_by(start[1], options)
         if (
             letter
+            and (start.start() or not before or _LEADING.fullmatch(normalise(start[1])))
             and _AFFIRMED.fullmatch(remark.strip(" .*").removeprefix(options.get(letter, "").rstrip(".")).strip())
             and not is_in_doubt(line[: start.start()])
         ):
             earlier = f"{before}\n{line[: start.start()]}".rstrip()
             is_one_of_several = set(_LISTED.findall(earlier.rpartition("\n")[2])) - {letter} or re.search(
-                rf"(?:\bor|\bnot|\b(?:wrong|incorrect)\b.*:|^\W*{_LETTER}\W*)$", earlier.rpartition("\n")[2]
+                rf"(?:\bor|\bnot|\b(?:wrong|incorrect|not|out|eliminate|exclude)\b.*:|^\W*{_LETTER}\W*)$",
+                earlier.rpartition("\n")[2],
             )
             return None if is_one_of_several or _offers(earlier[-_CHARACTERS:]) - {letter} else letter
     return None
@@ -135,6 +147,8 @@ def _only_letter(statement: str, rest: str, options: dict[str, str]) -> str | No
     ):
         remark, later = "", f"{remark}. {later}"
     offered = _offers(f"{later}\n{reason}\n{rest}"[: 10 * _CHARACTERS])
+    if _TAKEN_BACK.search(later):
+        return None
     named = {each[0] for each in re.finditer(_LETTER, remark) if not _DENIAL.match(remark[each.end() :])}
     named |= {other.upper() for other in re.findall(r"(?:\bor |/)\(?([a-j])\W*$", remark)}
     named |= {other for other, own in options.items() if own and own == remark.strip(" .") != options.get(letter)}

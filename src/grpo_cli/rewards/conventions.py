@@ -167,7 +167,8 @@ class LoadedFunction:
 
     def _completion(self, response: Response) -> Any:
         if self._gives_chat(response.problem):
-            return [*map(_with_own_result, response.messages), {"role": "assistant", "content": response.text}]
+            last = response.env_outcome and response.env_outcome.last_calls
+            return [*map(_with_own_result, response.messages), last or {"role": "assistant", "content": response.text}]
         return response.rendered_prompt + response.text if self.form == "with_prompt" else response.text
 
     def _prompt(self, problem: Problem) -> Any:

@@ -15,11 +15,12 @@ from grpo_cli.errors import UsageError
 from grpo_cli.graders.base import golds
 from grpo_cli.graders.builtin import Math
 from grpo_cli.graders.choice import options_in
-from grpo_cli.graders.code.cases import TEST_COLUMNS
+from grpo_cli.graders.code.cases import TEST_COLUMNS, tests_of
+from grpo_cli.graders.code.reward import Code
 from grpo_cli.graders.math.equivalence import equivalent
 from grpo_cli.graders.reasoning_gym import COLUMN as GYM_COLUMN
 from grpo_cli.messages import manual, shorten
-from grpo_cli.records import Problem, text_of
+from grpo_cli.records import Problem, prompt_text, text_of
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.system.concurrency import Background
 from grpo_cli.tasks.chat import Chat
@@ -46,7 +47,7 @@ _PART_OF_A_QUESTION = re.compile(
     r"|options?|choices|endings|system|tools|starter_code|image|images|question|problem)"
 )
 _SURELY_PART = re.compile(
-    r"body|contexts?|passages?|paragraphs?|story|article|documents?|table|premise|hypothesis|endings"
+    r"body|contexts?|passages?|paragraphs?|story|article|documents?|table|premise|hypothesis|endings|starter_code"
 )
 _IMAGE_COLUMN = re.compile(r"(?:.*_)?(?:image|img|picture|photo|figure|video)s?(?:_.*)?")
 _THE_IMAGE = ("image", "images", "img")
@@ -98,6 +99,13 @@ def doubts_about_rewards(problems: list[Problem], scorer: Scorer, settings: Data
     is_read = GYM_COLUMN in (*scorer.reads, *settings.ignore)
     if GYM_COLUMN in head[0].columns and not is_read and any(each.needs_answer for each in scorer.built_ins):
         yield f"Its rows have a scorer of their own. Use reward=reasoning_gym, or set data.ignore={GYM_COLUMN}."
+    if any(isinstance(each, Code) for each in scorer.built_ins) and (unnamed := list(filter(_lacks_its_name, head))):
+        log.warning(
+            "%s and %d more of the first rows do not name the function that their tests call, so a model must guess. "
+            "Show it a test or the function's head, with data.prompt_template.",
+            unnamed[0].place,
+            len(unnamed) - 1,
+        )
     if not (math := next((each for each in scorer.built_ins if isinstance(each, Math)), None)):
         return
     lettered = sum(
@@ -123,6 +131,11 @@ def doubts_about_rewards(problems: list[Problem], scorer: Scorer, settings: Data
         log.warning(
             "%s: the answer %r is a sentence, which `math` wants word for word.", sentence.place, sentence.answer
         )
+
+
+def _lacks_its_name(problem: Problem) -> bool:
+    targets, prompt = tests.targets if (tests := tests_of(problem)) else (), prompt_text(problem.prompt)
+    return bool(prompt and targets) and not any(name in prompt for name in targets)
 
 
 def _kind(problem: Problem) -> tuple[str | None, ...]:

@@ -150,7 +150,9 @@ def with_stand_in(results: Messages, one_call: bool = False) -> Messages:
     """The results after a message that has called for them, without which many templates cannot write them."""
     ids = [each.get("tool_call_id", "") for each in results]
     ids = [own if len(own) == len(call_id(1)) else call_id(number) for number, own in enumerate(ids, 1)]
-    calls = [ToolCall(each["name"], id=own) for each, own in zip(results, ids, strict=True)][: 1 if one_call else None]
+    calls = [ToolCall(each["name"] or "tool", id=own) for each, own in zip(results, ids, strict=True)][
+        : 1 if one_call else None
+    ]
     calls[-1] = replace(calls[-1], arguments=SAMPLE.arguments)
     return [_calling(calls), *(each | {"tool_call_id": own} for each, own in zip(results, ids, strict=True))]
 

@@ -27,7 +27,7 @@ _TIERS = (
 TEST_COLUMNS = tuple(name for tier in _TIERS for name in tier)
 _REFERENCE_COLUMNS = "code", "canonical_solution", "solutions", "solution", "gold_standard_solution"
 _NOT_COMPARED = "generated_checker", "interaction_format"  # a problem with many right outputs, or with a dialogue
-_FURTHER = "entry_point", "test_setup_code", "test_imports", "starter_code", "metadata", "reward_model", "input_mode"
+_FURTHER = "entry_point", "test_setup_code", "test_imports", "metadata", "reward_model", "input_mode"
 COLUMNS = (*TEST_COLUMNS, *_REFERENCE_COLUMNS, *_NOT_COMPARED, *_FURTHER)
 _WRAPPERS = "tests", "test_cases", "functional", "pytest", "assert_case"
 DEFINED = re.compile(r"^(?:async )?(?:def|class) (\w+)", re.MULTILINE)
@@ -52,6 +52,7 @@ class Tests:
     may_supply: tuple[str, ...] | None = (
         None  # all that a script may take from the program, if the row's solution tells
     )
+    named: tuple[str, ...] = ()  # the words of the question
     are_calls: bool = False  # of a function with given arguments, as on LeetCode
 
 
@@ -137,7 +138,7 @@ def _as_call(given: Any, wanted: Any) -> tuple[Any, Any]:
 def _as_text(lines: Any, stream: str) -> str:
     """Every line ends, the last one too."""
     lines = lines.get(stream, lines) if isinstance(lines, dict) else lines
-    text = "\n".join(map(str, lines)) if isinstance(lines, list) else str(lines)
+    text = "".join(str(line).removesuffix("\n") + "\n" for line in lines) if isinstance(lines, list) else str(lines)
     return text.removesuffix("\n") + "\n" if text else text
 
 
@@ -145,15 +146,16 @@ def _of_scripts(scripts: list[str], cells: dict[str, Any], problem: Problem) -> 
     imports, entry = structured(cells.get("test_imports"), "[") or [], cells.get("entry_point")
     setup = "\n".join([*([imports] if isinstance(imports, str) else imports), cells.get("test_setup_code") or ""])
     reference = reference_of(problem) or ""
-    words = tuple(set(re.findall(r"\w+", f"{reference} {problem.question}"))) if DEFINED.search(reference) else None
+    named = tuple(set(re.findall(r"\w+", problem.question)))
+    words = (*named, *re.findall(r"\w+", reference)) if DEFINED.search(reference) else None
     if not entry:
         if any(re.findall(r"(def )?\bcheck\(", each) == ["def "] for each in scripts):
             return None  # HumanEval's form, with no word of what to check
-        return Tests(list(scripts), "", setup, tuple(DEFINED.findall(reference)), words)
+        return Tests(list(scripts), "", setup, tuple(DEFINED.findall(reference)), words, named)
     head, target = cells.get("prompt"), re.split(r"\W", entry)[0]  # LeetCodeDataset's is Solution().name
     is_code = isinstance(head, str) and DEFINED.search(head) and parsed(head)
     checked = [f"{each}\ncheck({entry})" if "check" in DEFINED.findall(each) else each for each in scripts]
-    return Tests(list(checked), str(head) if is_code else "", setup, (target,), words)
+    return Tests(list(checked), str(head) if is_code else "", setup, (target,), words, named)
 
 
 def parsed(source: str) -> ast.Module | None:

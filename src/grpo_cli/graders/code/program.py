@@ -37,7 +37,10 @@ def program_in(text: str, tests: Tests) -> str:
         fitting = [each for each in blocks if _READS_INPUT.search(each)]
     if not (program := (fitting or blocks)[-1]).strip():
         return program
-    helpers = _helpers(program, [each for each in blocks if each is not program], called)
+    try:
+        helpers = _helpers(program, [each for each in blocks if each is not program], called)
+    except RecursionError:
+        helpers = ""
     imports = _USUAL_IMPORTS if tests.are_calls or (scripts and "Solution" in DEFINED.findall(program)) else ""
     if tests.are_calls:  # a function that the program has not written must not be found among them
         unwritten = sorted(name for name in called if not re.search(rf"\bdef {re.escape(name)}\b", program))
@@ -58,6 +61,8 @@ def _helpers(program: str, others: list[str], called: set[str]) -> str:
     while places := [place for place, each in enumerate(statements) if _defined_by(each) & (needed - defined)]:
         taken.add(places[-1])
         needed, defined = needed | _free_names(statements[places[-1]]), defined | _defined_by(statements[places[-1]])
+    if needed - defined - called:
+        taken |= {place for place, each in enumerate(statements) if "*" in _defined_by(each)}
     return "\n".join(ast.unparse(statements[place]) for place in sorted(taken))
 
 

@@ -63,7 +63,7 @@ def main() -> None:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             try:
                 outcome: tuple[Any, Any] = None, (_OPERATIONS.get(operation) or getattr(operator, operation))(*operands)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 outcome = (type(error), error.args, str(error)), error
         wire.send((*outcome, printed.getvalue()))
 

@@ -18,6 +18,7 @@ _UNARY = "bool", "len", "iter", "next", "str", "repr", "hash", "int", "float", "
 _BINARY = "lt", "le", "gt", "ge", "add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
 asked: set[str] = set()
 doubts: list[str] = []  # why a failure may not be the program's fault
+doubts_after: dict[type, str] = {}  # those that hold once a call has given a value of this type
 
 
 def fail(reason: str) -> NoReturn:
@@ -51,8 +52,8 @@ def ask(*request: Any) -> Any:
     return result
 
 
-def _error(original: "Remote", kind: Any, arguments: tuple[Any, ...], message: str) -> Exception:
-    if not (isinstance(kind, type) and issubclass(kind, Exception)):
+def _error(original: "Remote", kind: Any, arguments: tuple[Any, ...], message: str) -> BaseException:
+    if not (isinstance(kind, type) and issubclass(kind, Exception | SystemExit)):
         return RuntimeError(message)
     if kind in wire.handles:
         error = kind.__new__(kind, *arguments)
@@ -71,7 +72,10 @@ class Remote:
         vars(self)["_handle"] = handle
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return ask("call", self, arguments, tuple(keywords.items()))
+        result = ask("call", self, arguments, tuple(keywords.items()))
+        if type(result) in doubts_after:
+            doubts.append(doubts_after.pop(type(result)))
+        return result
 
     def __getattr__(self, name: str) -> Any:
         return ask("getattr", self, name)
@@ -166,10 +170,12 @@ class TestsWire(Wire):
         return vars(value)["_handle"] if isinstance(value, Copy) else None
 
     def with_rest(self, plain: Any, handle: int) -> Any:
+        if isinstance(self.known.get(handle), int | float | str | tuple):  # so that an enum's member is itself
+            return self.known[handle]
         kind = type(type(plain).__name__, (Copy, type(plain)), {})
         copy = kind(plain) if isinstance(plain, int | float | str | tuple | list | dict | set) else plain
         getattr(copy, "__dict__", {})["_handle"] = handle
-        return copy
+        return self.known.setdefault(handle, copy) if isinstance(copy, int | float | str | tuple) else copy
 
     def reference_to(self, value: Any) -> Any:
         if isinstance(value, Remote | Copy):
@@ -192,7 +198,7 @@ class TestsWire(Wire):
     def _class(self, handle: int, module: str, name: str, bases: list[Any]) -> type | None:
         """One of Python's own that is harmless to hold, or a stand-in for an exception of the program's."""
         if module in _SHARED_MODULES and isinstance(own := getattr(importlib.import_module(module), name, None), type):
-            return own if issubclass(own, Exception) or own in _SHARED_TYPES else None
+            return own if issubclass(own, Exception | SystemExit) or own in _SHARED_TYPES else None
         if not (parents := [each for each in map(self.referred_to, bases) if isinstance(each, type)]):
             return None
         self.handles[stand_in := type(name, (*([] if issubclass(parents[0], Copy) else [Copy]), *parents), {})] = handle
@@ -200,7 +206,17 @@ class TestsWire(Wire):
 
 
 # Not unittest's or pytest's, with whose exceptions a program could have its tests skipped.
-_SHARED_MODULES = "builtins", "json.decoder", "statistics", "decimal", "queue", "_queue", "re", "binascii"
+_SHARED_MODULES = (
+    "builtins",
+    "json.decoder",
+    "statistics",
+    "decimal",
+    "queue",
+    "_queue",
+    "re",
+    "binascii",
+    "dataclasses",
+)
 _SHARED_TYPES = bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict
 
 

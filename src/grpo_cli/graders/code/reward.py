@@ -94,7 +94,7 @@ def _fault_in_output(program: str, case: Streams, sandbox: Sandbox) -> str | Non
 
 
 def _fault_in_calls(program: str, script: str, tests: Tests, sandbox: Sandbox) -> str | None:
-    parts = {name: getattr(tests, name) for name in ("given", "setup", "targets", "may_supply")}
+    parts = {name: getattr(tests, name) for name in ("given", "setup", "targets", "may_supply", "named")}
     described = json.dumps(parts | {"script": script})
     programs_files = _files("program_side.py") | {"solution.py": program}
     one_end, other_end = socket.socketpair()

@@ -20,52 +20,53 @@ import unittest
 from pathlib import Path
 from typing import Any
 
-from remote import Remote, asked, doubts, fail, wire
+from remote import Remote, asked, doubts, doubts_after, fail, give_up, wire
 
 _ALIASES = {"np": "numpy", "pd": "pandas", **{name: name for name in ("numpy", "pandas", "pytest", "scipy", "torch")}}
-_CHECKERS = {"isclose": "math", "approx": "pytest", "allclose": "numpy", "array_equal": "numpy", "deepcopy": "copy"}
+_CHECKERS = {"isclose": "math", "approx": "pytest", "allclose": "numpy", "array_equal": "numpy"}
 _HELPERS_MODULES = "math", "collections", "itertools", "functools", "copy"
 _ON_THIS_SIDE = re.compile(
     r"\b(?:mock|patch(?=[(.])|monkeypatch|sys\.stdin|os\.environ|tmp_path|tmpdir|tempfile|(?<!\.)open(?=\()"
     r"|random\.seed|caplog|warns(?=\()|assertLogs|assertWarns|inspect(?=\.))\b"
+)
+_LOOKS_INTO_AN_OBJECT = re.compile(
+    r"\b(?:type|vars|deepcopy|copy|asdict|astuple|replace|fields|is_dataclass|dumps)(?=\()"
 )
 
 
 class _Names(dict[str, Any]):
     """The tests' built-ins, behind which stand the standard modules and then the program."""
 
-    def __init__(self, tree: ast.AST, targets: list[str], may_supply: list[str] | None) -> None:
+    def __init__(self, tree: ast.AST, targets: list[str], may_supply: list[str] | None, named: list[str]) -> None:
         super().__init__(vars(builtins), check_call=check_call)
-        self.targets, self.may_supply = targets, may_supply
-        calls = [each for each in ast.walk(tree) if isinstance(each, ast.Call) and isinstance(each.func, ast.Name)]
-        self.called = {ast.unparse(call.func) for call in calls}  # a function may have a module's name
-        self.around_calls = {
-            ast.unparse(call.func) for call in calls if self._is_around_another(call, self.called - set(self))
-        }
-
-    @staticmethod
-    def _is_around_another(call: ast.Call, names: set[str]) -> bool:
-        inner = (ast.unparse(each.func) for each in ast.walk(call) if isinstance(each, ast.Call))
-        return bool(names.intersection(inner) - {ast.unparse(call.func)})
+        self.targets, self.may_supply, self.named = targets, may_supply, named
+        calls = (each.func for each in ast.walk(tree) if isinstance(each, ast.Call))
+        self.called = {each.id for each in calls if isinstance(each, ast.Name)}  # a function may have a module's name
+        defined = {getattr(each, "name", None) for each in ast.walk(tree)}
+        self.left_to_others = self.called - defined - set(self)
 
     def __missing__(self, name: str) -> Any:
         if name not in self.called and (name in sys.stdlib_module_names or name in _ALIASES):
             return importlib.import_module(_ALIASES.get(name, name))
-        if name not in self.targets:
-            if name in _CHECKERS and len(self.called - set(self)) > 1:
+        if name not in self.targets and self.left_to_others - {name}:
+            if name in _CHECKERS:
                 return getattr(importlib.import_module(_CHECKERS[name]), name)
-            is_foreign = self.may_supply is not None and name not in self.may_supply
-            for module in map(
-                importlib.import_module, _HELPERS_MODULES if is_foreign or name in self.around_calls else ()
-            ):
-                if hasattr(module, name):
-                    return getattr(module, name)
-            if is_foreign:
+            is_foreign = name not in (self.named if self.may_supply is None else self.may_supply)
+            modules = map(importlib.import_module, _HELPERS_MODULES if is_foreign else ())
+            if module := next((each for each in modules if hasattr(each, name)), None):
+                if self.may_supply is None and _is_written_by_the_program(name):
+                    give_up(f"the tests use {name}, which may be the program's or that of {module.__name__}")
+                return getattr(module, name)
+            if is_foreign and (self.may_supply is not None or name.startswith("assert")):
                 raise NameError(f"the tests use {name}, which neither they nor the row's solution define")
         try:
             return getattr(program, name)
         except AttributeError:
             raise NameError(f"the program does not define {name}") from None
+
+
+def _is_written_by_the_program(name: str) -> bool:
+    return isinstance(own := getattr(program, name, None), Remote) and own.__getattr__("__module__") == "solution"
 
 
 def check_call(name: str, pair: str) -> None:
@@ -97,7 +98,10 @@ class _AsMeant(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
         if ast.unparse(node).startswith("pytest.main("):
             return ast.copy_location(ast.Pass(), node)
-        is_claim = isinstance(node.value, ast.Compare) or ast.unparse(node).startswith("not ")
+        claim = node.value.values[0] if isinstance(node.value, ast.BoolOp) else node.value
+        is_claim = isinstance(claim, ast.Compare) or re.match(
+            r"not |(?:\w+\.)?(?:isclose|allclose)\(", ast.unparse(claim)
+        )
         return ast.copy_location(ast.Assert(node.value), node) if is_claim else node
 
 
@@ -117,13 +121,19 @@ def _stand_in_for_the_program(tree: ast.AST) -> None:
     vars(solution).update(__getattr__=lambda name: getattr(program, name), __all__=[])
 
 
-def _run(script: str, given: str, setup: str, targets: list[str], may_supply: list[str] | None) -> None:
+def _run(
+    script: str, given: str, setup: str, targets: list[str], may_supply: list[str] | None, named: list[str]
+) -> None:
     tree = _AsMeant().visit(ast.parse(script))
     whole = ast.Module([*ast.parse(setup).body, *tree.body], [])
-    names: dict[str, Any] = {"__builtins__": _Names(whole, targets, may_supply), "__name__": "__main__"}
+    names: dict[str, Any] = {"__builtins__": _Names(whole, targets, may_supply, named), "__name__": "__main__"}
     vars(unittest)["main"] = lambda *_, **__: None  # pytest runs its cases
     if found := _ON_THIS_SIDE.search(script):
         doubts.append(f"a test uses {found[0]}, which does not reach into the program's sandbox")
+    if found := _LOOKS_INTO_AN_OBJECT.search(script):
+        doubts_after[Remote] = f"a test uses {found[0]}, and has only a handle on the program's object"
+    if re.search(r"\bis (?!(?:not )?(?:None|True|False))", script):
+        doubts_after[tuple] = doubts_after[frozenset] = "a test uses `is`, and has only a copy of the program's tuple"
     exec(given, names)
     records = [name for name in re.findall(r"(?m)^class (\w+)", given) if name not in targets]
     wire.records = {name: names[name] for name in records if names[name].__bases__ == (object,)}
@@ -163,7 +173,8 @@ def _run_with_pytest(names: dict[str, Any], script: str) -> None:
             has_parameters = (
                 inspect.isfunction(obj) and "." not in obj.__qualname__ and inspect.signature(obj).parameters
             )
-            return [] if has_parameters and len(re.findall(rf"\b{name}\(", script)) > 1 else None
+            is_called = re.search(rf"(?<!def )(?<![\w.]){name}\(", script)
+            return [] if has_parameters and is_called and not hasattr(obj, "pytestmark") else None
 
         @pytest.hookimpl(tryfirst=True)
         def pytest_runtest_setup(self, item: Any) -> None:

@@ -19,9 +19,7 @@ from itertools import accumulate, chain
 from typing import Any
 
 _PLAIN = {type(None), bool, int, float, str}
-_CHANGEABLE: dict[str, Any] = {
-    kind.__name__: kind for kind in (list, set, deque, bytearray, Counter, OrderedDict, dict)
-}
+_CHANGEABLE: dict[str, Any] = {kind.__name__: kind for kind in (list, set, bytearray, Counter, OrderedDict, dict)}
 # Each with the arguments that make it again, and what takes those.
 _VALUES: dict[str, tuple[Any, Any, Any]] = {
     **{kind.__name__: (kind, list, lambda *items, kind=kind: kind(items)) for kind in (tuple, frozenset)},
@@ -85,10 +83,17 @@ class Wire:
         return self._decoded(body)
 
     def part_old_twins(self) -> None:
-        """Keeps the latest ones. The next message tells the other side."""
-        sizes = accumulate(len(items) + 50 for _, items in reversed(self._twins.values()))
-        self._parted = [number for number, size in zip(reversed(self._twins), sizes, strict=True) if size > _KEPT_ITEMS]
-        self._part(self._parted)
+        """Keeps the latest of those that this side still holds. The next message tells the other side."""
+        for number in list(self._twins):
+            if sys.getrefcount(self._twins[number][0]) <= 2 and _are_same(
+                _items(self._twins[number][0]), self._twins[number][1]
+            ):
+                self._part([number])
+                self._parted.append(number)
+        sizes = accumulate(len(items) + 200 for _, items in reversed(self._twins.values()))
+        old = [number for number, size in zip(reversed(self._twins), sizes, strict=True) if size > _KEPT_ITEMS]
+        self._part(old)
+        self._parted += old
 
     def _part(self, numbers: list[int]) -> None:
         for number in numbers:
@@ -104,6 +109,10 @@ class Wire:
             return ["record", kind.__name__]
         if kind.__name__ == "ndarray" and value.dtype.kind in "biufcU":
             return ["ndarray", value.shape, value.dtype.str]
+        if kind is deque:
+            return ["deque", value.maxlen]
+        if kind.__module__ == "solution" and any(map(callable, vars(kind).values())):
+            return None  # a copy would lack its own methods
         name = next((name for name, base in _CHANGEABLE.items() if isinstance(value, base)), None)
         return [name, None if kind is _CHANGEABLE[name] else self.handle_of_subclass(value)] if name else None
 
@@ -114,6 +123,8 @@ class Wire:
             import numpy
 
             return numpy.zeros(*about)
+        if name == "deque":
+            return deque(maxlen=about[0])
         return _CHANGEABLE[name]() if about[0] is None else self.with_rest(_CHANGEABLE[name](), about[0])
 
     def _encoded(self, value: Any) -> Any:

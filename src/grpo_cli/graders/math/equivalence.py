@@ -102,6 +102,9 @@ def _equal(answer: str, gold: str) -> bool:
         return answer.casefold() == gold.casefold()
     if _CLOCK_TIME.fullmatch(gold):  # and a time as a ratio
         return answer.removeprefix("0") == gold.removeprefix("0")
+    primes = [sorted(re.findall("'+", each)) for each in (answer, gold)]
+    if all(primes) and primes[0] != primes[1]:  # it drops them
+        return False
     if re.search(r"\d_", answer + gold):  # it drops a number's base
         return re.sub("[{} ]", "", answer) == re.sub("[{} ]", "", gold)
     if bool(_RELATION.search(answer)) != bool(_RELATION.search(gold)):  # it takes any equation's right side

@@ -65,7 +65,7 @@ def final_answer(text: str, finished: bool = True, question: str = "") -> Answer
         text, marks = text[marks[-1].end :], []  # as after "the answer is not 19"
     if marks:
         is_last_line = marks[-1].kind in ("hashes", "phrase") and not text[marks[-1].end :].strip()
-        if prose.is_a_difference(text[marks[-1].end : marks[-1].end + 60], question):
+        if marks[-1].kind == "phrase" and prose.is_a_difference(text[marks[-1].end : marks[-1].end + 60], question):
             return None
         return None if is_last_line and not finished else _settle(text, marks)  # "#### 12" may be going on to 125
     value = prose.closing_value(text, question) if finished else None

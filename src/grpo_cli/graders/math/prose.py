@@ -32,9 +32,12 @@ _CONDITION = re.compile(
     r"\b(?:after|before|in|for|from|per|within|during|with|among|across|each|every|on|at|over|by|of|when|if"
     r"|to (?!be\b)[a-z]+)(?: (?:a|an|her|his|their|its|all|day|week|year))? $"
 )
-_COMPARISON = re.compile(r"[$* ]*(?:(?!is |are |was |were )[a-z]+ )?(less|more|fewer|[a-z]{3,7}er) (?:[a-z]+ )?than\b")
+_COMPARISON = re.compile(
+    r"[$* ]*(?:(?!is |are |was |were )[a-z]+ )?(?!rather|other)"
+    r"(less|more|fewer|[a-z]{3,7}er) (?:[a-z]+ )?than [A-Za-z]{2}"
+)
 _ASKS_FOR_A_DIFFERENCE = re.compile(
-    r"(?i)\b(?:more|less|fewer|than|differ|extra|addition|exceed|compar|(?:in|de)creas|sav|by\b|above|below"
+    r"(?i)\b(?:more|less|fewer|than|differ|extra|addition|exceed|compar|(?:in|de)creas|sav|by\b|above|below|gap|apart"
     r"|much [a-z]+er\b|[a-z]+er is)"
 )
 _MARKUP = r"[ \t$*(\\\[]*"
@@ -161,7 +164,9 @@ def _is_a_condition(text: str, earlier: Formula, formula: Formula, question: str
     if _is_a_bare_difference(text, formula, question):
         return True
     between = text[earlier.end : formula.start]
-    is_given = _is_in(question, formula) and not _is_in(question, earlier)
+    is_given = (
+        bool(re.match(" [a-z]{3}", text[formula.end :])) and _is_in(question, formula) and not _is_in(question, earlier)
+    )
     return (
         is_given and bool(_CONDITION.search(between[-30:])) and _is_asserted(text, earlier, max(earlier.start - 40, 0))
     )
@@ -180,8 +185,8 @@ def is_a_difference(after: str, question: str) -> bool:
     """Whether a number is one, as in "18 less than Tom", where the question asks for none."""
     if not (question and (comparison := _COMPARISON.match(after))):
         return False
-    asked = re.split(r"(?i)\b(?=how\b|what\b)", question)[-1]
-    return comparison[1] not in asked and not _ASKS_FOR_A_DIFFERENCE.search(asked)
+    *before, asked = re.split(r"(?i)\b(?=how\b|what\b)", question)
+    return bool(before) and comparison[1] not in asked and not _ASKS_FOR_A_DIFFERENCE.search(asked)
 
 
 def _is_asserted(text: str, formula: Formula, sentence_start: int) -> bool:
