@@ -225,7 +225,7 @@ def _read_calls(calls: Any, place: str) -> list[dict[str, Any]]:
             if isinstance(function, dict)
             else None
         )
-        arguments = structured(given.strip() if isinstance(given, str) else given, "{")
+        arguments = structured(given, "{")
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise UsageError(f'{place}: a call is {{"name": ..., "arguments": {{...}}}}, not {shorten(str(call))}.')
         if function is call:
