@@ -13,6 +13,8 @@ THOUGHT = re.compile(rf"(?:{OPENING.pattern}).*?(?:{CLOSING.pattern}|\Z)", re.DO
 
 def after_reasoning(text: str) -> str:
     """What follows the thinking. The opening tag may have been the template's."""
+    if "think" not in text and "THINK" not in text:  # which is far quicker to see
+        return text
     return OPENING.split(CLOSING.split(text)[-1], maxsplit=1)[0]
 
 
@@ -24,5 +26,7 @@ def without_reasoning(text: str) -> str:
 
 def ends_in_thought(rendered: str, prefill: str = "") -> bool:
     """Whether what follows this prompt is reasoning, which the template or a prefilled turn has opened."""
+    if not (prefill or rendered.rstrip().endswith((">", "]", "▷"))):
+        return False
     after = OPENING.split(rendered[-100:].rstrip())[1:]
     return after[-1:] == [""] or bool(OPENING.search(CLOSING.split(prefill)[-1]))

@@ -173,7 +173,7 @@ def _is_a_condition(text: str, earlier: Formula, formula: Formula, question: str
 
 
 def _is_in(question: str, formula: Formula) -> bool:
-    return bool(re.search(rf"(?<![\d.,]){re.escape(formula.text.strip('$%'))}(?![.,]?\d)", question))
+    return formula.text.strip("$%") in re.findall(r"\d+(?:[.,]\d+)*", question)
 
 
 def _is_a_bare_difference(text: str, formula: Formula, question: str) -> bool:
