@@ -29,15 +29,16 @@ Convention = Literal["trl", "verl", "verl_batch", "verifiers", "openrlhf"]
 Logged = dict[str, list[Any]]  # what a reward logs through TRL's callbacks: by name, a value for each response
 ENVIRONMENTS = "environments"
 _ANSWER_KEYWORDS = ("answer", "solution", "ground_truth")
-_RESPONSE_KEYWORDS: tuple[str, ...] = (
+_RESPONSE_KEYWORDS = (
     "completions",
     "completion_ids",
     "prompts",
     "solution_str",
     "solution_strs",
+    "completion",
+    "queries",
     ENVIRONMENTS,
 )
-_RESPONSE_KEYWORDS += "completion", "queries"
 _ONE_AT_A_TIME = "verl", "verifiers"
 _VERL_ANSWER = ("reward_model", "ground_truth")
 # A group's variance squares its rewards. Far beyond this that overflows, and every advantage would be 0.

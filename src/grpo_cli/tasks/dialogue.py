@@ -9,11 +9,12 @@ import re
 from functools import partial
 
 from grpo_cli.errors import UsageError
+from grpo_cli.model.replies import ANSWER, ASKED, QUESTION
 from grpo_cli.model.tokens import ControlTokens, visible
 from grpo_cli.records import Messages, Problem, TokenIds, text_of
 from grpo_cli.tasks.chat import Chat
 
-_QUESTION, _REPLY, _OBSERVED = "grpo-question", "grpo-reply", "THE OBSERVATION"
+_OBSERVED = "THE OBSERVATION"
 _TAG = re.compile(r"[<\[].+[>\]]")
 _CUT = " [...] "
 _COMPARED = 8  # characters of the opening. Before those, the end of a tool's turn may differ from a user's
@@ -71,8 +72,8 @@ class Dialogue:
             return "".join(map(text_of, shown))
         if shown[0]["role"] == "tool":
             return self.chat.toolset.after_calls(partial(self._rendered, problem), shown)
-        turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _REPLY}, *shown]
-        return self._rendered(problem, turns).partition(_REPLY)[2]
+        turns = [ASKED, {"role": "assistant", "content": ANSWER}, *shown]
+        return self._rendered(problem, turns).partition(ANSWER)[2]
 
     def _rendered(self, problem: Problem, turns: Messages) -> str:
         return self.chat.render_turns(turns, self.chat.template_arguments(problem), "An observation")[0]
@@ -90,7 +91,7 @@ class Dialogue:
             )
         if not self.chat.uses_template(problem):
             return
-        opening = self._rendered(problem, [{"role": "user", "content": _QUESTION}]).partition(_QUESTION)[2]
+        opening = self._rendered(problem, [ASKED]).partition(QUESTION)[2]
         opening = opening.rstrip()[-_COMPARED:]
         for role in roles:
             text = self.example(problem, role)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
-from grpo_cli.columns import structured
 from grpo_cli.environments.dialects import HERMES, LAST_VALUE, NAME, SAMPLE, dialect_of
 from grpo_cli.environments.tool_calls import Dialect, ToolCall
 from grpo_cli.errors import UsageError
@@ -79,7 +78,7 @@ class Toolset:
         if not (schemas and reader.uses_template):
             return cls(schemas)
         show = partial(rendered, reader.tokenizer, opens_reply=True, tools=[_SCHEMA])
-        exchange = show([ASKED, *with_stand_in([{"role": "tool", "name": NAME, "content": _RESULT}])])
+        exchange = show([ASKED, *_with_stand_in([{"role": "tool", "name": NAME, "content": _RESULT}])])
         if describes or NAME not in show([ASKED]) or LAST_VALUE not in exchange or _RESULT not in exchange:
             system = {"role": "system", "content": _SYSTEM}
             return cls(schemas, has_system_turn=_SYSTEM in rendered(reader.tokenizer, [system, ASKED], True))
@@ -108,7 +107,7 @@ class Toolset:
 
     def after_calls(self, render: Callable[[Messages], str], results: Messages) -> str:
         """The template's text from the end of the policy's calls, through their results, to its next turn."""
-        turns = with_stand_in(results, one_call=self.dialect.joint is None)
+        turns = _with_stand_in(results, one_call=self.dialect.joint is None)
         last_id = turns[0]["tool_calls"][-1]["id"]
         return (
             render([ASKED, *turns]).partition(LAST_VALUE)[2].removeprefix(self.after_value.replace(call_id(1), last_id))
@@ -146,7 +145,7 @@ def _calling(calls: list[ToolCall]) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": stored}
 
 
-def with_stand_in(results: Messages, one_call: bool = False) -> Messages:
+def _with_stand_in(results: Messages, one_call: bool = False) -> Messages:
     """The results after a message that has called for them, without which many templates cannot write them."""
     ids = [each.get("tool_call_id", "") for each in results]
     ids = [own if len(own) == len(call_id(1)) else call_id(number) for number, own in enumerate(ids, 1)]
@@ -171,7 +170,7 @@ def _with_written_calls(turn: dict[str, Any]) -> dict[str, Any]:
     if not turn.get("tool_calls"):
         return turn
     parts = [text_of(turn)]
-    for call in (each.get("function", each) for each in turn["tool_calls"]):
-        body = {"name": call.get("name"), "arguments": structured(call.get("arguments", {}), "{")}
+    for call in (each["function"] for each in turn["tool_calls"]):
+        body = {"name": call["name"], "arguments": call["arguments"]}
         parts.append(f"<tool_call>\n{json.dumps(body, ensure_ascii=False)}\n</tool_call>")
     return {"role": turn["role"], "content": "\n".join(filter(None, parts))}
