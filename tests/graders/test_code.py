@@ -252,6 +252,11 @@ def test_a_name_that_may_be_a_helpers_or_the_programs_gives_no_score():
     assert [verdict(make + more, columns).value for more in ("", "def prod(a): return 6")] == [1, None]
 
 
+def test_a_dry_run_does_not_blame_the_reward_for_a_row_without_a_solution(train):
+    data = write_jsonl("verl.jsonl", [{"prompt": "Add.", "reward_model": {"ground_truth": APPS["input_output"]}}])
+    assert "NOT count" not in train(f"data.train={data}", "reward.fn=code", "--dry-run").ok().out
+
+
 def test_an_old_bubblewrap_is_named(monkeypatch, tmp_path):
     Path("bwrap").write_text('#!/bin/sh\n[ "$1" = --version ] && echo bubblewrap 0.4.1 && exit\nexit 1')
     Path("bwrap").chmod(0o755)
@@ -299,13 +304,13 @@ def test_mbpps_rows_train_as_they_are_and_one_without_tests_is_left_out(train):
         [
             MBPP,
             MBPP | {"text": "Sum."},
-            *({"text": "No.", "test": test} for test in (None, "f(==", "def check(f): f()")),
+            *({"text": "No.", "test": test} for test in (None, "f(==", "def check(f): f()", "return f()")),
         ],
     )
     options = f"data.train={data}", "reward.fn=code", "data.prompt_template={text} {test_list.0}", "sandbox.seconds=60"
     plan = train(*options, "rollout.group_size=2", "--dry-run", "--json").ok().json
     assert "Add. assert add(1, 2) == 3" in plan["data"]["example"]["prompt"] and plan["reward"]["correct"]
-    assert sum(plan["data"]["left_out"].values()) == 3 and plan["data"]["unread"] == []
+    assert sum(plan["data"]["left_out"].values()) == 4 and plan["data"]["unread"] == []
     train("reward.fn=code", "--dry-run").refused("test_list")
     train(options[0], "reward.fn=math", "--dry-run").refused("data.prompt_column=text", "reward=code")
     write_jsonl("mbpp.jsonl", [MBPP | {"code": "def add(): pass"}])

@@ -150,6 +150,12 @@ def test_a_judges_forms_are_read_and_a_reply_that_was_cut_off_is_not(grpo):
     assert [row["reward"] for row in read_jsonl("run/samples.jsonl")] == list(REPLIES.values())
 
 
+def test_a_reply_that_was_cut_off_costs_the_response_nothing():
+    cut = {"message": {"content": "Score: 1"}, "finish_reason": "length"}
+    with serving_judge(lambda response: (200, cut if response == "long" else "Score: 8")) as judge:
+        assert [score.reward for score in scores(["short", "long"], "reward=judge", *judge.options)] == [0.8, None]
+
+
 def test_a_hosted_reasoning_model_on_azure_can_judge(monkeypatch):
     def reply_to(_):
         return (400, "Unsupported value: temperature") if "temperature" in judge.requests[-1][1] else (200, "Score: 8")

@@ -8,6 +8,8 @@ from grpo_cli.commands.preflight import Prepared
 from grpo_cli.config.compose import resolved_settings
 from grpo_cli.config.keys import nest
 from grpo_cli.config.root import Config
+from grpo_cli.graders.code.cases import reference_of
+from grpo_cli.graders.code.reward import Code
 from grpo_cli.memory.footprint import GIB
 from grpo_cli.memory.plan import MemoryPlan, describe
 from grpo_cli.model import targets
@@ -41,6 +43,7 @@ def plan(command: str, config: Config, prepared: Prepared, memory: MemoryPlan) -
 def _task_plan(task: LoadedTask, overlap: int | None, command: str, config: Config) -> dict[str, Any]:
     source, lengths, trial = task.sources[0], task.prompt_lengths, task.trial
     first, no_accuracy = source.problems[0], task.scorer.correctness.why_no_accuracy
+    is_no_program = trial.score.decided_by == Code.name and not reference_of(first)
     share = task.weight / (sum(each.weight for each in config.mix.values()) or 1)
     draws = config.train.steps * config.rollout.prompts * share
     return {
@@ -64,7 +67,7 @@ def _task_plan(task: LoadedTask, overlap: int | None, command: str, config: Conf
         "reward": {
             "response": trial.response,
             "reward": trial.score.reward,
-            "correct": None if no_accuracy else trial.score.correct,
+            "correct": None if no_accuracy or is_no_program else trial.score.correct,
             "parts": trial.score.parts,
             "decided_by": None if no_accuracy else trial.score.decided_by or task.scorer.correctness.order[0],
             "correct_at": task.scorer.correctness.threshold,

@@ -113,7 +113,8 @@ class Judge(BuiltIn):
             if not verdict.failure:
                 return replace(verdict, retried=retried)
             if tries > self.judge_retries:
-                return Verdict(failure=Failure(f"the judge failed {tries} times. The last: {verdict.failure}"))
+                cause = f"the judge failed {tries} times. The last: {verdict.failure}"
+                return Verdict(failure=Failure(cause, is_outage=verdict.failure.is_outage))
             retried = retried or str(verdict.failure)
 
     def _cause(self, error: Any) -> str:
@@ -134,7 +135,8 @@ class Judge(BuiltIn):
         except (ValueError, LookupError, TypeError):
             return Verdict(failure=Failure(f"its reply is no chat completion: {shorten(reply, 200)}"))
         if (finish := choice.get("finish_reason")) in ("length", "content_filter"):  # "Score: 1" may have gone on to 10
-            return Verdict(failure=Failure(f"its reply was cut off ({finish}). Let its server give longer replies"))
+            cause = f"its reply was cut off ({finish}). Let its server give longer replies"
+            return Verdict(failure=Failure(cause, is_outage=finish == "length"))  # the limit is the server's
         found = _SCORE.fullmatch(_verdict_in(after_reasoning(text).strip()))
         if not found or float(found[1]) > self.judge_scale or int(found[2] or self.judge_scale) != self.judge_scale:
             ending = scrubbed(text)[-200:]

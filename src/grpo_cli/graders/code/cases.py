@@ -161,7 +161,8 @@ def _of_scripts(scripts: list[str], cells: dict[str, Any], problem: Problem) -> 
 def parsed(source: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # as of an escape such as \d in a test's text
-            return ast.parse(source)
+            compile(tree := ast.parse(source), "tests", "exec")  # which alone finds a stray `return`
+            return tree
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
