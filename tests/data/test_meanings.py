@@ -62,6 +62,11 @@ def test_a_total_is_no_problem_and_a_column_of_nulls_no_answer():
     assert loaded([{"question": "?", "answer": None, "label": "7"}]).problems[0].answer == "7"
 
 
+def test_a_total_under_saved_responses_is_not_graded(grpo):
+    Path("rows.csv").write_text("question,answer,completion\nWhat is the total?,3,3\nTotal,3,\n")
+    assert grpo("eval", "--completions", "rows.csv", "--json").ok().json["accuracy"] == 1
+
+
 def test_both_splits_count_their_options_alike():
     train, test = (
         str(write_jsonl(name, [{"question": "?", "choices": [*"xyz"], "answer": answer}]))

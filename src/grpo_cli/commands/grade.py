@@ -15,7 +15,7 @@ from grpo_cli.data import options
 from grpo_cli.data.answers import final_gold, with_decimal_points
 from grpo_cli.data.cells import RowReader
 from grpo_cli.data.columns import PROMPT_NAMES, ColumnFinder, Columns, header_names
-from grpo_cli.data.problems import ProblemSet, finder_for_a_test, fingerprint
+from grpo_cli.data.problems import ProblemSet, finder_for_a_test, fingerprint, is_a_total
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import read_rows
 from grpo_cli.data.text import SemicolonRow
@@ -214,6 +214,9 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
         # Beside rows with an answer, one without may be for a reward of the user's that needs none.
         may_lack = scorer.users_rewards and any(p.answer is not None for p in problems)
         for (number, row), problem in zip(rows.items(), problems, strict=True):
+            if len(numbered) > 1 and number == numbered[-1][0] and is_a_total(row, problem):
+                log.warning("%s is left out. %s", problem.place, ADVICE["total"])
+                continue
             if scorer.needs_answer and problem.answer is None and not may_lack:
                 raise UsageError(
                     f"{problem.place} has no answer, which the reward needs. Remove the row, or set data.answer_column."

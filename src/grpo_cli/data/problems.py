@@ -181,8 +181,10 @@ def _as_row(row: Any, source: str, number: int) -> dict[str, Any]:
     return row
 
 
-def _is_a_total(problem: Problem) -> bool:
+def is_a_total(row: Any, problem: Problem) -> bool:
     """Whether it is the line under a sheet's rows, whose label stands in the first cell or in place of a question."""
+    if not isinstance(row, SheetRow):
+        return False
     first = next((cell for cell in problem.columns.values() if cell), "")
     return bool(_TOTAL.fullmatch(problem.question) or (_TOTAL.fullmatch(str(first)) and problem.question.isdigit()))
 
@@ -267,7 +269,7 @@ class _Loader:
                 incomplete.add(number)
             if not (problem.prompt or problem.setup):
                 loaded.leave_out("empty_prompt", file, number)
-            elif isinstance(row, SheetRow) and _is_a_total(problem):
+            elif is_a_total(row, problem):
                 loaded.leave_out("total", file, number)
             elif identity in self.seen and self.settings.duplicates == "drop":
                 loaded.leave_out("duplicate", file, number)
