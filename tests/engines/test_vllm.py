@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import sys
+import time
+import uuid
 from pathlib import Path
 from statistics import fmean
 
@@ -97,6 +99,19 @@ def test_ragged_episodes_each_have_their_own_history(tiny, models):
         assert_sound_episodes(run, PlainModel(models["qwen2"]))
 
 
+def stopped_while_it_holds_an_adapter(trainer):
+    """The adapter's lock. Each step has a new one, so the process is stopped while it is looked for."""
+    process = family(trainer)[0]
+    while True:
+        process.suspend()
+        wait_until(lambda: process.status() == "stopped", trainer)
+        for file in process.open_files():
+            if "grpo-adapters-" in file.path and file.path.endswith(".owner"):
+                return Path(file.path)
+        process.resume()
+        time.sleep(0.01)
+
+
 def test_stop_strings_an_adapter_with_several_ranks_beside_its_base_and_a_killed_runs_leftovers(tiny, models):
     shutil.copytree(
         models["qwen2"], peft_adapter(models["qwen2"], "both", rank_pattern={"down_proj": 16}), dirs_exist_ok=True
@@ -105,14 +120,10 @@ def test_stop_strings_an_adapter_with_several_ranks_beside_its_base_and_a_killed
     command = [*GRPO, "train", "--config", tiny, *ENGINE, *options]
     with started([*command, "train.steps=999", "train.save_every=1"], "log") as trainer:
         wait_until(lambda: steps_done("run") >= 3, trainer)
-        [lock] = [
-            Path(file.path)
-            for file in family(trainer)[0].open_files()
-            if "grpo-adapters-" in file.path and ".owner" in file.path
-        ]
-    assert lock.exists()
+        lock = stopped_while_it_holds_an_adapter(trainer)
+    (lock.parent / (mark := uuid.uuid4().hex)).touch()
     processes.run([*command, f"train.steps={steps_done('run') + 1}"])
-    assert not lock.parent.exists()
+    assert not list(lock.parents[1].glob(f"grpo-adapters-*/{mark}")) and not lock.parent.exists()
     assert_ends_at_stop_strings(
         [row for file in Path("run/samples").iterdir() for row in read_jsonl(file)], ["12", "3 "]
     )

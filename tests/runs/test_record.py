@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from grpo_cli.cli.app import run as run_command
 from grpo_cli.runs.folder import RunFolder
+from grpo_cli.system import files
 from grpo_cli.system.files import ScratchFolder, abandoned
 from support import hub, processes
 from support.processes import GRPO, run_forked
@@ -330,7 +331,35 @@ def test_a_scratch_folder_is_abandoned_only_once_its_owner_is_gone(tmp_path):
     scratch = ScratchFolder(tmp_path, "grpo-")
     assert abandoned(tmp_path, "grpo-") == []
     scratch._lock.release()
-    assert abandoned(tmp_path, "grpo-") == [scratch.path]
+    (scratch.files / "adapter").touch()
+    [leftover] = abandoned(tmp_path, "grpo-")
+    assert (leftover / "files/adapter").exists() and (tmp_path / "grpo-mine").exists()
+
+
+@pytest.mark.parametrize("entries", [[], [".owner"], ["files"], [".owner", "files"]])
+def test_a_scratch_folder_is_abandoned_wherever_a_kill_cut_its_making_or_removal(tmp_path, entries):
+    folder = Path(tempfile.mkdtemp(prefix="grpo-", dir=tmp_path))
+    for name in entries:
+        (folder / name).mkdir() if name == "files" else (folder / name).touch()
+    assert abandoned(tmp_path, "grpo-") == list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("moment", ["before", "during"])
+def test_a_scratch_folder_that_is_swept_before_its_lock_is_taken_is_made_again(tmp_path, monkeypatch, moment):
+    real, held = files.kernel_lock, []
+
+    def swept_first(file):
+        monkeypatch.setattr(files, "kernel_lock", real)
+        held.append(real(file))
+        held[0].acquire() if moment == "during" else shutil.rmtree(*abandoned(tmp_path, "grpo-"))
+        return real(file)
+
+    monkeypatch.setattr(files, "kernel_lock", swept_first)
+    scratch = ScratchFolder(tmp_path, "grpo-")
+    held[0].release()
+    for leftover in abandoned(tmp_path, "grpo-"):
+        shutil.rmtree(leftover)
+    assert list(tmp_path.iterdir()) == [scratch.path] and scratch.files.stat().st_mode & 0o077 == 0
 
 
 def test_the_dry_run_refuses_what_train_would(train, grpo, tiny, runs, models):

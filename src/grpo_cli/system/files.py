@@ -7,10 +7,11 @@ import json
 import logging
 import os
 import resource
+import secrets
 import shutil
 import socket
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -153,11 +154,19 @@ class ScratchFolder:
     """
 
     def __init__(self, parent: Path, prefix: str) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-        self.files, self._lock = self.path / "files", kernel_lock(self.path / _LOCK)
-        with contextlib.suppress(OSError):  # a file system without locks
-            self._lock.acquire()
-        self.files.mkdir()  # which shows that the lock was taken
+        while not self._takes(Path(tempfile.mkdtemp(prefix=prefix, dir=parent))):
+            pass
+
+    def _takes(self, path: Path) -> bool:
+        """False if another process found the new folder still unlocked, and claimed it as abandoned."""
+        self.path, self.files, self._lock = path, path / "files", kernel_lock(path / _LOCK)
+        try:
+            with _where_locks_exist():
+                self._lock.acquire()
+            self.files.mkdir(mode=0o700)
+        except (TimeoutError, FileNotFoundError):
+            return False
+        return True
 
     def remove(self) -> None:
         self._lock.release(force=True)
@@ -171,16 +180,27 @@ def kernel_lock(file: Path) -> Any:
     return filelock.FileLock(file, blocking=False, fallback_to_soft=False, preserve_lock_file=True, thread_local=False)
 
 
-def abandoned(parent: Path, prefix: str) -> list[Path]:
-    """The scratch folders whose owners are gone."""
-    return [folder for folder in parent.glob(f"{prefix}*") if not folder.is_symlink() and _is_abandoned(folder)]
-
-
-def _is_abandoned(folder: Path) -> bool:
-    if not (folder / "files").is_dir():
-        return False
+@contextlib.contextmanager
+def _where_locks_exist() -> Iterator[None]:
     try:
-        with kernel_lock(folder / _LOCK):
-            return True
-    except OSError as error:  # as filelock's Timeout is
-        return error.errno in NO_LOCKS
+        yield
+    except OSError as error:
+        if error.errno not in NO_LOCKS:
+            raise
+
+
+def abandoned(parent: Path, prefix: str) -> list[Path]:
+    """Claims the scratch folders whose owners are gone, however much of one they had made or removed.
+
+    Each is renamed under its lock, so that an owner that was only about to take that lock cannot go on to use it.
+    """
+    claimed = []
+    for folder in list(parent.glob(f"{prefix}????????")):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:  # it is in use, gone, or another user's
+            entries = os.listdir(folder)
+            if folder.is_symlink() or (entries and not {_LOCK, "files"} & set(entries)):
+                continue
+            with _where_locks_exist():
+                held.enter_context(kernel_lock(folder / _LOCK))
+            claimed.append(folder.rename(parent / f"{prefix}{secrets.token_hex(4)}"))
+    return claimed
