@@ -1,5 +1,6 @@
 """A run knows its base and its own files, names any that is damaged, and deletes nothing that was not its own."""
 
+import errno
 import itertools
 import json
 import os
@@ -360,6 +361,14 @@ def test_a_scratch_folder_that_is_swept_before_its_lock_is_taken_is_made_again(t
     for leftover in abandoned(tmp_path, "grpo-"):
         shutil.rmtree(leftover)
     assert list(tmp_path.iterdir()) == [scratch.path] and scratch.files.stat().st_mode & 0o077 == 0
+
+
+def test_a_scratch_folder_is_made_where_a_lock_fails_in_any_way(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    assert ScratchFolder(tmp_path, "grpo-").files.is_dir() and abandoned(tmp_path, "grpo-") == []
 
 
 def test_the_dry_run_refuses_what_train_would(train, grpo, tiny, runs, models):

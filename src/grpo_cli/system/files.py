@@ -11,7 +11,7 @@ import secrets
 import shutil
 import socket
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -161,12 +161,14 @@ class ScratchFolder:
         """False if another process found the new folder still unlocked, and claimed it as abandoned."""
         self.path, self.files, self._lock = path, path / "files", kernel_lock(path / _LOCK)
         try:
-            with _where_locks_exist():
-                self._lock.acquire()
-            self.files.mkdir(mode=0o700)
-        except (TimeoutError, FileNotFoundError):
+            self._lock.acquire()
+        except TimeoutError:
             return False
-        return True
+        except OSError:  # a file system without locks
+            pass
+        with contextlib.suppress(FileNotFoundError):
+            self.files.mkdir(mode=0o700)
+        return self.files.is_dir()
 
     def remove(self) -> None:
         self._lock.release(force=True)
@@ -180,15 +182,6 @@ def kernel_lock(file: Path) -> Any:
     return filelock.FileLock(file, blocking=False, fallback_to_soft=False, preserve_lock_file=True, thread_local=False)
 
 
-@contextlib.contextmanager
-def _where_locks_exist() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in NO_LOCKS:
-            raise
-
-
 def abandoned(parent: Path, prefix: str) -> list[Path]:
     """Claims the scratch folders whose owners are gone, however much of one they had made or removed.
 
@@ -200,7 +193,10 @@ def abandoned(parent: Path, prefix: str) -> list[Path]:
             entries = os.listdir(folder)
             if folder.is_symlink() or (entries and not {_LOCK, "files"} & set(entries)):
                 continue
-            with _where_locks_exist():
+            try:
                 held.enter_context(kernel_lock(folder / _LOCK))
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    continue
             claimed.append(folder.rename(parent / f"{prefix}{secrets.token_hex(4)}"))
     return claimed
