@@ -27,6 +27,8 @@ os.environ |= {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+if os.environ.get("REAL_CARD"):  # see support/on_card.py
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
 for name in "SLURM_JOB_ID", "WANDB_NAME", "WANDB_RUN_ID":
     os.environ.pop(name, None)
 

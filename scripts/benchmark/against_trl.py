@@ -20,7 +20,7 @@ from trl_common import CUDA, VLLM
 from grpo_cli.model.kernels.linear import product
 from grpo_cli.system.packages import installed_version
 
-TRL = "trl==1.20.0"
+TRL = "trl==1.21.0"
 
 
 def trl_python(environment: Path) -> Path:

@@ -12,7 +12,7 @@ from grpo_cli.commands.build import build_feed
 from grpo_cli.commands.scorers import grading_watch
 from grpo_cli.config.root import Config
 from grpo_cli.engines.stepped import Job, Sample, SteppedEngine
-from grpo_cli.memory.plan import VLLM_PASS_TOKENS
+from grpo_cli.memory.plan import PASS_TOKENS
 from grpo_cli.records import Batch, Group, Problem, Score
 from grpo_cli.rewards.combination import Combination
 from grpo_cli.rewards.correctness import Correctness
@@ -66,11 +66,7 @@ class ReplayEngine(SteppedEngine):
 
     def _step(self) -> None:
         tokens = len(self._running)
-        while (
-            self._waiting
-            and tokens < VLLM_PASS_TOKENS
-            and len(self._running) + len(self._waiting[0][1]) <= self.max_rows
-        ):
+        while self._waiting and tokens < PASS_TOKENS and len(self._running) + len(self._waiting[0][1]) <= self.max_rows:
             to_read, rows = self._waiting.popleft()
             tokens += to_read
             self._running += rows

@@ -14,9 +14,9 @@ from transformers import AutoConfig
 from grpo_cli.commands.planning import engine_for
 from grpo_cli.config.compose import compose
 from grpo_cli.engines import checks as engines
-from grpo_cli.engines.embedded.decoders import pick_tokens
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
-from grpo_cli.engines.embedded.merged import TrainersModel
+from grpo_cli.engines.embedded.merged import TrainersLayers
+from grpo_cli.engines.embedded.step import pick_tokens
 from grpo_cli.engines.protocol import Decoding, Repetition, Request, StopStrings, generate_all
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.memory.cards import named_card
@@ -153,20 +153,21 @@ def test_the_merged_copy_samples_as_the_trainers_layers_do_and_follows_each_new_
         assert engine._merged and not unmerged._merged
         assert [turn.ids for turn in merged] == [turn.ids for turn in own]
         assert all(a.logprobs == pytest.approx(b.logprobs, abs=5e-5) for a, b in zip(merged, own, strict=True))
-    assert not EmbeddedEngine(load(tiny, "model.dtype=bfloat16")[1], STOPS, 16).merges
 
 
 def test_a_merged_copy_that_fails_its_check_is_not_used(tiny, monkeypatch, caplog):
-    monkeypatch.setattr("grpo_cli.engines.embedded.merged._merged_weight", lambda layer: layer.weight)
+    monkeypatch.setattr(
+        "grpo_cli.engines.embedded.merged._merge_into", lambda target, layer, _: target.copy_(layer.weight)
+    )
     assert not EmbeddedEngine(load(tiny)[1], STOPS, 16).merges and "failed its check" in caplog.text
 
 
 def test_a_shared_prefix_and_equal_rows_run_once_and_change_no_logprob(tiny, monkeypatch):
     config, policy = load(tiny)
     requests = [Request((*range(20, 32), *range(n + 1)), 8, 10 * n, 5, Decoding(0.3)) for n in range(3)]
-    run, states = [], TrainersModel.states
+    run, states = [], TrainersLayers.states
     engine = EmbeddedEngine(policy, [], 64)
-    monkeypatch.setattr(TrainersModel, "states", lambda self, ids, *rest: run.extend(ids) or states(self, ids, *rest))
+    monkeypatch.setattr(TrainersLayers, "states", lambda self, ids, *rest: run.extend(ids) or states(self, ids, *rest))
     groups, stock = generate_all(engine, requests), PlainModel(config.model.name, policy.weights("policy"), 0.3)
     distinct = {(n, turn.ids[:count]) for n, group in enumerate(groups) for turn in group for count in range(1, 5)}
     assert len(run) == 12 + 1 + 2 + 3 + len(distinct) and len(distinct) < 3 * 8 * 4

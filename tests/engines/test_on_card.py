@@ -22,7 +22,7 @@ from grpo_cli.doctor.checks import FULL
 from grpo_cli.doctor.device import check_cuda
 from grpo_cli.doctor.fixture import Fixture
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
-from grpo_cli.engines.protocol import Decoding, Request, generate_all
+from grpo_cli.engines.protocol import Decoding, Request
 from grpo_cli.graders.classifier import Classifier
 from grpo_cli.model import loading
 from grpo_cli.model.devices import to_host
@@ -38,7 +38,7 @@ from support.on_card import command
 from support.plain import PlainModel, Prompt, Response, Rollout, as_batch, capture_gradients, random_rollout
 from support.pretend_cuda import counts
 from support.runs import assert_identical, assert_pool_was_sound
-from support.tiny import CPU, TURN_END, VOCABULARY, load, read_jsonl, tokenizer
+from support.tiny import CPU, VOCABULARY, load, read_jsonl, tokenizer
 
 # Triton's interpreter takes most of a second for a pass.
 SMALL = (
@@ -118,7 +118,8 @@ def _a_critic_on_a_standing_pool(tiny, sampler):
     engine = (
         ["sampler.vllm.sleep=true", "sampler.vllm.max_num_seqs=12"] if "vllm" in sampler else ["sampler.max_rows=12"]
     )
-    options += "rollout.max_new_tokens=8", *engine, "run.dir=run"
+    # The embedded engine pauses only between runs of eight passes.
+    options += f"rollout.max_new_tokens={8 if 'vllm' in sampler else 24}", *engine, "run.dir=run"
     return [command("train", "--config", tiny, *options, f"train.steps={steps}").code for steps in (2, 4)]
 
 
@@ -170,21 +171,6 @@ def test_no_micro_batch_waits_for_the_device(options, tiny):
     assert many.waits == few.waits
 
 
-def _waits_and_passes(tiny):
-    _, policy = load(tiny, ranks=Ranks(choose_device()))
-    engine = EmbeddedEngine(policy, [TURN_END], max_rows=8)
-    counts.waits.clear()
-    generate_all(
-        engine, [Request((n, 2, 3), 4, 10 * n, 12, Decoding(1.0, 0.9, 20), context=(4,) * n) for n in range(4)]
-    )
-    return counts.waits.total(), engine.take_usage().passes
-
-
-def test_a_pass_of_the_embedded_engine_waits_only_for_its_tokens(tiny):
-    waits, passes = on_card.call(_waits_and_passes, tiny)
-    assert waits == passes > 12
-
-
 def _planned_and_counted(preset, card, options):
     """A step's update, and the embedded engine's widest passes, at full size and without values."""
     config, shape = memory_table.settings(preset, *options), memory_table.model_config(preset)
@@ -208,7 +194,8 @@ def _planned_and_counted(preset, card, options):
     update = resident + plan.activations, counts.peak
 
     plan = memory_table.plan(preset, card, *options, "sampler=transformers")
-    engine = EmbeddedEngine(policy, [], plan.rows)
+    EmbeddedEngine._prove = lambda _: None  # which needs values
+    engine = EmbeddedEngine.as_planned(policy, [], plan)
     counts.peak = 0
 
     async def until_the_responses_are_nearly_whole():
@@ -217,8 +204,9 @@ def _planned_and_counted(preset, card, options):
         sampling = asyncio.gather(*(engine.generate(Request(each, 8, 0, 512, Decoding(1.0), True)) for each in prompts))
         while not engine.usage.passes:
             await engine.loop.idle()
-        for place, sample in enumerate(sample for job in engine.jobs for sample in job.samples):
-            sample.ids += [place] * (511 - len(sample.ids) - place % 2)
+        for place, row in enumerate(engine._decoder.rows):
+            row.passes += (skipped := 510 - row.passes - place % 2 * 9)
+            row.sample.ids.extend([place] * skipped)
         await sampling
 
     engine.loop.run(until_the_responses_are_nearly_whole())

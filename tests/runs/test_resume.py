@@ -21,7 +21,7 @@ from support.tiny import read_jsonl, two_tasks
 
 SYNC = "grpo_cli.system.files.sync"
 APPLY = "grpo_cli.training.optimiser:Optimiser.apply"
-DECODE = "grpo_cli.engines.embedded.decoders:PackedDecoder._advance"
+DECODE = "grpo_cli.engines.embedded.step:DecodingStep.advance"
 EVALUATE = "grpo_cli.evaluation.evaluator:Evaluator.evaluate"
 
 

@@ -2,7 +2,7 @@
 
 From a shell: PYTHONPATH=tests python -m support.on_card train ...
 There, PRETENDED_CARD names another card, and VLLM_USE_V2_MODEL_RUNNER=0 does without Triton's interpreter,
-which is too slow for a real model.
+which is too slow for a real model. With REAL_CARD=1 the machine's own GPU is used, on which nothing is counted.
 """
 
 import os
@@ -24,6 +24,8 @@ asked_of_vllm = {}
 
 
 def install(card="h100", has_values=True, lora_kernels=True):
+    if os.environ.get("REAL_CARD"):
+        return
     pretend_cuda.install(card, has_values)
     start = VllmEngine.__init__
 

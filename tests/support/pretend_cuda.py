@@ -4,10 +4,14 @@ Its tensors really have the device cuda:0, so torch's own CUDA autocast and auto
 CPU tensors, or nowhere if only memory is to be counted. It refuses what a card refuses: mixed devices, numpy, a foreign
 generator, and wrong types in FlashAttention. It counts memory, and the places where the host would wait.
 
-It runs no CUDA kernel, and has no streams, graphs or NCCL. It uses private parts of the pinned torch and cannot be
+A graph replays the recorded operations on the recorded buffers, so it shows a value that was frozen at the capture, and
+a tensor that was replaced instead of written to.
+
+It runs no CUDA kernel, and has one stream and no NCCL. It uses private parts of the pinned torch and cannot be
 undone, so it needs a process of its own, whose children do not inherit it. `on_card.py` starts those.
 """
 
+import contextlib
 import ctypes
 import sys
 import types
@@ -19,6 +23,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from grpo_cli.memory.cards import CARD_GIB, CUDA_CONTEXT
 
@@ -45,6 +50,8 @@ class Counts:
     peak: int = 0
 
     def wait(self):
+        if _card.graph:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         frame = sys._getframe()
         while frame and "grpo_cli/" not in frame.f_code.co_filename:
             frame = frame.f_back
@@ -58,7 +65,7 @@ class Counts:
 
 
 counts = Counts()
-_card = types.SimpleNamespace(capability=None, values=CPU, library=None)
+_card = types.SimpleNamespace(capability=None, values=CPU, library=None, graph=None)
 _counted_storages = weakref.WeakSet()
 
 
@@ -96,7 +103,8 @@ class OnCard(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, _, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), op.overloadpacket.__name__
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):  # whole, in inference mode
+        is_one_kernel = name in ("rms_norm", "_fused_rms_norm") and torch.is_inference_mode_enabled()
+        if not is_one_kernel and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
             return op._op_dk(_COMPOSITE, *args, **kwargs)
         counts.operations[name] += not op.is_view
         _mapped((given := []).append, [args, *kwargs.values()])
@@ -108,11 +116,64 @@ class OnCard(torch.Tensor):
         args, *values = _mapped(lambda each: getattr(each, "host", each), [args, *kwargs.values()])
         if _card.values != CPU and (leaves or name == "_local_scalar_dense"):  # a number reads 0, and a test holds
             args[0] = torch.full(args[0].shape, args[0].dtype == torch.bool, dtype=args[0].dtype, device=CPU)
-        result = op(*args, **dict(zip(kwargs, values, strict=True)))
+        result = _run(op, args, dict(zip(kwargs, values, strict=True)))
         if leaves or (name == "copy_" and id(result) not in wrappers):
             return result
         result = _mapped((lambda each: wrappers.get(id(each), each)) if op._schema.is_mutable else cls, result)
         return tuple(result) if len(op._schema.returns) > 1 else result
+
+
+def _run(op, args, kwargs):
+    return _card.graph.record(op, args, kwargs) if _card.graph and not op.is_view else op(*args, **kwargs)
+
+
+class Graph:
+    """A capture runs its operations, to learn their results' buffers, and then undoes what they have written."""
+
+    def capture_begin(self, pool, capture_error_mode):
+        self.operations, self.size, self._undo, self.pool, _card.graph = [], 0, [], pool, self
+        self._before, self._peak, counts.peak = counts.allocated, counts.peak, counts.allocated
+
+    def record(self, op, args, kwargs):
+        self.size += 1
+        if _card.values != CPU:
+            return op(*args, **kwargs)
+        if op._schema.is_mutable and (written := kwargs.get("out", args[0])).numel():
+            self._undo.append((written, written.clone()))
+        self.operations.append((op, args, kwargs, result := op(*args, **kwargs)))
+        return result
+
+    def capture_end(self):
+        _card.graph = None
+        while self._undo:
+            written, before = self._undo.pop()
+            written.copy_(before)
+        used, counts.peak = counts.peak - self._before, max(counts.peak, self._peak)
+        if _card.values != CPU and used > self.pool.size:  # with values, the recorded buffers count by themselves
+            counts.allocate(used - self.pool.size)
+            weakref.finalize(self.pool, counts.allocate, self.pool.size - used)
+            self.pool.size = used
+
+    def replay(self):
+        counts.operations["replay"] += 1
+        for op, args, kwargs, recorded in self.operations:
+            result = op(*args, **kwargs)
+            if not op._schema.is_mutable:
+                for buffer, new in zip(tree_leaves(recorded), tree_leaves(result), strict=True):
+                    if buffer is not None and new.numel():  # an empty one may have been resized since
+                        buffer.copy_(new)
+
+
+class _Pool:
+    size = 0
+
+
+class _Event:
+    def record(self):
+        pass
+
+    def synchronize(self):
+        counts.wait()
 
 
 def _refuse_or_count_a_wait(op, name, args, kwargs, tensors, leaves):
@@ -124,8 +185,9 @@ def _refuse_or_count_a_wait(op, name, args, kwargs, tensors, leaves):
     elif foreign or (op._schema.is_mutable and name.endswith("_") and type(args[0]) is torch.Tensor):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {op}")
     else:
-        waits = name in _WAITING or (leaves and name == "_to_copy") or op is aten.repeat_interleave.Tensor
-    if waits:
+        is_fetch = leaves and name == "_to_copy" and not kwargs.get("non_blocking")
+        waits = name in _WAITING or is_fetch or op is aten.repeat_interleave.Tensor
+    if waits or (_card.graph and (foreign or leaves)):
         counts.wait()
     if (generator := kwargs.get("generator")) is not None and generator._cdata not in _cards_generators:
         raise RuntimeError(f"Expected a 'cuda' device type for generator but found 'cpu' in {op}")
@@ -154,24 +216,34 @@ def _set_data(tensor, value):
         torch.utils.swap_tensors(tensor, value.detach())
 
 
-def _attend(query, key, value, query_starts, key_starts, longest_query, longest_key, causal, scale, left, right):
-    """FlashAttention's variable-length kernel, with its demands."""
+def _attend(
+    query, key, value, query_starts, key_starts, longest_query, longest_key, causal, scale, left, right, used=None
+):
+    """FlashAttention's variable-length kernel, with its demands. It reads no more than `longest_key` of the keys."""
     assert _card.capability >= (8, 0) and query.dtype == key.dtype == value.dtype != torch.float32
     assert query_starts.dtype == key_starts.dtype == torch.int32 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    assert all(each.stride(-1) == 1 for each in (query, key, value)) and (causal or right == 0)
-    assert query_starts.diff().max() <= longest_query and key_starts.diff().max() <= longest_key
-    keys, values = (each.split(key_starts.diff().tolist()) for each in (key, value))
+    assert all(each.stride(-1) == 1 for each in (query, key, value)) and (causal or right == 0 or longest_query == 1)
+    assert query_starts.diff().max() <= longest_query
+    if used is None:
+        used = key_starts.diff()
+        assert used.max() <= longest_key
+    assert used.dtype == torch.int32 and used.is_contiguous() and len(used) == len(key_starts) - 1
+    spans = [
+        slice(start, start + min(n, longest_key)) for start, n in zip(key_starts.tolist(), used.tolist(), strict=False)
+    ]
     outputs = []
-    for row in zip(query.split(query_starts.diff().tolist()), keys, values, strict=True):
-        q, k, v = (each.transpose(0, 1).float() for each in row)
+    for own, span in zip(query.split(query_starts.diff().tolist()), spans, strict=True):
+        q, k, v = (each.transpose(0, 1).float() for each in (own, key[span], value[span]))
         seen = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(ahead := k.shape[1] - q.shape[1])
         seen = seen.triu(ahead - left) if left >= 0 else seen
         outputs.append(aten.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True).transpose(0, 1))
     return torch.cat(outputs).to(query.dtype)
 
 
-def _flash(q, k, v, cq, ck, mq, mk, dropout, causal, debug, *, scale, window_size_left, window_size_right, **_):
-    output = _attend(q, k, v, cq, ck, mq, mk, causal, scale, window_size_left, window_size_right)
+def _flash(
+    q, k, v, cq, ck, mq, mk, dropout, causal, debug, *, scale, window_size_left, window_size_right, seqused_k=None, **_
+):
+    output = _attend(q, k, v, cq, ck, mq, mk, causal, scale, window_size_left, window_size_right, seqused_k)
     return output, torch.zeros(q.shape[1], len(q)), torch.zeros(2), torch.zeros(()), torch.zeros(0)
 
 
@@ -189,6 +261,11 @@ def _product(op, *matrices, **factors):
     [dtype] = {each.dtype for each in matrices}
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     return op.out(*(each.to(wide) for each in matrices), **factors, out=torch.empty(0, dtype=wide)).to(dtype)
+
+
+def _histogram(values, *bins):
+    """A card counts whole numbers too."""
+    return aten.histc.out(values.float(), *bins, out=torch.empty(0)).to(values.dtype)
 
 
 def _claim_a_context():
@@ -217,11 +294,12 @@ def _make_tensors_on_the_card():
     with warnings.catch_warnings(action="ignore"):
         for op in _FACTORIES:
             library.impl(
-                op, lambda *args, op=op, **kwargs: OnCard(op(*args, **kwargs | {"device": _card.values})), "CUDA"
+                op, lambda *args, op=op, **kwargs: OnCard(_run(op, args, kwargs | {"device": _card.values})), "CUDA"
             )
         for name in "mm", "addmm":
             library.impl(name, partial(_product, getattr(aten, name)), "CPU")
         library.impl("addmm_", lambda total, *rest, **factors: total.copy_(total.addmm(*rest, **factors)), "CPU")
+        library.impl("histc", _histogram, "CPU")
         library.impl("_flash_attention_forward", _flash, "CPU")
         library.impl("_flash_attention_backward", _flash_backward, "CPU")
     for kernel in "flash", "mem_efficient", "cudnn":  # choosing among them asks the driver
@@ -246,6 +324,11 @@ def _answer_for_the_driver(name):
     vars(torch.cuda).update({method: lambda *_, answer=answer, **__: answer for method, answer in answers.items()})
     vars(torch.cuda).update(
         synchronize=lambda *_: counts.wait(),
+        CUDAGraph=Graph,
+        Event=_Event,
+        Stream=object,
+        stream=contextlib.nullcontext,
+        graph_pool_handle=_Pool,
         memory_allocated=lambda *_: counts.allocated,
         max_memory_allocated=lambda *_: counts.peak,
         reset_peak_memory_stats=lambda *_: setattr(counts, "peak", counts.allocated),

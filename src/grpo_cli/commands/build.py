@@ -69,7 +69,7 @@ def build_engine(config: Config, facts: ModelFacts, plan: MemoryPlan, model: Mod
             rank, group_size = plan.footprint.lora_rank, config.rollout.group_size
             return ServerEngine(config.sampler.server, facts, rank, model, ranks, run, group_size)
         case "transformers":
-            return EmbeddedEngine(model, facts.stop_ids, plan.rows)
+            return EmbeddedEngine.as_planned(model, facts.stop_ids, plan)
 
 
 def training_sampling(config: Config) -> Sampling:

@@ -56,6 +56,8 @@ def run_checks(
         background.close_at_exit(lambda seconds: runner.close())
         for check in (checks.CUDA, *longer):
             record(check.name, partial(lambda own: background.run(runner.run(own, results)), check))
+            if check.name == "vllm_sampling":
+                record("faster_sampler", lambda: asdict(faster_sampler(results)))
     summary = {
         "status": "finished",
         "checks": list(results.values()),
@@ -65,6 +67,18 @@ def run_checks(
     if failed := [name for name, result in results.items() if result["status"] == "failed"]:
         return summary | {"status": "failed", "error": f"These checks failed: {', '.join(failed)}.", "exit_code": 1}
     return summary
+
+
+def faster_sampler(results: dict[str, CheckResult]) -> Finding:
+    """Names the engine that has sampled the same responses sooner."""
+    timed = {"transformers": results.get("sampling", {}), "vllm": results["vllm_sampling"]}
+    rates = {name: result.get("figures", {}).get("tokens_per_second") for name, result in timed.items()}
+    if not all(rates.values()):
+        return Finding("skipped", "It needs the checks sampling and vllm_sampling to pass.")
+    slower, faster = sorted(rates, key=lambda name: rates[name])
+    ratio = round(rates[faster] / rates[slower], 2)
+    summary = f"For a model of this size sampler={faster} is the faster, at {ratio} times the speed of {slower}."
+    return Finding("ok", summary, figures={"faster": faster, "ratio": ratio})
 
 
 class _Runner:

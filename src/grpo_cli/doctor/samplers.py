@@ -1,7 +1,6 @@
 """The checks of sampling: its speed on both engines, and vLLM beside the trainer, with its swaps, sleep and memory."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from grpo_cli.engines.protocol import Engine, Request, generate_all
 from grpo_cli.engines.vllm_local import VllmEngine
 from grpo_cli.memory.footprint import GIB
 from grpo_cli.memory.plan import MemoryPlan, engine_dtype
+from grpo_cli.model.kernels.attention import VarlenLayout
 from grpo_cli.model.self_check import TOLERANCE, difference, measure, probe_sequences
 from grpo_cli.records import Turn
 
@@ -24,61 +24,49 @@ _WITHOUT_VLLM = f"Use sampler=transformers or sampler=vllm_server here. {REPORT_
 
 def check_embedded(fixture: Fixture) -> Finding:
     plan = fixture.plan("sampler=transformers")
-    sampler = EmbeddedEngine(fixture.model, fixture.facts.stop_ids, plan.rows)
-    without_adapter = fixture.model.acting_as("reference")  # there is none, so this is the bare base
-    return _time_sampling(fixture, sampler, without_adapter, plan, fixture.model.dtype, fixture.response_limit // 8)
+    sampler = EmbeddedEngine.as_planned(fixture.model, fixture.facts.stop_ids, plan)
+    with contextlib.closing(sampler):
+        found = _time_sampling(fixture, sampler, plan, fixture.model.dtype)
+    found = replace(found, figures=found.figures | {"merged": sampler.merges, "cuda_graphs": sampler.captures})
+    if fixture.model.layout is VarlenLayout and not sampler.captures:
+        return replace(found, status="warning", advice=f"Its CUDA graphs failed their check. {REPORT_IT}")
+    return found
 
 
 def check_vllm_speed(fixture: Fixture) -> Finding:
     sampler, plan = fixture.vllm, fixture.vllm_plan
-
-    @contextlib.contextmanager
-    def without_adapter() -> Iterator[None]:
-        adapter, sampler.adapter = sampler.adapter, None
-        yield
-        sampler.adapter = adapter
-
     sampler.update_weights(0)
-    dtype = engine_dtype(fixture.model.dtype, fixture.card)
-    found = _time_sampling(fixture, sampler, without_adapter(), plan, dtype, fixture.response_limit // 2)
+    found = _time_sampling(fixture, sampler, plan, engine_dtype(fixture.model.dtype, fixture.card))
     # An evaluation fills the engine. Its passes are slow if they have no CUDA graph, or if the host is the limit.
     widest = _tokens_per_second(fixture, sampler, fixture.requests(fixture.response_limit // 4, 40, plan.rows))
-    summary = f"{found.summary} On all {plan.rows} rows, {widest:,.0f} tokens a second."
+    adapter, sampler.adapter = sampler.adapter, None
+    bare = _steps_tokens_per_second(fixture, sampler, seed=20)
+    sampler.adapter = adapter
+    summary = (
+        f"{found.summary} That is {found.figures['tokens_per_second'] / bare:.0%} of the bare base's speed. "
+        f"On all {plan.rows} rows, {widest:,.0f} tokens a second."
+    )
     figures = {"most_rows": plan.rows, "tokens_per_second_on_most_rows": round(widest)}
-    return replace(found, summary=summary, figures=found.figures | figures)
+    return replace(found, summary=summary, figures=found.figures | figures | {"bare_tokens_per_second": round(bare)})
 
 
-def _time_sampling(
-    fixture: Fixture,
-    sampler: Engine,
-    without_adapter: contextlib.AbstractContextManager[None],
-    plan: MemoryPlan,
-    dtype: torch.dtype,
-    length: int,
-) -> Finding:
-    """Times a step's responses with the adapter and without, and against the least that the card allows."""
-
-    def tokens_per_second(seed: int) -> float:
-        generate_all(sampler, fixture.requests(4, seed))  # warms up
-        return _tokens_per_second(fixture, sampler, fixture.requests(length, seed + 1))
-
-    adapted = tokens_per_second(seed=10)
-    with without_adapter:
-        bare = tokens_per_second(seed=20)
+def _time_sampling(fixture: Fixture, sampler: Engine, plan: MemoryPlan, dtype: torch.dtype) -> Finding:
+    """Times a step's responses, against the least that the card allows."""
+    rate, length = _steps_tokens_per_second(fixture, sampler, seed=10), fixture.response_limit // 2
     # A decoding pass reads every weight and its rows' keys and values, and multiplies each row with every weight.
     shape, (flops, bandwidth) = plan.footprint.shape, fixture.limits
-    rows, weights = (
-        min(plan.rows, fixture.prompts * GROUP_SIZE),
-        shape.layer_parameters + shape.hidden * shape.vocabulary,
-    )
+    rows = min(plan.rows, fixture.prompts * GROUP_SIZE)
+    weights = shape.layer_parameters + shape.hidden * shape.vocabulary
     cached = rows * (fixture.prompt_tokens / GROUP_SIZE + length / 2) * shape.cache_per_token
     limit = rows / max((weights + cached) * dtype.itemsize / bandwidth, 2 * rows * weights / flops)
-    summary = (
-        f"{adapted:,.0f} tokens a second on {rows} rows: {adapted / limit:.1%} of what the limits allow, "
-        f"and {adapted / bare:.0%} of the bare base's speed."
-    )
-    figures = {"tokens_per_second": round(adapted), "bare_tokens_per_second": round(bare), "rows": rows}
-    return Finding("ok", summary, figures=figures | {"share_of_limit": round(adapted / limit, 4), "length": length})
+    summary = f"{rate:,.0f} tokens a second on {rows} rows: {rate / limit:.1%} of what the limits allow."
+    figures = {"tokens_per_second": round(rate), "rows": rows, "share_of_limit": round(rate / limit, 4)}
+    return Finding("ok", summary, figures=figures | {"length": length})
+
+
+def _steps_tokens_per_second(fixture: Fixture, sampler: Engine, seed: int) -> float:
+    generate_all(sampler, fixture.requests(4, seed))  # warms up
+    return _tokens_per_second(fixture, sampler, fixture.requests(fixture.response_limit // 2, seed + 1))
 
 
 def _tokens_per_second(fixture: Fixture, sampler: Engine, requests: list[Request]) -> float:

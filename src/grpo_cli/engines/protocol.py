@@ -108,6 +108,11 @@ class Usage:
     def with_pass(self, rows: int) -> "Usage":
         return Usage(self.passes + 1, self.rows + rows, max(self.most_rows, rows))
 
+    def with_passes(self, gains: list[int]) -> "Usage":
+        """After passes in a row, from how many tokens each of their rows has gained."""
+        rows = len(gains) - gains.count(0)
+        return Usage(self.passes + max(gains), self.rows + sum(gains), max(self.most_rows, rows))
+
 
 class Engine(Protocol):
     loop: EventLoop  # on which `generate` runs

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Container, Set
 from dataclasses import dataclass, field
 
 from grpo_cli.engines.protocol import Request, Usage
@@ -18,6 +18,7 @@ class Sample:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish: Finish = "paused"
+    is_closed: bool = False  # whether it takes no more tokens, since it has finished or was paused
 
     @property
     def finished(self) -> bool:
@@ -29,9 +30,25 @@ class Sample:
         ids.append(token)
         self.logprobs.append(logprob)
         if token in stop_ids or (request.stop and request.stop.end_with(ids)):
-            self.finish = "stop"
+            self.finish, self.is_closed = "stop", True
         elif len(ids) == request.max_tokens or (request.repetition and request.repetition.ends(ids)):
-            self.finish = "length"
+            self.finish, self.is_closed = "length", True
+
+    def extend(self, tokens: list[int], logprobs: list[float], request: Request, stop_ids: Set[int]) -> int:
+        """Adds tokens up to the one that finishes the sample, and says how many that were."""
+        if self.is_closed:
+            return 0
+        before = len(self.ids)
+        may_finish = request.stop or request.repetition or before + len(tokens) >= request.max_tokens
+        if not may_finish and stop_ids.isdisjoint(tokens):
+            self.ids += tokens
+            self.logprobs += logprobs
+            return len(tokens)
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            self.append(token, logprob, request, stop_ids)
+            if self.is_closed:
+                break
+        return len(self.ids) - before
 
     def as_turn(self, version: int) -> Turn:
         return Turn(tuple(self.ids), tuple(self.logprobs), version, self.finish)
@@ -66,7 +83,7 @@ class SteppedEngine(ABC):
 
     @abstractmethod
     def _step(self) -> None:
-        """Runs one pass, and extends the jobs' samples."""
+        """Runs one pass or a few, and extends the jobs' samples."""
 
     @abstractmethod
     def _drop(self, jobs: list[Job]) -> None:

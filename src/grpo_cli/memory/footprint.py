@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from grpo_cli.model.families import recurrent_layers, without_weights
+from grpo_cli.model.families import has_flash_attention, recurrent_layers, without_weights
 from grpo_cli.model.kernels.head import BYTES_PER_LOGIT, CHUNK_LOGITS
 from grpo_cli.model.targets import linear_layers
 
@@ -32,6 +32,7 @@ class Shape:
     expert_widths: int = 0  # the inputs and outputs of the experts that one token goes through
     state_per_row: int = 0  # of all recurrent layers
     recurrent_widths: int = 0  # what their own arithmetic keeps of a token for the backward pass
+    has_flash_attention: bool = True
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool = False) -> "Shape":
@@ -57,6 +58,7 @@ class Shape:
             expert_widths=sum(sum(shape[1:]) for shape in experts) * getattr(text, "num_experts_per_tok", 1),
             state_per_row=sum(_state_size(layer) for layer in recurrent),
             recurrent_widths=sum(_kept_by_recurrence(layer) for layer in recurrent),
+            has_flash_attention=has_flash_attention(config),
         )
 
 

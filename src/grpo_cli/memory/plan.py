@@ -16,11 +16,11 @@ import torch
 from grpo_cli.engines.settings import SamplerSettings
 from grpo_cli.errors import UsageError
 from grpo_cli.memory.cards import Card
-from grpo_cli.memory.footprint import GIB, Footprint, pass_numbers
+from grpo_cli.memory.footprint import GIB, Footprint, Shape, pass_numbers
 from grpo_cli.model.adapters import served_rank
 
 EngineName = Literal["vllm", "vllm_server", "transformers"]
-VLLM_PASS_TOKENS = 4096  # the most that vLLM runs in one pass, which it also does once as it starts
+PASS_TOKENS = 4096  # the most that a GPU's engine runs in one pass, which vLLM also does once as it starts
 MAX_ROWS = 1024
 GRAPHED_ROWS = 512  # the widest pass that vLLM by itself gives a CUDA graph
 _GRAPHS = GIB  # of those graphs, which stay while vLLM sleeps. Wider ones add to it in proportion
@@ -28,6 +28,7 @@ _CACHE_BLOCK = 16  # tokens; a response copies the block that its prompt ends in
 _LARGEST_BLOCK = 128  # that an attention kernel may ask for. vLLM rounds up to one, and keeps another empty
 _SAMPLING_BYTES_PER_LOGIT = 24  # a row's logits, probabilities and log-probs
 _MIN_ROWS, _MIN_MICRO_BATCH, _MAX_MICRO_BATCH = 8, 256, 16384
+_CPU_COPY = 2 * GIB  # the largest weights that the embedded engine copies on a CPU
 _CPU_MICRO_BATCH, _CPU_ROWS = 1024, {"transformers": 64, "vllm": 256}
 
 
@@ -64,6 +65,7 @@ class MemoryPlan:
     sampler_in_update: int = 0
     sleeps: bool = False
     shares_base: bool = False  # then the sampler's weights are the trainer's, and count there
+    merges: bool = False  # whether the embedded engine has a copy of the layers with the adapter in them
 
     @property
     def splits_prompts(self) -> bool:
@@ -77,7 +79,7 @@ class MemoryPlan:
     def pass_tokens(self) -> int:
         """The most that vLLM may run in a pass. It warms up with that many, which its rows must be able to hold."""
         limit = self.workload.sequence_limit
-        return min(max(VLLM_PASS_TOKENS, self.rows, 0 if self.splits_prompts else limit), self.rows * limit)
+        return min(max(PASS_TOKENS, self.rows, 0 if self.splits_prompts else limit), self.rows * limit)
 
     @property
     def activations(self) -> int:
@@ -170,19 +172,35 @@ def _rows_within(room: float, per_row: float, work: Workload, graphs: Callable[[
 def _with_embedded(
     card: Card | None, footprint: Footprint, work: Workload, rows: int | None, micro_batch_tokens: int
 ) -> MemoryPlan:
-    """Its cache is float32, has room for every row's longest response, and is freed before the update."""
-    shape = footprint.shape
-    prompts_per_row = 1 if work.is_pooled else min(2 / work.group_size, 1)
-    cache_per_row = int(4 * shape.cache_per_token * (work.response_limit + prompts_per_row * work.longest_prompt))
+    """Its cache has room for every row's longest response. It merges the adapter if a copy of the layers fits easily.
+
+    Slots for FlashAttention stay during an update, with their CUDA graphs, if those of a usual round fit beside it.
+    """
+    shape, width = footprint.shape, footprint.dtype.itemsize
+    room, copy = _room(card, footprint) if card else 0, shape.layer_parameters * width
+    merges = footprint.packed and not footprint.bits and (copy <= room // 4 if card else footprint.weights <= _CPU_COPY)
+    has_slots = bool(card) and footprint.packed and footprint.dtype == torch.bfloat16 and shape.has_flash_attention
+    fixed = copy * merges + _one_pass(shape, width) * has_slots
+    if has_slots:
+        cache_per_row = width * shape.cache_per_token * work.longest_sequence
+    else:  # in float32, with each prompt once for its group
+        prompts_per_row = 1 if work.is_pooled else min(2 / work.group_size, 1)
+        cache_per_row = int(4 * shape.cache_per_token * (work.response_limit + prompts_per_row * work.longest_prompt))
     cache_per_row += 4 * shape.state_per_row
     per_row = cache_per_row + _SAMPLING_BYTES_PER_LOGIT * shape.vocabulary
+    awake = room - fixed - _activations(footprint, work, micro_batch_tokens, card)
+    sleeps = not has_slots or awake < per_row * min(rows or min(work.rows, MAX_ROWS), work.most_rows)
     if rows is None:
-        # Half of the room, since a decoding step copies parts of the cache.
-        rows = _rows_within(_room(card, footprint) / 2, per_row, work) if card else _CPU_ROWS["transformers"]
+        # Half of the room where they do not stay, since the cache then grows, and a pass copies parts of it.
+        for_rows = (room - fixed) / 2 if sleeps else awake
+        rows = _rows_within(for_rows, per_row, work) if card else _CPU_ROWS["transformers"]
     used = min(rows, work.most_rows)
-    return MemoryPlan(
-        "transformers", card, footprint, work, micro_batch_tokens, rows, used * cache_per_row, used * per_row
-    )
+    sizes = used * cache_per_row, (total := fixed + used * per_row), 0 if sleeps else total
+    return MemoryPlan("transformers", card, footprint, work, micro_batch_tokens, rows, *sizes, sleeps, merges=merges)
+
+
+def _one_pass(shape: Shape, width: int) -> int:
+    return PASS_TOKENS * pass_numbers(shape.widest_linear, shape.hidden) * width
 
 
 def _with_one_or_two_bases(
@@ -216,9 +234,8 @@ def _with_vllm(
     shape, settings, width = footprint.shape, sampler.vllm, engine_dtype(footprint.dtype, card).itemsize
     adapter = _vllms_adapter(card, footprint)
     weights = adapter if shares else adapter + shape.parameters * width
-    one_pass = VLLM_PASS_TOKENS * pass_numbers(shape.widest_linear, shape.hidden) * width
     graphs = partial(_graphs, card, sampler)
-    fixed, per_row = weights + one_pass, _SAMPLING_BYTES_PER_LOGIT * shape.vocabulary
+    fixed, per_row = weights + _one_pass(shape, width), _SAMPLING_BYTES_PER_LOGIT * shape.vocabulary
     kept_weights = adapter if shares else 0
     # vLLM keeps a recurrent state twice where it caches prefixes.
     per_token, state = shape.cache_per_token * width, 2 * 4 * shape.state_per_row
@@ -294,7 +311,7 @@ def describe(plan: MemoryPlan) -> str:
         sentence += f" The sampler decodes {plan.rows} responses at once, with {plan.cache / GIB:.1f} GiB of cache."
     if plan.shares_base:
         sentence += " The trainer and vLLM share one copy of the base."
-    if plan.sleeps:
+    if plan.sleeps and plan.engine == "vllm":
         sentence += " vLLM sleeps during updates, so its memory and the activations are never held together."
     return sentence
 

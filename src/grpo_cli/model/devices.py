@@ -2,8 +2,10 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +34,7 @@ class UpdateMemory:
         return {"memory/update_gib": (torch.cuda.max_memory_allocated() - self.before) / 2**30}
 
 
-def to_device(values: Tensor | list[int] | list[float] | list[list[int]], device: torch.device) -> Tensor:
+def to_device(values: Tensor | np.ndarray | Sequence[Any], device: torch.device) -> Tensor:
     """Copies values to the device through pinned memory: an ordinary copy to a GPU waits for its queued work."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -104,6 +104,13 @@ def why_not_packed(config: Any) -> str | None:
     return None
 
 
+def has_flash_attention(config: Any) -> bool:
+    """Whether FlashAttention can score every layer. It knows neither a cap nor sinks, nor heads wider than 256."""
+    text = config.get_text_config()
+    has_sinks = Trait.SINKS in FAMILIES.get(text.model_type, _UNLISTED).traits
+    return not (has_sinks or _any_of(text, "attn_logit_softcapping") or (getattr(text, "head_dim", 0) or 0) > 256)
+
+
 def plain_attention(config: Any) -> str | None:
     """The attention for the model's own pass, where transformers' default would leave out the cap on its scores."""
     return "eager" if _any_of(config.get_text_config(), "attn_logit_softcapping") else None

@@ -104,15 +104,12 @@ class PlainForward:
         return outputs.flatten(0, 1).index_select(0, to_device(chosen, device))
 
 
-def hidden_states(network: Network, ids: list[int], positions: list[int], layout: Layout) -> Tensor:
+def hidden_states(network: Network, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
     """The last layer's states, [tokens, hidden], for tokens end to end. The layout says which may see which."""
-    input_ids, position_ids = to_device(ids, network.device)[None], to_device(positions, network.device)[None]
-    inputs: dict[str, Any] = {"input_ids": input_ids, "position_ids": position_ids, "layout": layout}
+    inputs: dict[str, Any] = {"input_ids": ids[None], "position_ids": positions[None], "layout": layout}
     if network.recurrent_layers:
         inputs["attention_mask"] = {"full_attention": None} | dict.fromkeys(RECURRENT_LAYER_TYPES, layout)
-    with network.autocast():
-        output = network.decoder(**inputs, use_cache=False)
-    return output.last_hidden_state[0]
+    return network.decoder(**inputs, use_cache=False).last_hidden_state[0]
 
 
 @dataclass(frozen=True)
@@ -127,7 +124,9 @@ class PackedForward:
     def states(self, sequences: list[TokenSequence]) -> Tensor:
         """The hidden state that predicts each target."""
         packed, device = pack(sequences), self.network.device
-        states = hidden_states(self.network, packed.ids, packed.positions, self.layout(packed.blocks, device))
+        ids, positions = to_device(packed.ids, device), to_device(packed.positions, device)
+        with self.network.autocast():
+            states = hidden_states(self.network, ids, positions, self.layout(packed.blocks, device))
         return states.index_select(0, to_device(packed.predictors, device))
 
     def logprobs(self, sequences: list[TokenSequence], tokens: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,13 @@
-"""The key-value cache of the embedded engine, which holds each prompt's keys once for its whole group."""
+"""The embedded engine's keys and values, and the attention of a decoding pass over them.
 
+FlashAttention reads each row's keys from a slot of its own, and their number from the device, so its shapes are fixed.
+Without it a pass is bound by the keys that it reads, so a prompt's are held once for its whole group.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,52 +15,44 @@ from torch import Tensor
 from grpo_cli.model.devices import to_device
 from grpo_cli.model.kernels.attention import Layout, Scoring, SdpaLayout
 from grpo_cli.model.kernels.recurrent import Recurrence, State
-from grpo_cli.model.packing import Block
 
 
 class CacheSize(NamedTuple):
-    prompts: int = 0
+    prompts: int = 0  # that are shared
     prompt_length: int = 0
     rows: int = 0
-    response_length: int = 0
+    row_length: int = 0  # what follows a shared prompt, or else all of a row's tokens
 
 
-class GroupCache:
+class Cache:
     """Keys and values by layer. The rows in use are always the first ones, so that a pass reads them without a copy."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.size = device, CacheSize()
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.size = device, dtype, CacheSize()
         # By layer, [keys and values, slots, heads, tokens, head_dim].
         self.prompts: dict[int, Tensor] = {}
-        self.responses: dict[int, Tensor] = {}
+        self.rows: dict[int, Tensor] = {}
         self.states: dict[int, State] = {}  # of the recurrent layers, with a row for each row
 
     def grow_to(self, size: CacheSize) -> None:
         """Makes room for requests that came later than the first, and keeps what is stored."""
-        self.size = CacheSize(*map(max, self.size, size))
-        for layers, (slots, length) in (self.prompts, self.size[:2]), (self.responses, self.size[2:]):
+        self.size = size
+        for layers, (slots, length) in (self.prompts, size[:2]), (self.rows, size[2:]):
             for layer, cache in layers.items():
                 if (cache.shape[1], cache.shape[3]) != (slots, length):
                     layers[layer] = F.pad(cache, (0, 0, 0, length - cache.shape[3], 0, 0, 0, slots - cache.shape[1]))
         for state in self.states.values():
             for name, part in state.items():
-                if len(part) < self.size.rows:
-                    state[name] = torch.cat([part, part.new_zeros(self.size.rows - len(part), *part.shape[1:])])
+                if len(part) < size.rows:
+                    state[name] = torch.cat([part, part.new_zeros(size.rows - len(part), *part.shape[1:])])
 
-    def store_prompt(self, layer: int, slot: int, key: Tensor, value: Tensor) -> None:
-        if layer not in self.prompts:
-            # Zeros: a masked place still enters a product, where leftover NaNs would spread.
-            # float32: keys with large biases, as Qwen has, give scores that bfloat16 cannot tell apart.
-            heads, width = key.shape[1:]
-            self.prompts[layer], self.responses[layer] = (
-                torch.zeros(2, slots, heads, length, width, device=self.device)
+    def make_layer(self, layer: int, heads: int, width: int) -> None:
+        """Zeros, since a masked place still enters a product, where leftover NaNs would spread."""
+        if layer not in self.rows:
+            self.prompts[layer], self.rows[layer] = (
+                torch.zeros(2, slots, heads, length, width, device=self.device, dtype=self.dtype)
                 for slots, length in (self.size[:2], self.size[2:])
             )
-        self.prompts[layer][:, slot, :, : len(key)] = torch.stack([key, value]).transpose(1, 2)
-
-    def store_context(self, layer: int, rows: slice, key: Tensor, value: Tensor) -> None:
-        """What an episode holds after its prompt goes where the tokens that it samples next will follow."""
-        self.responses[layer][:, rows, :, : len(key)] = torch.stack([key, value]).transpose(1, 2)[:, None]
 
     def store_state(self, layer: int, rows: slice, state: State) -> None:
         if layer not in self.states:
@@ -62,30 +60,37 @@ class GroupCache:
         for name, part in state.items():
             self.states[layer][name][rows] = part
 
-    def move_rows(self, sources: list[int], targets: list[int], length: int) -> None:
-        old, new = to_device([sources, targets], self.device)
-        for cache in self.responses.values():
+    def move_rows(self, old: Tensor, new: Tensor, length: int) -> None:
+        for cache in self.rows.values():
             cache[:, new, :, :length] = cache[:, old, :, :length]
         for part in (part for state in self.states.values() for part in state.values()):
             part[new] = part[old]
 
 
-class Prefill(SdpaLayout):
-    """Prompts and contexts end to end, whose keys and values are stored on the way."""
+class Stored(NamedTuple):
+    """Tokens of a prefill whose keys go to the start of some slots."""
+
+    tokens: np.ndarray  # their places in the prefill
+    slots: range
+
+
+class Prefill:
+    """Prompts and contexts end to end, in one of the trainer's layouts. Their keys and values are stored on the way."""
 
     def __init__(
-        self, cache: GroupCache, blocks: list[Block], homes: list[int | slice], ends: dict[int, list[slice]]
+        self, cache: Cache, layout: SdpaLayout, prompts: list[Stored], rows: list[Stored], ends: dict[int, list[slice]]
     ) -> None:
-        """`homes` has a slot for each prompt's block, and the rows for each context's.
-
-        `ends` has, by a block's last place, the rows that go on from there.
-        """
-        super().__init__(blocks, cache.device)
-        self.cache, self.homes, self.ends = cache, homes, ends
+        """`ends` has, by a block's last place, the rows that go on from there."""
+        self.cache, self.layout, self.ends = cache, layout, ends
+        self.stores = [
+            (layers, *to_device(np.concatenate([_places(each) for each in stored], axis=1), cache.device))
+            for layers, stored in ((cache.prompts, prompts), (cache.rows, rows))
+            if stored
+        ]
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: Tensor) -> Tensor:
         outputs, prefix, prompt, last_place = [], State(), State(), -1
-        for block, part in zip(self.blocks, inputs.split(self.sizes), strict=True):
+        for block, part in zip(self.layout.blocks, inputs.split(self.layout.sizes), strict=True):
             output, state = recurrence(part[None], prompt if block.is_response else prefix)
             if block.is_prefix:
                 prefix = state
@@ -98,41 +103,24 @@ class Prefill(SdpaLayout):
         return torch.cat(outputs)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        parts = list(zip(key.split(self.sizes), value.split(self.sizes), strict=True))
-        prefix_key, prefix_value = parts.pop(0) if self.blocks[0].is_prefix else (key[:0], value[:0])
-        for home, (k, v) in zip(self.homes, parts, strict=True):
-            if isinstance(home, slice):
-                self.cache.store_context(layer, home, k, v)
-            else:
-                self.cache.store_prompt(layer, home, torch.cat([prefix_key, k]), torch.cat([prefix_value, v]))
-        return super().attend(layer, query, key, value, scoring)
+        self.cache.make_layer(layer, *key.shape[1:])
+        for layers, tokens, slots, places in self.stores:
+            for cache, new in zip(layers[layer], (key, value), strict=True):
+                cache[slots, :, places] = new.to(cache.dtype).index_select(0, tokens)
+        return self.layout.attend(layer, query, key, value, scoring)
 
 
-class DecodeStep:
-    """One new token per row. The rows of a group meet their prompt's keys in one product."""
+def _places(stored: Stored) -> np.ndarray:
+    """[3, copies]: the token that each copy is of, its slot, and its place in that slot."""
+    places, slots = np.meshgrid(np.arange(len(stored.tokens)), stored.slots)
+    return np.stack([stored.tokens[places], slots, places]).reshape(3, -1)
 
-    def __init__(self, cache: GroupCache, slots: list[int], prompt_lengths: list[int], places: list[int]) -> None:
-        self.cache = cache
-        seats, taken = [], dict.fromkeys(slots, 0)  # a row's seat among the rows of its prompt
-        for slot in slots:
-            seats.append(taken[slot])
-            taken[slot] += 1
-        self.grid = max(slots) + 1, max(taken.values())
-        self.widths = max(prompt_lengths), max(places) + 1
-        self.rows, self.slots, self.seats, self.places, lengths = to_device(
-            [list(range(len(slots))), slots, seats, places, prompt_lengths], cache.device
-        )
-        in_prompt, in_response = (torch.arange(width, device=cache.device) for width in self.widths)
-        hidden = torch.cat([in_prompt >= lengths[:, None], in_response > self.places[:, None]], dim=1)
-        self.masks: dict[int | None, Tensor] = {None: torch.where(hidden, -torch.inf, 0.0)[:, None, None, None]}
-        self.ages = self.places[:, None] - torch.cat(
-            [in_prompt - lengths[:, None], in_response.expand(len(slots), -1)], dim=1
-        )
 
-    def _mask(self, window: int | None) -> Tensor:
-        if window is not None and window not in self.masks:
-            self.masks[window] = self.masks[None].masked_fill(self.ages[:, None, None, None] >= window, -torch.inf)
-        return self.masks[window]
+class _Decoding:
+    """One new token for each of the cache's first rows. `places` says where in its slot each one goes."""
+
+    def __init__(self, cache: Cache, places: Tensor) -> None:
+        self.cache, self.places, self.rows = cache, places, torch.arange(len(places), device=cache.device)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: Tensor) -> Tensor:
         rows = slice(len(inputs))
@@ -142,16 +130,83 @@ class DecodeStep:
         self.cache.store_state(layer, rows, state)
         return output[:, 0]
 
+    def _store(self, layer: int, key: Tensor, value: Tensor) -> Tensor:
+        own = self.cache.rows[layer]
+        own[0, self.rows, :, self.places] = key.to(own.dtype)
+        own[1, self.rows, :, self.places] = value.to(own.dtype)
+        return own
+
+
+class FlashDecoding(_Decoding):
+    """To the kernel, each key head of each row is one sequence, with the query heads that share it."""
+
+    def __init__(self, cache: Cache, places: Tensor) -> None:
+        super().__init__(cache, places)
+        self._bounds: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # by the number of key heads
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        (rows, heads, width), capacity = key.shape, self.cache.size.row_length
+        if heads not in self._bounds:
+            starts = torch.arange(rows * heads + 1, dtype=torch.int32, device=self.cache.device)
+            lengths = (self.places + 1)[:, None].expand(rows, heads).to(torch.int32).flatten()
+            self._bounds[heads] = starts, starts * capacity, lengths
+        query_starts, key_starts, lengths = self._bounds[heads]
+        keys, values = self._store(layer, key, value).view(2, -1, 1, width)
+        output = torch.ops.aten._flash_attention_forward(
+            query.to(keys.dtype).reshape(rows * heads, -1, width),
+            keys,
+            values,
+            query_starts,
+            key_starts,
+            max_q=1,
+            max_k=capacity,  # a graph freezes it, so it must hold for every later pass
+            dropout_p=0.0,
+            is_causal=False,
+            return_debug_mask=False,
+            scale=scoring.scale,
+            window_size_left=scoring.window - 1 if scoring.window else -1,
+            window_size_right=0 if scoring.window else -1,
+            seqused_k=lengths,  # with it, a sequence's end is not the next one's start
+        )[0]
+        return output.reshape(query.shape)
+
+
+class GroupDecoding(_Decoding):
+    """The rows of a group meet their prompt's keys in one product.
+
+    It is in float32: keys with large biases, as Qwen has, give scores that bfloat16 cannot tell apart.
+    """
+
+    def __init__(
+        self, cache: Cache, places: Tensor, prompt_lengths: Tensor, slots: list[int], widths: tuple[int, int]
+    ) -> None:
+        """`slots` are those of the rows' prompts. `widths` bound the lengths of the prompts, and of what follows."""
+        super().__init__(cache, places)
+        seats, taken = [], dict.fromkeys(slots, 0)  # a row's seat among the rows of its prompt
+        for slot in slots:
+            seats.append(taken[slot])
+            taken[slot] += 1
+        self.grid, self.widths = (max(slots) + 1, max(taken.values())), widths
+        self.slots, self.seats = to_device([slots, seats], cache.device)
+        in_prompt, in_response = (torch.arange(width, device=cache.device) for width in widths)
+        hidden = torch.cat([in_prompt >= prompt_lengths[:, None], in_response > places[:, None]], dim=1)
+        self.masks: dict[int | None, Tensor] = {None: torch.where(hidden, -torch.inf, 0.0)[:, None, None, None]}
+        self.ages = places[:, None] - torch.cat(
+            [in_prompt - prompt_lengths[:, None], in_response.expand(len(slots), -1)], dim=1
+        )
+
+    def _mask(self, window: int | None) -> Tensor:
+        if window is not None and window not in self.masks:
+            self.masks[window] = self.masks[None].masked_fill(self.ages[:, None, None, None] >= window, -torch.inf)
+        return self.masks[window]
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         with torch.autocast(self.cache.device.type, enabled=False):
-            return self._attend(layer, query.float(), key.float(), value.float(), scoring).to(value.dtype)
+            return self._attend(layer, query.float(), key, value, scoring).to(value.dtype)
 
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         rows, heads, width = key.shape
-        own = self.cache.responses[layer]
-        own[0, self.rows, :, self.places] = key
-        own[1, self.rows, :, self.places] = value
-        own_keys, own_values = own[:, :rows, :, : self.widths[1]]
+        own_keys, own_values = self._store(layer, key, value)[:, :rows, :, : self.widths[1]]
         prompt_keys, prompt_values = self.cache.prompts[layer][:, : self.grid[0], :, : self.widths[0]]
 
         query = query.reshape(rows, heads, -1, width)  # the query heads that share each key head
@@ -167,17 +222,28 @@ class DecodeStep:
         return (seated.flatten(2, 3) @ right).unflatten(2, (self.grid[1], -1))[self.slots, :, self.seats]
 
 
-class Branches:
-    """A decoding step in which equal rows are given once. Each still gets its keys, since they may yet part."""
+class Branches(NamedTuple):
+    """The rows of a group that have sampled the same tokens so far are a branch, which runs the products once."""
 
-    def __init__(self, step: Layout, branch_of_row: list[int], device: torch.device) -> None:
-        a_row_of_branch = {branch: row for row, branch in enumerate(branch_of_row)}
-        self.step, self.branches = step, to_device(branch_of_row, device)
-        self.rows = to_device([row for _, row in sorted(a_row_of_branch.items())], device)
+    leaders: Tensor  # a row of each branch
+    of_row: Tensor
+
+    @classmethod
+    def among(cls, names: Sequence[int], device: torch.device) -> "Branches | None":
+        """From the name of each row's branch. None if no two rows are equal."""
+        _, leaders, of_row = np.unique(names, return_index=True, return_inverse=True)
+        return cls(to_device(leaders, device), to_device(of_row, device)) if len(leaders) < len(names) else None
+
+
+class OnBranches:
+    """A decoding pass in which equal rows are given once. Each still gets its keys, since they may yet part."""
+
+    def __init__(self, layout: Layout, branches: Branches) -> None:
+        self.layout, (self.leaders, self.of_row) = layout, branches
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        query, key, value = (tensor.index_select(0, self.branches) for tensor in (query, key, value))
-        return self.step.attend(layer, query, key, value, scoring).index_select(0, self.rows)
+        query, key, value = (tensor.index_select(0, self.of_row) for tensor in (query, key, value))
+        return self.layout.attend(layer, query, key, value, scoring).index_select(0, self.leaders)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: Tensor) -> Tensor:
-        return self.step.recur(layer, recurrence, inputs.index_select(0, self.branches)).index_select(0, self.rows)
+        return self.layout.recur(layer, recurrence, inputs.index_select(0, self.of_row)).index_select(0, self.leaders)

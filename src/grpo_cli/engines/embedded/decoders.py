@@ -1,114 +1,147 @@
-"""The responses that the embedded engine is decoding, and how each gets its next token."""
+"""The host's side of decoding: which responses are in the batch, and where each one ends."""
 
+import itertools
 import random
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Set
 from dataclasses import dataclass
+from functools import partial
 
-import torch
-from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+import numpy as np
 
-from grpo_cli.engines.embedded.cache import Branches, CacheSize, DecodeStep, GroupCache, Prefill
-from grpo_cli.engines.embedded.merged import MergedModel, TrainersModel
-from grpo_cli.engines.protocol import Decoding, Request
+from grpo_cli.engines.embedded.cache import Branches, CacheSize, FlashDecoding, GroupDecoding, Prefill, Stored
+from grpo_cli.engines.embedded.step import MOST_PASSES, DecodingStep, LayoutOf
+from grpo_cli.engines.protocol import Request
 from grpo_cli.engines.stepped import Sample
+from grpo_cli.memory.plan import PASS_TOKENS
 from grpo_cli.model.devices import to_device
-from grpo_cli.model.kernels.attention import Layout
+from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
 from grpo_cli.model.packing import Block, shared_prefix
 from grpo_cli.records import TokenIds
 
 PREFILL_TOKENS = 1024
+_BUCKET = 64  # a pass with fixed shapes runs a multiple of so many rows, or half as many
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Row:
     """A sample's place in the batch."""
 
     request: Request
     sample: Sample
     draws: random.Random  # its own, so that its neighbours in the batch change nothing
-    slot: int = 0  # of its prompt in the cache
-    branch: int = 0  # its place among the distinct rows of the latest pass
-
-    @property
-    def length(self) -> int:
-        """The number of its tokens after the prompt."""
-        return len(self.request.context) + len(self.sample.ids)
+    passes: int = 0  # that it has been in, whether or not their tokens have come
+    slot: int = 0  # of its prompt, where prompts are shared
+    branch: int = 0  # names the rows that are equal to it
 
     @property
     def all_ids(self) -> list[int]:
         return [*self.request.prompt_ids, *self.request.context, *self.sample.ids]
 
 
-def extend_rows(rows: list[Row], logits: Tensor, stop_ids: Collection[int]) -> None:
-    """Adds a token to each row, from its line of the logits. Reading the tokens is a pass's one wait for the device."""
-    for decoding in dict.fromkeys(row.request.decoding for row in rows):
-        places = [place for place, row in enumerate(rows) if row.request.decoding == decoding]
-        uniforms = torch.tensor([rows[place].draws.random() for place in places], dtype=torch.float64)
-        own = logits if len(places) == len(rows) else logits[to_device(places, logits.device)]
-        picked = pick_tokens(own, to_device(uniforms, logits.device), decoding)
-        for place, token, logprob in zip(
-            places, *torch.stack([each.double() for each in picked]).tolist(), strict=True
-        ):
-            rows[place].sample.append(int(token), logprob, rows[place].request, stop_ids)
+Waiting = deque[list[Row]]  # each entry shares a prompt, and fits the batch
 
 
-def pick_tokens(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor]:
-    """Samples a token for each row, with its log-prob. It inverts the distribution, with one random number a row."""
-    logits = logits.float()
-    if decoding.temperature not in (0, 1):
-        logits = logits / decoding.temperature
-    if decoding.top_k:
-        logits = TopKLogitsWarper(decoding.top_k)(None, logits)
-    if decoding.top_p < 1:
-        logits = TopPLogitsWarper(decoding.top_p)(None, logits)
-    probabilities = logits.softmax(-1)
-    if decoding.temperature == 0:
-        tokens = logits.argmax(-1, keepdim=True)
-    else:
-        cumulative = probabilities.cumsum(-1)
-        # The point lies in (0, total], so that the token found always has a probability.
-        tokens = torch.searchsorted(cumulative, (1 - uniforms[:, None]).float() * cumulative[:, -1:])
-        tokens.clamp_(max=logits.shape[1] - 1)
-    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
+def rows_of(request: Request, samples: list[Sample]) -> list[Row]:
+    return [Row(request, sample, random.Random(request.seed + n)) for n, sample in enumerate(samples)]
 
 
-Waiting = deque[list[Row]]
+def next_uniforms(rows: list[Row], passes: int) -> np.ndarray:
+    """[passes, rows]: the leading 32 bits of what each row's `draws.random()` would give, without a call for each."""
+    words = np.frombuffer(b"".join([row.draws.randbytes(8 * passes) for row in rows]), "<u4")
+    return np.ascontiguousarray(words[::2].reshape(len(rows), passes).T) / 2**32
 
 
 class PackedDecoder:
     """Continuous batching: finished rows leave the batch, and waiting groups take their places.
 
-    The rows of a group that have sampled the same tokens so far are one branch, which goes through the products once.
+    A GPU is given its next passes before the tokens of the last are read, so that it never waits for the host. A CPU
+    gains nothing by that, so it runs one pass at a time, which lets it run equal rows once.
     """
 
-    def __init__(self, model: MergedModel | TrainersModel, device: torch.device, max_rows: int) -> None:
-        self.model, self.max_rows = model, max_rows
-        self.rows: list[Row] = []
-        self.cache = GroupCache(device)
+    def __init__(self, step: DecodingStep, max_rows: int, stop_ids: Set[int], slot_length: int | None) -> None:
+        """With a `slot_length`, each row has a slot of at least that for FlashAttention. Else prompts are shared."""
+        self.step, self.max_rows, self.stop_ids, self.slot_length = step, max_rows, stop_ids, slot_length
+        self.device, self.rows = step.cache.device, list[Row]()
+        self.runs_ahead, self._names = self.device.type != "cpu", itertools.count()
+        self._unread: deque[tuple[list[Row], Callable[[], np.ndarray]]] = deque()
 
-    def next_logits(self, waiting: Waiting) -> Tensor:
-        """Admits the waiting groups that fit, and gives each row's logits for its next token, [rows, vocabulary]."""
-        states = [self._advance()] if self.rows else []
-        if waiting and len(self.rows) + len(waiting[0]) <= self.max_rows:
-            self.cache.grow_to(self._size_for(waiting))
-            while admitted := self._admit(waiting):
-                states.append(self._prefill(admitted, first_branch=sum(map(len, states))))
-        logits = self.model.logits(torch.cat(states))
-        if len(logits) == len(self.rows):
-            return logits
-        return logits[to_device([row.branch for row in self.rows], logits.device)]
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.rows or self._unread)
 
-    def keep(self, stays: list[bool]) -> None:
+    def run(self, waiting: Waiting) -> list[int]:
+        """Admits the waiting groups that fit, and runs some passes. It gives how many tokens each sample has gained."""
+        if self.rows or waiting:
+            self._launch(waiting)
+            if self.runs_ahead and len(self._unread) == 1 and self.rows:
+                self._launch(waiting)
+        rows, fetched = self._unread.popleft()
+        tokens, logprobs = fetched().T
+        gains = [
+            row.sample.extend(own, own_logprobs, row.request, self.stop_ids)
+            for row, own, own_logprobs in zip(rows, tokens.astype(int).tolist(), logprobs.tolist(), strict=True)
+        ]
+        self.keep(lambda row: not row.sample.finished)
+        return gains
+
+    def keep(self, stays: Callable[[Row], bool]) -> None:
         """Removes the other rows, by moving the last that stay into their places."""
-        staying = [place for place, is_kept in enumerate(stays) if is_kept]
-        gaps = [place for place in range(len(staying)) if not stays[place]]
-        movers = staying[len(staying) - len(gaps) :]
-        if gaps:
-            self.cache.move_rows(movers, gaps, max(self.rows[place].length for place in movers))
-        source = dict(zip(gaps, movers, strict=True))
-        self.rows = [self.rows[source.get(place, place)] for place in range(len(staying))]
+        kept = list(map(stays, self.rows))
+        if (count := sum(kept)) < len(kept):
+            gaps = [place for place in range(count) if not kept[place]]
+            movers = [place for place in range(count, len(kept)) if kept[place]]
+            self.step.keep(count, movers, gaps, max((self._filled(self.rows[place]) for place in movers), default=0))
+            for gap, mover in zip(gaps, movers, strict=True):
+                self.rows[gap] = self.rows[mover]
+            del self.rows[count:]
+        self._unread = deque(each for each in self._unread if not all(row.sample.is_closed for row in each[0]))
+
+    def _filled(self, row: Row) -> int:
+        """The places in its slot up to that of its latest token."""
+        request = row.request
+        return len(request.prompt_ids) * (self.slot_length is not None) + len(request.context) + row.passes
+
+    def _launch(self, waiting: Waiting) -> None:
+        step, rows = self.step, self.rows
+        if rows:
+            if not self.runs_ahead:
+                names: dict[tuple[int, int], int] = {}
+                for row in rows:
+                    row.branch = names.setdefault((row.branch, row.sample.ids[-1]), next(self._names))
+            step.advance(self._width(), self._layout(0), self._branches())
+        if waiting and len(rows) + len(waiting[0]) <= self.max_rows:
+            step.grow_to(self._size_for(waiting))
+            while admitted := self._admit(waiting):
+                self._prefill(admitted)
+        passes = min(MOST_PASSES, max(row.request.max_tokens - row.passes for row in rows)) if self.runs_ahead else 1
+        step.begin(next_uniforms(rows, passes))
+        for done in range(passes):
+            if done:
+                step.advance(self._width(), self._layout(done))
+            step.draw(self._width(), rows[0].request.decoding, self._branches())
+        self._unread.append((list(rows), step.fetch(passes, len(rows))))
+        for row in rows:
+            row.passes += passes
+        self.keep(lambda row: row.passes < row.request.max_tokens)
+
+    def _width(self) -> int:
+        """The rows that a pass runs."""
+        if self.slot_length is None:
+            return len(self.rows)
+        bucket = _BUCKET if len(self.rows) > _BUCKET // 2 else _BUCKET // 2
+        return min(-(-len(self.rows) // bucket) * bucket, self.step.cache.size.rows)
+
+    def _branches(self) -> Branches | None:
+        return None if self.runs_ahead else Branches.among([row.branch for row in self.rows], self.device)
+
+    def _layout(self, passes_ahead: int) -> LayoutOf:
+        cache, rows = self.step.cache, self.rows
+        if self.slot_length is not None:
+            return lambda places, _: FlashDecoding(cache, places)
+        longest = min(max(map(self._filled, rows)) + passes_ahead, cache.size.row_length)
+        widths = max(len(row.request.prompt_ids) for row in rows), longest
+        return partial(GroupDecoding, cache, slots=[row.slot for row in rows], widths=widths)
 
     def _size_for(self, waiting: Waiting) -> CacheSize:
         """Room for all that is known, up to the limit on rows.
@@ -117,6 +150,11 @@ class PackedDecoder:
         """
         requests = [group[0].request for group in waiting]
         rows = min(self.max_rows, len(self.rows) + sum(map(len, waiting)))
+        if self.slot_length is not None:  # in large steps, since the graphs must then be captured again
+            longest = max(len(each.prompt_ids) + len(each.context) + each.max_tokens for each in requests)
+            return CacheSize(
+                rows=min(1 << (rows - 1).bit_length(), self.max_rows), row_length=max(longest, self.slot_length)
+            )
         prompts = min(len({row.slot for row in self.rows}) + len({each.prompt_ids for each in requests}), rows)
         if not requests[0].is_part_of_a_group:
             prompts = min(prompts, 2 * rows // min(map(len, waiting)))
@@ -124,67 +162,66 @@ class PackedDecoder:
             prompts=prompts,
             prompt_length=max(len(each.prompt_ids) for each in requests),
             rows=rows,
-            response_length=max(len(each.context) + each.max_tokens for each in requests),
+            row_length=max(len(each.context) + each.max_tokens for each in requests),
         )
 
     def _admit(self, waiting: Waiting) -> dict[int, list[list[Row]]]:
-        """Takes the waiting groups that fit the free rows and one prefill, by slot. Equal prompts share a slot."""
-        slots = {row.request.prompt_ids: row.slot for row in self.rows}
-        free_slots = sorted(set(range(self.cache.size.prompts)) - set(slots.values()))
+        """Takes the waiting groups that fit the free rows and one prefill, by slot. Equal prompts share a slot.
+
+        All rows of the batch are drawn from one kind of distribution.
+        """
+        if not waiting:
+            return {}
+        size, shares = self.step.cache.size, self.slot_length is None
+        slots = {row.request.prompt_ids: row.slot for row in self.rows} if shares else {}
+        free_slots = sorted(set(range(size.prompts if shares else size.rows)) - set(slots.values()), reverse=True)
         admitted: dict[int, list[list[Row]]] = {}
-        room, tokens = self.cache.size.rows - len(self.rows), 0
-        while waiting and len(waiting[0]) <= room and tokens < PREFILL_TOKENS:
+        room, tokens = size.rows - len(self.rows), PREFILL_TOKENS if shares else PASS_TOKENS
+        decoding = (self.rows or waiting[0])[0].request.decoding
+        while waiting and len(waiting[0]) <= room and tokens > 0 and waiting[0][0].request.decoding == decoding:
             request = waiting[0][0].request
             if request.prompt_ids not in slots:
                 if not free_slots:
                     break
-                slots[request.prompt_ids] = free_slots.pop(0)
+                slots[request.prompt_ids] = free_slots.pop()
             group, slot = waiting.popleft(), slots[request.prompt_ids]
+            branch = next(self._names)
             for row in group:
-                row.slot = slot
-            tokens += len(request.context) if slot in admitted else len(request.prompt_ids) + len(request.context)
+                row.slot, row.branch = slot, branch
+            tokens -= len(request.context) if slot in admitted else len(request.prompt_ids) + len(request.context)
             room -= len(group)
             admitted.setdefault(slot, []).append(group)
         return admitted
 
-    def _prefill(self, admitted: dict[int, list[list[Row]]], first_branch: int) -> Tensor:
-        """Adds the rows to the batch, and gives each group's last state. Each prompt and context runs once."""
-        prompts = [groups[0][0].request.prompt_ids for groups in admitted.values()]
-        prefix = shared_prefix(prompts)
-        ids, positions = list(prefix), list(range(len(prefix)))
-        blocks = [Block(len(prefix), is_prefix=True)] if prefix else []
-        homes: list[int | slice] = []
-        last_places: list[int] = []
-        ends: dict[int, list[slice]] = {}
+    def _prefill(self, admitted: dict[int, list[list[Row]]]) -> None:
+        """Adds the rows to the batch. Each prompt and each context runs once."""
+        prompts, shares = [groups[0][0].request.prompt_ids for groups in admitted.values()], self.slot_length is None
+        ids: list[int] = []
+        positions: list[int] = []
+        blocks: list[Block] = []
 
-        def add(tokens: TokenIds, start: int, home: int | slice) -> int:
-            ids.extend(tokens)
-            positions.extend(range(start, start + len(tokens)))
-            blocks.append(Block(len(tokens), is_prompt=isinstance(home, int)))
-            homes.append(home)
-            return len(ids) - 1
+        def add(tokens: TokenIds, before: np.ndarray, **kind: bool) -> np.ndarray:
+            """The places of the tokens in the prefill, behind those of the tokens that they follow."""
+            if tokens:
+                ids.extend(tokens)
+                positions.extend(range(len(before), len(before) + len(tokens)))
+                blocks.append(Block(len(tokens), **kind))
+            return np.concatenate([before, np.arange(len(ids) - len(tokens), len(ids))])
 
+        prefix, first = add(shared_prefix(prompts), np.arange(0), is_prefix=True), len(self.rows)
+        for_prompts, for_rows, last_places, entries, ends = [], [], [], [], dict[int, list[slice]]()
         for prompt, (slot, groups) in zip(prompts, admitted.items(), strict=True):
-            prompt_end = add(prompt[len(prefix) :], len(prefix), slot)
+            in_prompt, start = add(prompt[len(prefix) :], prefix, is_prompt=True), len(prompt) * shares
+            for_prompts += [Stored(in_prompt, range(slot, slot + 1))] * shares
             for group in groups:
-                context, rows = group[0].request.context, slice(len(self.rows), len(self.rows) + len(group))
-                for row in group:
-                    row.branch = first_branch + len(last_places)
-                last_places.append(add(context, len(prompt), rows) if context else prompt_end)
-                ends.setdefault(last_places[-1], []).append(rows)
+                request, rows = group[0].request, range(len(self.rows), len(self.rows) + len(group))
+                whole = add(request.context, in_prompt)
+                for_rows += [Stored(whole[start:], rows)] * (len(whole) > start)
+                ends.setdefault(whole[-1], []).append(slice(rows.start, rows.stop))
+                last_places += [int(whole[-1])] * len(group)
+                entries += [(place := len(whole) - start, place + request.max_tokens - 1, start)] * len(group)
                 self.rows += group
-        states = self.model.states(ids, positions, Prefill(self.cache, blocks, homes, ends))
-        return states[to_device(last_places, states.device)]
-
-    def _advance(self) -> Tensor:
-        """Runs each branch's latest token."""
-        rows, leaders = self.rows, dict[tuple[int, int], Row]()
-        for row in rows:
-            leader = leaders.setdefault((row.branch, row.sample.ids[-1]), row)
-            row.branch = len(leaders) - 1 if leader is row else leader.branch
-        lengths, places = [len(row.request.prompt_ids) for row in rows], [row.length - 1 for row in rows]
-        layout: Layout = DecodeStep(self.cache, [row.slot for row in rows], lengths, places)
-        if len(leaders) < len(rows):
-            layout = Branches(layout, [row.branch for row in rows], self.cache.device)
-        positions = [len(row.request.prompt_ids) + row.length - 1 for row in leaders.values()]
-        return self.model.states([token for _, token in leaders], positions, layout)
+        attention = (SdpaLayout if shares else VarlenLayout)(blocks, self.device)
+        layout = Prefill(self.step.cache, attention, for_prompts, for_rows, ends)
+        states = self.step.layers.states(to_device(ids, self.device), to_device(positions, self.device), layout)
+        self.step.seat(first, states[to_device(last_places, self.device)], entries)

@@ -2,14 +2,15 @@
 
 import inspect
 import logging
-import random
 from collections import deque
+from collections.abc import Callable, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from grpo_cli.engines.embedded.decoders import PREFILL_TOKENS, Row, Waiting
+from grpo_cli.engines.embedded.decoders import PREFILL_TOKENS, Row, Waiting, next_uniforms, rows_of
+from grpo_cli.engines.embedded.step import pick_tokens
 from grpo_cli.engines.protocol import Decoding, Request
 from grpo_cli.engines.stepped import Sample
 from grpo_cli.messages import first_line
@@ -26,13 +27,27 @@ _WAVE_TOKENS = 8 * PREFILL_TOKENS  # of prompts, with their padding
 class PlainDecoder:
     """Decodes a wave of groups until its last row ends. Prompts are padded on the left, and each runs once."""
 
-    def __init__(self, model: Model, max_rows: int, may_pad: bool) -> None:
-        self.model, self.max_rows, self.may_pad = model, max_rows, may_pad
+    def __init__(self, model: Model, max_rows: int, may_pad: bool, stop_ids: Set[int]) -> None:
+        self.model, self.max_rows, self.may_pad, self.stop_ids = model, max_rows, may_pad, stop_ids
         self.rows: list[Row] = []
         self._takes = inspect.signature(model.base.forward).parameters
         self._cache: Any = None
         self._cache_rows: list[int] = []  # each row's place in the cache
         self._width = 0  # of every row, with its padding
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.rows)
+
+    def run(self, waiting: Waiting) -> list[int]:
+        """Runs a pass, and gives how many tokens each sample has gained."""
+        logits, rows = self.next_logits(waiting), self.rows
+        uniforms = to_device(next_uniforms(rows, 1)[0], self.model.device)
+        picked = torch.stack([each.double() for each in pick_tokens(logits, uniforms, rows[0].request.decoding)])
+        for row, token, logprob in zip(rows, *picked.tolist(), strict=True):
+            row.sample.append(int(token), logprob, row.request, self.stop_ids)
+        self.keep(lambda row: not row.sample.finished)
+        return [1] * len(rows)
 
     def next_logits(self, waiting: Waiting) -> Tensor:
         """Starts the next wave if none is running, and gives each row's logits for its next token."""
@@ -47,14 +62,14 @@ class PlainDecoder:
         self._cache_rows, self._width = list(range(len(self.rows))), self._width + 1
         return self._run([row.all_ids for row in self.rows])
 
-    def keep(self, stays: list[bool]) -> None:
+    def keep(self, stays: Callable[[Row], bool]) -> None:
         """Removes the other rows."""
-        self.rows = [row for row, is_kept in zip(self.rows, stays, strict=True) if is_kept]
-        self._cache_rows = [place for place, is_kept in zip(self._cache_rows, stays, strict=True) if is_kept]
+        self._cache_rows = [place for place, row in zip(self._cache_rows, self.rows, strict=True) if stays(row)]
+        self.rows = list(filter(stays, self.rows))
 
     def _admit(self, waiting: Waiting) -> list[list[Row]]:
         groups = [waiting.popleft()]
-        while waiting and self.may_pad:
+        while waiting and self.may_pad and waiting[0][0].request.decoding == groups[0][0].request.decoding:
             more = [*groups, waiting[0]]
             tokens = len(more) * max(len(group[0].all_ids) for group in more)
             if sum(map(len, more)) > self.max_rows or tokens > _WAVE_TOKENS:
@@ -84,8 +99,8 @@ def may_pad(model: Model) -> bool:
 
     def logprobs(prompts: list[range], padded: bool) -> Tensor:
         requests = [Request(tuple(prompt), n=1, seed=0, max_tokens=2, decoding=Decoding(1.0)) for prompt in prompts]
-        rows = [Row(request, Sample(), random.Random(0)) for request in requests]
-        decoder, waiting = PlainDecoder(model, len(rows), padded), deque([row] for row in rows)
+        rows = [row for request in requests for row in rows_of(request, [Sample()])]
+        decoder, waiting = PlainDecoder(model, len(rows), padded, set()), deque([row] for row in rows)
         first = decoder.next_logits(waiting)[0]
         for row in rows:
             row.sample.ids.append(100)

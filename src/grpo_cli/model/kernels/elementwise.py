@@ -53,12 +53,17 @@ def set_compiled(model: Any, compiles: bool) -> None:
         forward = type(module).forward
         if type(module).__name__.endswith("RMSNorm"):
             module.forward = MethodType(compiled(forward) if compiles else forward, module)
-        elif _ROTATION in forward.__code__.co_names:
-            module.forward = MethodType(_with_compiled_rotation(forward) if compiles else forward, module)
+        elif rotate := own_rotation(module):
+            module.forward = MethodType(with_rotation(forward, compiled(rotate)) if compiles else forward, module)
 
 
-@cache
-def _with_compiled_rotation(forward: FunctionType) -> FunctionType:
-    """A copy of an attention layer's forward function that finds the compiled rotation under the eager one's name."""
-    names = forward.__globals__ | {_ROTATION: compiled(forward.__globals__[_ROTATION])}
+def own_rotation(module: Any) -> Callable[..., Any] | None:
+    """The function with which an attention layer rotates its queries and keys."""
+    forward = type(module).forward
+    return forward.__globals__[_ROTATION] if _ROTATION in forward.__code__.co_names else None
+
+
+def with_rotation(forward: Any, rotate: Callable[..., Any]) -> FunctionType:
+    """A copy of an attention layer's forward function that finds another rotation under the name of its own."""
+    names = forward.__globals__ | {_ROTATION: rotate}
     return FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)

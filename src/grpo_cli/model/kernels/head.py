@@ -15,6 +15,11 @@ CHUNK_LOGITS = {"cpu": 7 << 20, "cuda": 1 << 26}
 BYTES_PER_LOGIT = 10
 
 
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    """Squeezes the logits into the bound, in place."""
+    return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
+
+
 @dataclass(frozen=True)
 class Head:
     """The frozen output layer, with what is done to its logits before the softmax."""
@@ -25,9 +30,8 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In float32, at the temperature."""
-        logits = product(hidden.to(self.layer.weight.dtype), self.layer.weight, self.layer.bias).float()
-        if self.softcap:
-            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        weight = self.layer.weight
+        logits = capped(product(hidden.to(weight.dtype), weight, self.layer.bias).float(), self.softcap)
         return logits if self.temperature == 1 else logits.div_(self.temperature)
 
     def slope_of_cap(self, logits: Tensor) -> Tensor | None:

@@ -125,8 +125,9 @@ def set_fused(model: Any, fused: bool, compiles: bool = False) -> None:
         children = dict(module.named_children())
         if isinstance(module, FusedLinear):
             module.fused, module.compiles = fused, compiles
-        elif uses_silu and set(children) == _GATED_MLP and isinstance(children["down_proj"], FusedLinear):
-            module.forward = MethodType(_gated_mlp if fused else type(module).forward, module)
+        elif uses_silu and set(children) == _GATED_MLP:
+            gates = fused and isinstance(children["down_proj"], FusedLinear)
+            module.forward = MethodType(_gated_mlp if gates else type(module).forward, module)
 
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
