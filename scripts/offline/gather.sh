@@ -24,7 +24,7 @@ pip=("$scratch/venv/bin/python" -m pip --quiet --disable-pip-version-check)
 download=("${pip[@]}" download --constraint "$root/constraints.txt" --dest "$scratch/wheels" --find-links "$scratch/wheels"
   --only-binary :all: --python-version "$version"
   --platform "manylinux2014_$architecture" --platform "manylinux_2_28_$architecture")
-"${download[@]}" anyio chardet filelock hydra-core omegaconf pydantic typer 'math-verify[antlr4-9-3]'
+"${download[@]}" anyio chardet filelock hydra-core omegaconf orjson pydantic typer 'math-verify[antlr4-9-3]'
 # TRL imports datasets, which imports the rest. Their other needs are those of transformers and PEFT.
 "${download[@]}" --no-deps "$(sed -n 's/^TRL = "\(.*\)"/\1/p' "$root/scripts/benchmark/against_trl.py")" \
   datasets dill multiprocess pandas pyarrow python-dateutil six xxhash

@@ -4,17 +4,20 @@ All are frozen: a stage that adds something returns a new record. Token ids are 
 earlier turns are never rendered or tokenised again, so the trainer sees exactly what the engine saw.
 """
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from grpo_cli.reasoning import ends_in_thought
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]
-TokenIds = tuple[int, ...]
+TokenIds = tuple[int, ...]  # a prompt's, by which equal prompts are found
+# A response's. A step may have millions, and an array holds each in 4 bytes where Python's own numbers take 40.
+TokenArray: TypeAlias = "array[int]"
 TaskName = str | None  # None is the one task of a run without `tasks`
 # Why sampling ended: at a stop token, at the length limit, or for now, to be continued in a later turn.
 Finish = Literal["stop", "length", "paused"]
@@ -23,6 +26,14 @@ LOOP_RUNS = range(8, 65)  # the lengths of a run of tokens whose repetition make
 SOURCE_NAMES = ("data_source", "datasource", "source")
 IS_LIST = "is_list"  # marks the message of a tool whose text is that of a list
 GAP = "sampling/sampling_logp_difference/mean"  # between the sampler's log-probs and the trainer's
+
+
+def token_array(*parts: Iterable[int]) -> TokenArray:
+    """The tokens end to end."""
+    joined = array("i")
+    for part in parts:
+        joined.extend(part)
+    return joined
 
 
 def text_of(turn: dict[str, Any]) -> str:
@@ -114,10 +125,14 @@ class Turn:
     A T-PPO window, the part of a response before a pause and a reply to a tool are each one turn.
     """
 
-    ids: TokenIds
-    logprobs: tuple[float, ...] | None = None  # the engine's; None for an observation
+    ids: Sequence[int]
+    logprobs: Sequence[float] | None = None  # the engine's; None for an observation
     version: int | None = None  # the steps that the sampling adapter had been trained for; None for an observation
     finish: Finish = "stop"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ids", array("i", self.ids))
+        object.__setattr__(self, "logprobs", None if self.logprobs is None else array("f", self.logprobs))
 
     @property
     def is_sampled(self) -> bool:
@@ -209,9 +224,17 @@ class Episode:
         return None if self.score.reward is None else self.score.reward + self.penalty
 
     @property
-    def ids(self) -> TokenIds:
+    def ids(self) -> TokenArray:
         """Every token after the prompt, observations too."""
-        return tuple(token for turn in self.turns for token in turn.ids)
+        return token_array(*[turn.ids for turn in self.turns])
+
+    @property
+    def logprobs(self) -> "array[float]":
+        """The engine's, for each token that the policy sampled."""
+        joined = array("f")
+        for turn in self.turns:
+            joined.extend(turn.logprobs or ())
+        return joined
 
     @property
     def length(self) -> int:
@@ -224,14 +247,13 @@ class Episode:
         return [turn for turn in self.turns[self.earlier_turns :] if turn.is_sampled]
 
     @property
-    def sampled_places(self) -> tuple[int, ...]:
+    def sampled_places(self) -> Sequence[int]:
         """The places in `ids` of the tokens that the policy sampled."""
-        places: list[int] = []
-        start = 0
+        runs, start = [], 0
         for turn in self.turns:
-            places += range(start, start + len(turn.ids)) if turn.is_sampled else ()
+            runs += [range(start, start + len(turn.ids))] * turn.is_sampled
             start += len(turn.ids)
-        return tuple(places)
+        return range(start) if len(runs) == len(self.turns) else token_array(*runs)
 
 
 @dataclass(frozen=True)
@@ -309,16 +331,16 @@ class TokenSequence:
 
     group: int  # sequences of one group share their prompt, unless an environment has opened them differently
     prompt_ids: TokenIds
-    ids: TokenIds  # after the prompt, up to the last target
-    targets: tuple[int, ...]  # the places in `ids` that are in the loss, in order
+    ids: TokenArray  # after the prompt, up to the last target
+    targets: Sequence[int]  # the places in `ids` that are in the loss, in order
 
     @classmethod
     def of(
-        cls, group: int, prompt_ids: Iterable[int], ids: Iterable[int], targets: Iterable[int] | None = None
+        cls, group: int, prompt_ids: Iterable[int], ids: Iterable[int], targets: Sequence[int] | None = None
     ) -> "TokenSequence":
         """Every token is a target unless some are named. Tokens after the last target cannot matter, and are cut."""
-        ids = tuple(ids)
-        targets = tuple(range(len(ids)) if targets is None else targets)
+        ids = token_array(ids)
+        targets = range(len(ids)) if targets is None else targets
         return cls(group, tuple(prompt_ids), ids[: targets[-1] + 1], targets)
 
     def __len__(self) -> int:

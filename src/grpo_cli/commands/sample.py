@@ -46,7 +46,7 @@ def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = N
             summary = summarise(groups, session.scorers) | _prospects(groups, config.algo)
             for task, own in summary.get("tasks", {}).items():
                 own |= _prospects(by_task(groups)[task], config.algo)
-            return summary, sample_rows(groups, advantages)
+            return summary, list(sample_rows(groups, advantages))
 
         return _run(session, prepared, sample, dry)
 
@@ -72,7 +72,7 @@ def eval_model(config: Config, dry: DryRun | None = None, run: RunFolder | None 
             warn_if_none_is_right(summary)
             first = next((group for group in groups if group.prompt_ids), groups[0])
             shown = prepared.tasks[first.problem.task].chat.reader.decode_all(first.prompt_ids_of(first.episodes[0]))
-            return summary | {"first_prompt": shown}, sample_rows(groups, {})
+            return summary | {"first_prompt": shown}, list(sample_rows(groups, {}))
 
         return _run(session, prepared, evaluate, dry)
 

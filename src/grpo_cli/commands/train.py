@@ -241,7 +241,8 @@ def _recorder(session: Session, evaluates_at: Callable[[int], bool], trainer: Tr
         dashboard = TensorBoardLog(folder)
     elif config.logger.backend == "wandb":
         dashboard = WandbLog(config.logger.wandb, resolved_settings(config), folder)
-    return Recorder(folder, config.train, evaluates_at, trainer, health, dashboard, session.scorers, facts)
+    kept = config.logger.sample_groups
+    return Recorder(folder, config.train, evaluates_at, trainer, health, dashboard, session.scorers, facts, kept)
 
 
 def _has_its_report(folder: RunFolder) -> bool:

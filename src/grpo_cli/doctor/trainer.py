@@ -97,7 +97,7 @@ def check_update(fixture: Fixture) -> Finding:
 def _padded_update(model: Model, sequences: list[TokenSequence], rows: int) -> None:
     """Micro-batches of padded rows, with all of their logits."""
     for start in range(0, len(sequences), rows):
-        tensors = [torch.tensor(sequence.prompt_ids + sequence.ids) for sequence in sequences[start : start + rows]]
+        tensors = [torch.tensor([*sequence.prompt_ids, *sequence.ids]) for sequence in sequences[start : start + rows]]
         padded = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-1).to(model.device)
         ids, mask = padded.clamp(min=0), padded >= 0
         with model.network.autocast():

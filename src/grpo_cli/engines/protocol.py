@@ -41,8 +41,8 @@ class StopStrings:
 
     def tokens_to_keep(self, ids: Sequence[int]) -> int | None:
         """The number of tokens up to the one that completes the first of them, or None if there is none."""
-        if not self._are_in(ids):
-            return None
+        if not self._are_in(ids[:-1]):  # as whenever an engine has looked for them itself
+            return len(ids) if ids and self.end_with(ids) else None
         return bisect.bisect_left(range(len(ids)), True, key=lambda count: self._are_in(ids[:count]))
 
     def _are_in(self, ids: Sequence[int]) -> bool:
@@ -87,7 +87,7 @@ class Request:
     decoding: Decoding
     pausable: bool = False  # a server must then send every token as it comes, which costs time
     stop: StopStrings | None = None
-    context: TokenIds = ()  # apart from the prompt, which the other episodes of its group share
+    context: Sequence[int] = ()  # apart from the prompt, which the other episodes of its group share
     repetition: Repetition | None = None  # a loop ends a sample, with the finish `length`
     is_one_episode: bool = False  # whether it is one episode's, in a task whose episodes advance apart
 

@@ -2,11 +2,12 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Container, Set
 from dataclasses import dataclass, field
 
 from grpo_cli.engines.protocol import Request, Usage
-from grpo_cli.records import Finish, Turn
+from grpo_cli.records import Finish, TokenArray, Turn, token_array
 from grpo_cli.system import signals
 from grpo_cli.system.concurrency import EventLoop
 
@@ -15,8 +16,8 @@ from grpo_cli.system.concurrency import EventLoop
 class Sample:
     """One response while it grows."""
 
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    ids: TokenArray = field(default_factory=token_array)
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
     finish: Finish = "paused"
     is_closed: bool = False  # whether it takes no more tokens, since it has finished or was paused
 
@@ -41,8 +42,8 @@ class Sample:
         before = len(self.ids)
         may_finish = request.stop or request.repetition or before + len(tokens) >= request.max_tokens
         if not may_finish and stop_ids.isdisjoint(tokens):
-            self.ids += tokens
-            self.logprobs += logprobs
+            self.ids.fromlist(tokens)
+            self.logprobs.fromlist(logprobs)
             return len(tokens)
         for token, logprob in zip(tokens, logprobs, strict=True):
             self.append(token, logprob, request, stop_ids)
@@ -51,7 +52,7 @@ class Sample:
         return len(self.ids) - before
 
     def as_turn(self, version: int) -> Turn:
-        return Turn(tuple(self.ids), tuple(self.logprobs), version, self.finish)
+        return Turn(self.ids, self.logprobs, version, self.finish)
 
 
 @dataclass(eq=False)

@@ -139,8 +139,8 @@ class ServerClient:
                     raise TransientError("its reply lacks a finite log-prob for each token")
                 if len(sample.ids) + len(ids) > max_tokens or (sample.finished and ids):
                     raise TransientError("its reply has more tokens than were asked for")
-                sample.ids += ids
-                sample.logprobs += logprobs
+                sample.ids.extend(ids)
+                sample.logprobs.extend(logprobs)
                 if choice["finish_reason"] in FINISHES:
                     sample.finish = FINISHES[choice["finish_reason"]]
         except UNREADABLE:
@@ -185,7 +185,12 @@ class ServedTeacher:
         self._loop.close()
 
     async def _logprobs(self, sequence: TokenSequence) -> list[float]:
-        body = {"model": self.name, "prompt": sequence.prompt_ids + sequence.ids, "max_tokens": 1, "prompt_logprobs": 0}
+        body = {
+            "model": self.name,
+            "prompt": [*sequence.prompt_ids, *sequence.ids],
+            "max_tokens": 1,
+            "prompt_logprobs": 0,
+        }
         return await self._ask(partial(self._client.post, "completions", body=body), partial(_at_targets, sequence))
 
     async def _tell_of_a_retry(self, request: Request) -> None:

@@ -224,7 +224,7 @@ class ServerEngine:
     async def _ask(self, server: ServerClient, request: Request, progress: _Progress) -> None:
         assert self.adapter
         progress.samples, progress.version = [Sample() for _ in range(request.n)], self.version
-        prompt = request.prompt_ids + request.context
+        prompt = [*request.prompt_ids, *request.context]
         # Every token is sent as it comes. With a longer stream_interval a pause would lose a tail unless it had ended,
         # and give it a second chance to end: a hidden length penalty.
         body = sampling_fields(request, self.stop_ids) | ending_fields(request)

@@ -1,12 +1,12 @@
 """What a built-in reward is: a class that gives a verdict on one response. Its fields are keys under `reward`."""
 
 import json
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from grpo_cli.blame import Failure
-from grpo_cli.records import EnvOutcome, Finish, Messages, Problem, TokenIds, opens_thinking
+from grpo_cli.records import EnvOutcome, Finish, Messages, Problem, opens_thinking
 from grpo_cli.settings import Section
 from grpo_cli.system.sandbox.running import Sandbox
 
@@ -17,7 +17,7 @@ class Response:
 
     problem: Problem
     text: str
-    ids: TokenIds = ()  # those that the policy sampled
+    ids: Sequence[int] = ()  # those that the policy sampled
     finish: Finish = "stop"
     length_limit: int = 1  # rollout.max_new_tokens
     rendered_prompt: str = ""

@@ -41,13 +41,18 @@ def to_device(values: Tensor | np.ndarray | Sequence[Any], device: torch.device)
 
 
 def to_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of the tensors on the CPU, in one transfer for each type: every transfer waits for the GPU."""
+    """Copies of the tensors on the CPU, in one transfer for each type, and with one wait for the GPU.
+
+    They land in pinned memory, which is several times faster to fill, and which torch reuses for the next copies.
+    """
     kinds = defaultdict(list)
     for name, tensor in tensors.items():
         kinds[tensor.device, tensor.dtype].append(name)
     copies = {}
     for names in kinds.values():
-        flat = torch.cat([tensors[name].detach().flatten() for name in names]).cpu()
+        flat = torch.cat([tensors[name].detach().flatten() for name in names]).to("cpu", non_blocking=True)
         for name, part in zip(names, flat.split([tensors[name].numel() for name in names]), strict=True):
             copies[name] = part.view(tensors[name].shape)
+    for device in {device for device, _ in kinds if device.type == "cuda"}:
+        torch.cuda.synchronize(device)
     return {name: copies[name] for name in tensors}

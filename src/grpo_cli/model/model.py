@@ -15,6 +15,7 @@ from grpo_cli.model.kernels.attention import SdpaLayout
 from grpo_cli.model.kernels.elementwise import set_compiled
 from grpo_cli.model.kernels.linear import set_fused
 from grpo_cli.model.kernels.recurrent import set_packed
+from grpo_cli.model.packing import target_ids
 from grpo_cli.model.quantisation import first_rows
 from grpo_cli.model.targets import renamed_for
 from grpo_cli.records import TokenSequence
@@ -124,7 +125,7 @@ class Model:
         return self.value_head(self.forward.states(sequences).float())[:, 0]
 
     def _target_ids(self, sequences: list[TokenSequence]) -> Tensor:
-        return to_device([each.ids[place] for each in sequences for place in each.targets], self.device)
+        return to_device(target_ids(sequences), self.device)
 
 
 def _probe_scale(layer: Any) -> float:

@@ -3,9 +3,12 @@
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from grpo_cli.records import TokenIds, TokenSequence
+import numpy as np
+
+from grpo_cli.records import TokenIds, TokenSequence, token_array
 
 _SHORTEST_PREFIX = 8  # a shorter one saves less than its own call of the attention costs
 
@@ -28,10 +31,10 @@ class Block:
 class Packed:
     """The input of one packed pass."""
 
-    ids: list[int]
-    positions: list[int]
+    ids: np.ndarray
+    positions: np.ndarray
     blocks: list[Block]
-    predictors: list[int]  # for each token to predict, in the order of the sequences, the place that predicts it
+    predictors: np.ndarray  # for each token to predict, in the order of the sequences, the place that predicts it
 
 
 def _by_group(sequences: list[TokenSequence]) -> list[list[int]]:
@@ -43,11 +46,18 @@ def _by_group(sequences: list[TokenSequence]) -> list[list[int]]:
 
 def shared_prefix(prompts: list[TokenIds]) -> TokenIds:
     """The tokens that all prompts begin with, such as a system prompt or solved examples. Each keeps its last token."""
-    alike = itertools.takewhile(
-        lambda tokens: len(set(tokens)) == 1, zip(*(each[:-1] for each in prompts), strict=False)
-    )
-    prefix = tuple(tokens[0] for tokens in alike)
-    return prefix if len(prompts) > 1 and len(prefix) >= _SHORTEST_PREFIX else ()
+    first, last = min(prompts), max(prompts)  # what these two share, all between them do
+    longest = min(map(len, prompts)) - 1
+    length = next((place for place in range(longest) if first[place] != last[place]), longest)
+    return first[:length] if len(prompts) > 1 and length >= _SHORTEST_PREFIX else ()
+
+
+def _at(values: np.ndarray, places: Sequence[int]) -> np.ndarray:
+    return values[places.start : places.stop : places.step] if isinstance(places, range) else values[np.asarray(places)]
+
+
+def target_ids(sequences: list[TokenSequence]) -> np.ndarray:
+    return np.concatenate([_at(np.asarray(each.ids), each.targets) for each in sequences], dtype=np.int64)
 
 
 def pack(sequences: list[TokenSequence]) -> Packed:
@@ -57,24 +67,25 @@ def pack(sequences: list[TokenSequence]) -> Packed:
     """
     groups = _by_group(sequences)
     prefix = shared_prefix([sequences[members[0]].prompt_ids for members in groups])
-    ids, positions = list(prefix), list(range(len(prefix)))
+    ids, positions = token_array(prefix), [np.arange(len(prefix))]
     blocks = [Block(len(prefix), is_prefix=True)] if prefix else []
-    predictors: list[list[int]] = [[] for _ in sequences]
+    predictors = [np.arange(0)] * len(sequences)
     for members in groups:
         prompt = sequences[members[0]].prompt_ids
-        ids += prompt[len(prefix) :]
-        positions += range(len(prefix), len(prompt))
+        ids.extend(prompt[len(prefix) :])
+        positions.append(np.arange(len(prefix), len(prompt)))
         blocks.append(Block(len(prompt) - len(prefix), is_prompt=True))
         prompt_end = len(ids) - 1
         for index in members:
             inputs = sequences[index].ids[:-1]
-            places = [prompt_end, *range(len(ids), len(ids) + len(inputs))]
-            predictors[index] = [places[target] for target in sequences[index].targets]
+            places = np.arange(len(ids) - 1, len(ids) + len(inputs))
+            places[0] = prompt_end
+            predictors[index] = _at(places, sequences[index].targets)
             ids += inputs
-            positions += range(len(prompt), len(prompt) + len(inputs))
+            positions.append(np.arange(len(prompt), len(prompt) + len(inputs)))
         lengths = itertools.groupby(len(sequences[index].ids) - 1 for index in members)
         blocks += [Block(length, len(list(run))) for length, run in lengths if length]
-    return Packed(ids, positions, blocks, [place for places in predictors for place in places])
+    return Packed(np.array(ids, np.int64), np.concatenate(positions), blocks, np.concatenate(predictors))
 
 
 def micro_batches(sequences: list[TokenSequence], limit: int, ranks: int = 1) -> list[list[int]]:

@@ -1,12 +1,13 @@
 """Copies of a run's figures for TensorBoard and wandb, beside those in its own folder."""
 
 import importlib.util
+import itertools
 import logging
 import netrc
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -32,7 +33,7 @@ _UPLOAD_SECONDS = 1800
 class Dashboard:
     """This base class shows nothing, and serves a run that has no dashboard."""
 
-    def log(self, step: int, metrics: dict[str, Any], samples: list[dict[str, Any]] | None = None) -> None:
+    def log(self, step: int, metrics: dict[str, Any], samples: Iterable[dict[str, Any]] | None = None) -> None:
         """Shows a step's figures, and perhaps some of its responses."""
 
     def close(self, error: BaseException | None) -> None:
@@ -65,7 +66,7 @@ class TensorBoardLog(Dashboard):
         if not importlib.util.find_spec("tensorboard"):
             raise UsageError(f"logger=tensorboard needs TensorBoard. {how_to_install('tensorboard')}")
 
-    def log(self, step: int, metrics: dict[str, Any], samples: list[dict[str, Any]] | None = None) -> None:
+    def log(self, step: int, metrics: dict[str, Any], samples: Iterable[dict[str, Any]] | None = None) -> None:
         for name, value in metrics.items():
             if name != "step" and isinstance(value, int | float):
                 self.writer.add_scalar(name, value, step)
@@ -138,7 +139,7 @@ class WandbLog(Dashboard):
         # Our own axis: wandb's drops a step that a resumed run repeats.
         self.run.define_metric("*", step_metric="step")
 
-    def log(self, step: int, metrics: dict[str, Any], samples: list[dict[str, Any]] | None = None) -> None:
+    def log(self, step: int, metrics: dict[str, Any], samples: Iterable[dict[str, Any]] | None = None) -> None:
         if self.run is None:
             return
         with self._guarded():
@@ -146,7 +147,10 @@ class WandbLog(Dashboard):
 
             row = {name: value for name, value in metrics.items() if value is not None} | {"step": step}
             if samples and self.settings.samples_every and (step - 1) % self.settings.samples_every == 0:
-                cells = [[_cell(name, sample[name]) for name in _TABLE_COLUMNS] for sample in samples[:_TABLE_ROWS]]
+                cells = [
+                    [_cell(name, sample[name]) for name in _TABLE_COLUMNS]
+                    for sample in itertools.islice(samples, _TABLE_ROWS)
+                ]
                 row["samples"] = wandb.Table(columns=_TABLE_COLUMNS, data=cells)
             self.run.log(row)
 

@@ -15,7 +15,7 @@ from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.runs import checkpoints, history
 from grpo_cli.runs.checkpoints import Snapshot
 from grpo_cli.runs.folder import RunFolder
-from grpo_cli.runs.samples import sample_rows
+from grpo_cli.runs.samples import sample_rows, write_samples
 from grpo_cli.system import files, signals
 from grpo_cli.training.examples import Updates
 from grpo_cli.training.loop import Progress, Stopwatch
@@ -38,10 +38,11 @@ class Recorder:
         dashboard: Dashboard,
         scorers: Mapping[TaskName, Scorer],
         facts: ModelFacts,
+        sample_groups: int | None = None,
     ) -> None:
         self.folder, self.settings, self.evaluates_at, self.trainer = folder, settings, evaluates_at, trainer
         self.health, self.dashboard, self.lines = health, dashboard, StepLines(settings.steps)
-        self.scorers, self.facts = scorers, facts
+        self.scorers, self.facts, self.sample_groups = scorers, facts, sample_groups
         self._unsaved: Snapshot | None = None
         self._doubts: dict[str, str] = {}
 
@@ -66,10 +67,9 @@ class Recorder:
         step, train = progress.step, self.settings
         timed.split("sample", "grade", batch.metrics["time/grade"] or 0.0)
         metrics = {"step": step, "num_tokens": progress.num_tokens} | batch_metrics(batch, self.scorers) | metrics
-        samples = sample_rows(batch.sampled, updates.advantages)
         with signals.held():
             self._keep_doubts(step)
-            files.write_rows(self.folder.samples_file(step), samples)
+            write_samples(self.folder.samples_file(step), sample_rows(self._logged(batch), updates.advantages))
             self._unsaved = None  # freed first, so that two copies never exist
             with timed("snapshot"):
                 snapshot = checkpoints.take_snapshot(progress, self.trainer)
@@ -81,12 +81,16 @@ class Recorder:
                 self._save()
                 history.prune(self.folder, train.keep_checkpoints)
         self.health.observe(metrics, batch)
-        self.dashboard.log(step, metrics, samples)
+        self.dashboard.log(step, metrics, sample_rows(batch.sampled, updates.advantages))
+
+    def _logged(self, batch: Batch) -> list[Group]:
+        """The groups whose responses are kept: the first ones, whatever their rewards."""
+        return [group for group in batch.sampled if any(each.finished for each in group.episodes)][: self.sample_groups]
 
     def evaluation(self, step: int, summary: dict[str, Any], groups: list[Group]) -> None:
         with signals.held():
             self._keep_doubts(step)
-            files.write_rows(self.folder.eval_file(step, ".jsonl"), sample_rows(groups, {}))
+            write_samples(self.folder.eval_file(step, ".jsonl"), sample_rows(groups, {}))
             files.write_json(self.folder.eval_file(step), summary)
             history.prune(self.folder, self.settings.keep_checkpoints)
         show_evaluation(step, summary)

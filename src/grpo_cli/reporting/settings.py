@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from grpo_cli.settings import (
     NonNegativeInt,
+    PositiveInt,
     ReadBy,
     Section,
 )
@@ -25,6 +26,8 @@ class WandbSettings(Section):
 class LoggerSettings(Section):
     backend: Literal["local", "wandb", "tensorboard"] = "local"
     """A dashboard to send the figures to. The run's folder gets them in any case."""
+    sample_groups: PositiveInt | None = None
+    """How many of a step's groups are kept in `samples/`, where a token takes about 20 bytes. Null keeps all."""
     report: bool = True
     """Writes `report.html` into the run's folder when training ends."""
     wandb: Annotated[WandbSettings, ReadBy("logger.backend", ("wandb",))]

@@ -10,7 +10,7 @@ from functools import partial
 from grpo_cli.blame import Failure, Inquiry
 from grpo_cli.graders.base import BuiltIn, Response, Traits, Verdict
 from grpo_cli.messages import warn_once
-from grpo_cli.records import Episode, Group, Score
+from grpo_cli.records import Episode, Group, Score, token_array
 from grpo_cli.rewards.combination import Combination, Verdicts
 from grpo_cli.rewards.workers import Call, Reply, RewardWorkers, UsersReward
 
@@ -81,7 +81,7 @@ class Scorer:
         return await self.score_responses([self._response(group, episode) for episode in group.episodes], step)
 
     def _response(self, group: Group, episode: Episode) -> Response:
-        sampled = tuple(token for turn in episode.turns if turn.is_sampled for token in turn.ids)
+        sampled = token_array(*[turn.ids for turn in episode.turns if turn.is_sampled])
         return Response(
             group.problem_of(episode),
             episode.text,

@@ -24,9 +24,11 @@ from grpo_cli.records import (
     Problem,
     Score,
     TaskName,
+    TokenArray,
     TokenIds,
     Turn,
     opens_thinking,
+    token_array,
 )
 from grpo_cli.seeds import derive_seed
 from grpo_cli.tasks.task import MultiTurn, Task
@@ -126,7 +128,9 @@ async def play_group(
     begun = list(assignment.halted) or [policy.start] * assignment.episodes
     if not task.multi_turn and not any(episode.turns for episode in assignment.halted):
         begun = await policy.first_turns()
-    episodes = [each for each in await asyncio.gather(*map(play, itertools.count(), begun)) if each]
+    episodes = begun
+    if task.multi_turn or not all(each.finished for each in begun):
+        episodes = [each for each in await asyncio.gather(*map(play, itertools.count(), begun)) if each]
     if task.multi_turn and len(episodes) < len(begun):  # all begin again, or the group would lose its long ones
         for episode in episodes:
             await ask(task.multi_turn.environment.release(_outcome_of(episode).ticket or ""))
@@ -186,14 +190,14 @@ class PolicyTurns:
         earlier = latest_message(episode)
         return [self._with_turn(episode, self._cut_at_ending(earlier, turn)) for turn in await self.generate(request)]
 
-    def _cut_at_ending(self, earlier: TokenIds, turn: Turn) -> Turn:
+    def _cut_at_ending(self, earlier: TokenArray, turn: Turn) -> Turn:
         """Ends the turn at a stop string or a loop. An engine misses one that began in an earlier turn."""
         repetition = self.sampling.repetition
-        if self.stop and (count := self.stop.tokens_to_keep(earlier + turn.ids)) is not None:
+        if self.stop and (count := self.stop.tokens_to_keep(token_array(earlier, turn.ids))) is not None:
             turn = _cut(turn, count - len(earlier), "stop")
         if repetition and earlier:
             before_stop = turn.ids[:-1] if turn.finish == "stop" else turn.ids
-            if count := repetition.first_end(earlier + before_stop, len(earlier)):
+            if count := repetition.first_end(token_array(earlier, before_stop), len(earlier)):
                 turn = _cut(turn, count - len(earlier), "length")
         return turn
 
@@ -302,12 +306,10 @@ class EnvTurns:
         return opens_thinking("" if before else self.problem.prompt, shown)
 
 
-def latest_message(episode: Episode) -> TokenIds:
+def latest_message(episode: Episode) -> TokenArray:
     """The tokens since the last observation, which windows and pauses may have spread over several turns."""
-    ids: TokenIds = ()
-    for turn in episode.turns:
-        ids = ids + turn.ids if turn.is_sampled else ()
-    return ids
+    latest = [turn.ids for turn in itertools.takewhile(lambda turn: turn.is_sampled, reversed(episode.turns))]
+    return token_array(*reversed(latest))
 
 
 def _cut(turn: Turn, count: int, finish: Finish) -> Turn:

@@ -6,12 +6,14 @@ which they were asked for, with seeds that follow from that order, so timing and
 
 import asyncio
 import concurrent.futures
+import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from grpo_cli.engines.protocol import Engine, Request, Usage
 from grpo_cli.records import Batch, Episode, Group, Metrics, TaskName, by_task
@@ -23,6 +25,7 @@ from grpo_cli.system.concurrency import Background, in_daemon_thread
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.task import Task
 
+T = TypeVar("T")
 _PROBE_TOKENS = 8
 
 
@@ -112,10 +115,14 @@ class InFlight:
         self._scoring: dict[int, concurrent.futures.Future[Group]] = {}
         self._unscored: dict[int, Group] = {}  # those that are being scored, and those that a halt has ended
         self._is_halted, self._started = False, 0
+        # Each piece of work reports its own end. Looking at all of them at every wake-up would take quadratic time.
+        self._ended: deque[asyncio.Task[None]] = deque()
+        self._graded: deque[int] = deque()
+        self._news = asyncio.Event()
 
     @property
     def being_sampled(self) -> int:
-        return sum(not task.done() for task in self._sampling)
+        return len(self._sampling) - len(self._ended)
 
     @property
     def being_scored(self) -> list[int]:
@@ -123,7 +130,12 @@ class InFlight:
 
     def start(self, place: int, assignment: Assignment) -> None:
         self._started += 1
-        self._sampling.add(asyncio.create_task(self._sample(place, assignment)))
+        self._sampling.add(task := asyncio.create_task(self._sample(place, assignment)))
+        task.add_done_callback(partial(self._report, self._ended))
+
+    def _report(self, reports: deque[T], news: T) -> None:
+        reports.append(news)
+        self._news.set()
 
     async def when_share_is_left(self, share: float) -> dict[int, Group]:
         """Waits until only this share of the groups is still sampled, and returns all the others, scored.
@@ -133,7 +145,8 @@ class InFlight:
         """
         most = int(share * len(self._sampling))
         while len(self._sampling) > most:
-            await self._until_one_is_done(set(self._sampling))
+            await self._until(lambda: self._ended)
+            self.note_ended()
         return self.wait_for_scores()
 
     def wait_for_scores(self) -> dict[int, Group]:
@@ -141,22 +154,24 @@ class InFlight:
         began = time.perf_counter()
         concurrent.futures.wait(self._scoring.values(), return_when=concurrent.futures.FIRST_EXCEPTION)
         self.grading_seconds += time.perf_counter() - began
-        return self._take_scored()
+        return self._take_scored(list(self._scoring))
 
     async def when_any_is_scored(self, seconds: float | None) -> dict[int, Group]:
         """Waits for news, for these seconds at most, and returns the groups that are scored by then."""
         is_only_grading, began = not self._sampling, time.perf_counter()
-        awaited: set[asyncio.Future[Any]] = {*self._sampling, *map(asyncio.wrap_future, self._scoring.values())}
-        if awaited:
-            await self._until_one_is_done(awaited, seconds)
+        if self._sampling or self._scoring:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._until(lambda: self._ended or self._graded)
+        self.note_ended()
         if is_only_grading:
             self.grading_seconds += time.perf_counter() - began
-        return self._take_scored()
+        return self._take_scored(self._graded)
 
     def note_ended(self) -> None:
         """Raises the error of any group whose sampling has failed, and shows the progress."""
-        for task in [task for task in self._sampling if task.done()]:
-            task.result()
+        while self._ended:
+            (task := self._ended.popleft()).result()
             self._sampling.remove(task)
             self.scheduler.on_progress(self._started - len(self._sampling), self._started)
 
@@ -165,19 +180,20 @@ class InFlight:
         self._is_halted = True
         self.scheduler.engine.pause()
         while self._sampling:
-            await self._until_one_is_done(set(self._sampling))
+            await self._until(lambda: self._ended)
+            self.note_ended()
         self._is_halted, self._started = False, 0
         unscored, self._unscored = self._unscored, {place: self._unscored[place] for place in self._scoring}
         return unscored
 
-    async def _until_one_is_done(self, awaited: set[asyncio.Future[Any]], seconds: float | None = None) -> None:
-        done, _ = await asyncio.wait(awaited, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        for future in done:
-            future.result()  # raises its error
-        self.note_ended()
+    async def _until(self, has_come: Callable[[], object]) -> None:
+        while not has_come():
+            self._news.clear()
+            await self._news.wait()
 
-    def _take_scored(self) -> dict[int, Group]:
-        done = [place for place, scoring in self._scoring.items() if scoring.done()]
+    def _take_scored(self, among: Iterable[int]) -> dict[int, Group]:
+        done = [place for place in dict.fromkeys(among) if place in self._scoring and self._scoring[place].done()]
+        self._graded.clear()
         for place in done:
             del self._unscored[place]
         return {place: self._scoring.pop(place).result() for place in done}
@@ -189,6 +205,12 @@ class InFlight:
         self._unscored[place] = group
         if not self._is_halted or all(episode.finished for episode in group.episodes):
             self._scoring[place] = scheduler.background.submit(self._scored(task, group, self.step))
+            asyncio.wrap_future(self._scoring[place]).add_done_callback(partial(self._report_graded, place))
+
+    def _report_graded(self, place: int, scoring: asyncio.Future[Group]) -> None:
+        if not scoring.cancelled():
+            scoring.exception()  # is raised where the scores are taken, so asyncio need not tell of it
+        self._report(self._graded, place)
 
     async def _scored(self, task: Task, group: Group, step: int) -> Group:
         """The group with a score, and any length penalty, on each episode that has finished."""

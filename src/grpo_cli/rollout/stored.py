@@ -8,10 +8,10 @@ from grpo_cli.records import EnvOutcome, Episode, Score, Turn
 
 
 def stored_episode(episode: Episode) -> dict[str, Any]:
-    """The episode in a form that JSON can hold."""
+    """The episode in a form that `files.json_line` can write."""
     stored: dict[str, Any] = {
         "ids": episode.ids,
-        "logprobs": [logprob for turn in episode.turns for logprob in turn.logprobs or ()],
+        "logprobs": episode.logprobs,
         "turns": [[len(turn.ids), turn.version, turn.finish] for turn in episode.turns],
         "messages": episode.messages,
     }

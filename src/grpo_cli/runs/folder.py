@@ -20,6 +20,7 @@ from grpo_cli.errors import Interrupted, UsageError
 from grpo_cli.messages import warn_once
 from grpo_cli.redaction import scrubbed_message
 from grpo_cli.runs import lock, migrate
+from grpo_cli.runs.samples import write_samples
 from grpo_cli.system import files
 from grpo_cli.system.packages import installed_version
 from grpo_cli.system.signals import held, stop_before_errors
@@ -193,9 +194,9 @@ class RunFolder:
             raise
         self.update_info(status="finished")
 
-    def write_result(self, summary: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+    def write_result(self, summary: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
         """Writes what `rollout` or `eval` found."""
-        files.write_rows(self.path / "samples.jsonl", samples)
+        write_samples(self.path / "samples.jsonl", samples)
         files.write_json(self.path / "summary.json", summary)
 
     def checkpoint(self, step: int) -> Path:

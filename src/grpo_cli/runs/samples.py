@@ -2,22 +2,40 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import orjson
+
 from grpo_cli.records import EnvOutcome, Episode, Group, Problem, opens_thinking
+from grpo_cli.system import files
 
 LARGEST_CELL = 8192  # characters
+_LOGPROB_DECIMALS = 6
+_PER_TOKEN = "prompt_ids", "completion_ids", "logprobs", "adapter_versions", "loss_mask"
 
 
-def sample_rows(groups: Iterable[Group], advantages: Mapping[tuple[int, int], float]) -> list[dict[str, Any]]:
+def sample_rows(groups: Iterable[Group], advantages: Mapping[tuple[int, int], float]) -> Iterator[dict[str, Any]]:
     """A row for each finished episode. `advantages` is by the group's id and the episode's place in it."""
-    rows = []
     for group in groups:
         problem = _stored_problem(group.problem)
-        finished = ((place, episode) for place, episode in enumerate(group.episodes) if episode.finished)
-        rows += [_row(group, episode, advantages.get((group.id, place))) | problem for place, episode in finished]
-    return rows
+        for place, episode in enumerate(group.episodes):
+            if episode.finished:
+                yield _row(group, episode, advantages.get((group.id, place))) | problem
+
+
+def write_samples(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """A row at a time, since a step's may take hundreds of megabytes."""
+    files.write_text(path, map(_line, rows))
+
+
+def _line(row: dict[str, Any]) -> str:
+    """Most of a row is its numbers for each token, which orjson writes ten times as fast."""
+    per_token = {name: row[name] for name in _PER_TOKEN if name in row}
+    rest = files.json_line({name: value for name, value in row.items() if name not in per_token})
+    return f"{rest[:-2]}, {orjson.dumps(per_token, option=orjson.OPT_SERIALIZE_NUMPY).decode()[1:]}\n"
 
 
 def stored_cell(cell: Any) -> Any:
@@ -60,8 +78,8 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
         "error": score.error,
         "adapter_version": sampled[-1].version if sampled else None,
         "prompt_ids": group.prompt_ids_of(episode),
-        "completion_ids": episode.ids,
-        "logprobs": [logprob for turn in episode.turns for logprob in turn.logprobs or [None] * len(turn.ids)],
+        "completion_ids": np.asarray(episode.ids),
+        "logprobs": _logprobs(episode),
     }
     if len({turn.version for turn in sampled}) > 1:
         row["adapter_versions"] = [turn.version for turn in episode.turns for _ in turn.ids]
@@ -70,6 +88,12 @@ def _row(group: Group, episode: Episode, advantage: float | None) -> dict[str, A
     if opens_thinking(problem.prompt, group.rendered_prompt):
         row["thinking_opened"] = True
     return row | _exchange(episode, episode.env_outcome) if episode.env_outcome else row
+
+
+def _logprobs(episode: Episode) -> np.ndarray:
+    """An observation's are NaN, which is written as null."""
+    turns = [np.full(len(turn.ids), np.nan) if turn.logprobs is None else turn.logprobs for turn in episode.turns]
+    return np.concatenate([(), *turns]).round(_LOGPROB_DECIMALS)
 
 
 def _exchange(episode: Episode, env_outcome: EnvOutcome) -> dict[str, Any]:

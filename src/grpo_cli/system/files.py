@@ -11,6 +11,7 @@ import secrets
 import shutil
 import socket
 import tempfile
+from array import array
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -45,11 +46,13 @@ def is_out_of_space(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    """Given in parts, the text is never in memory as a whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines([text] if isinstance(text, str) else text)
         sync(partial)
         partial.replace(path)
     finally:
@@ -59,9 +62,13 @@ def write_text(path: Path, text: str) -> None:
 def json_line(value: Any, indent: int | None = None) -> str:
     """Strict JSON, which has no word for NaN or infinity. They become null."""
     try:
-        return json.dumps(value, default=str, allow_nan=False, indent=indent) + "\n"
+        return json.dumps(value, default=_plain, allow_nan=False, indent=indent) + "\n"
     except ValueError:
-        return json_line(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None), indent)
+        return json_line(json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None), indent)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, array) else str(value)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -69,7 +76,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_rows(path: Path, rows: Iterable[Any]) -> None:
-    write_text(path, "".join(map(json_line, rows)))
+    write_text(path, map(json_line, rows))
 
 
 def append_row(path: Path, row: Any) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from grpo_cli.errors import UsageError
@@ -23,14 +23,19 @@ class Reader:
         self._dropped = self.without_text - {self._ids.get(mark) for mark in self.form.marks}
 
     def decode_all(self, ids: Collection[int]) -> str:
-        """An output layer may be wider than its tokenizer. Such ids are trained on, but have no text."""
-        return self.tokenizer.decode([token for token in ids if token < self._vocabulary], skip_special_tokens=False)
+        return self._text(ids, without=set())
 
-    def written(self, ids: TokenIds) -> str:
+    def written(self, ids: Sequence[int]) -> str:
         """A message without stop tokens, padding and turn markers, but with the headers that address a call."""
-        return self.form.with_think_tags(self.decode_all([token for token in ids if token not in self._dropped]))
+        return self.form.with_think_tags(self._text(ids, without=self._dropped))
 
-    def decode(self, ids: TokenIds) -> str:
+    def _text(self, ids: Collection[int], without: Collection[int | None]) -> str:
+        """An output layer may be wider than its tokenizer. Such ids are trained on, but have no text."""
+        vocabulary = self._vocabulary
+        with_text = [token for token in ids if token < vocabulary and token not in without]
+        return self.tokenizer.decode(with_text, skip_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
         """A message as rewards read it. Tags such as <think> stay."""
         return self.form.without_headers(self.written(ids))
 

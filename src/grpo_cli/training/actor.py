@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from grpo_cli.algorithms.loss import LossInputs, PolicyLoss
@@ -58,8 +58,8 @@ class Actor:
         """Adds one micro-batch's gradient. Its graph ends with this call, or it would fragment the next one's heap."""
         model, joined = self.batcher.model, self.batcher.joined
         logprobs, entropy = model.logprobs([each.sequence for each in examples], bool(self.loss.entropy_weight))
-        lengths = torch.tensor([len(each.sequence) for each in examples])
-        response = to_device(torch.repeat_interleave(lengths), model.device)
+        lengths = [len(each.sequence) for each in examples]
+        response = to_device(np.repeat(np.arange(len(lengths)), lengths), model.device)
         sampled = joined([each.sampler_logprobs for each in examples])
         fixed_old = [each.old_logprobs for each in examples if each.old_logprobs is not None]
         reference = [each.reference_logprobs for each in examples if each.reference_logprobs is not None]
@@ -87,9 +87,11 @@ class Actor:
 
 def _add_gap(tally: Tally, examples: list[Example], differences: Tensor) -> None:
     """Only fresh tokens count. A stale one's log-prob has moved since the policy has learnt, which is no fault."""
-    is_fresh = torch.cat([torch.arange(len(each.sequence)) >= each.stale_targets for each in examples])
-    if count := sum(max(len(each.sequence) - each.stale_targets, 0) for each in examples):
-        tally.add(GAP, differences.abs() * to_device(is_fresh, differences.device), count)
+    fresh = [max(len(each.sequence) - each.stale_targets, 0) for each in examples]
+    runs = [count for each, own in zip(examples, fresh, strict=True) for count in (len(each.sequence) - own, own)]
+    is_fresh = np.repeat([False, True] * len(examples), runs)
+    if sum(fresh):
+        tally.add(GAP, differences.abs() * to_device(is_fresh, differences.device), sum(fresh))
 
 
 def _check_gap(gap: float | None) -> None:

@@ -27,9 +27,9 @@ class GroupBaseline:
     def assess(self, examples: list[Example], batch: Batch) -> list[Example]:
         """Gives every token its episode's advantage."""
         advantages = self.advantages(batch.kept)
+        values = torch.tensor([advantages[each.key] for each in examples], dtype=torch.float64)
         return [
-            replace(each, advantages=torch.full((len(each.sequence),), advantages[each.key], dtype=torch.float64))
-            for each in examples
+            replace(each, advantages=own.expand(len(each.sequence))) for each, own in zip(examples, values, strict=True)
         ]
 
     def advantages(self, groups: Iterable[Group]) -> dict[EpisodeKey, float]:

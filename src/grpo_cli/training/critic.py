@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grpo_cli.algorithms.gae import Gae, explained_variance, token_rewards, value_loss
 from grpo_cli.algorithms.kl import Kl
-from grpo_cli.records import Metrics, TokenSequence
+from grpo_cli.records import Metrics, TokenSequence, token_array
 from grpo_cli.training.examples import EpisodeKey, Example, ValueExample
 from grpo_cli.training.micro_batches import MicroBatcher, Tally
 from grpo_cli.training.optimiser import Optimiser
@@ -78,7 +78,7 @@ class Critic:
     def _window_advantages(self, paused: list[Example]) -> dict[EpisodeKey, Tensor]:
         """One more target, whose token does not matter, gives the value after a window's edge."""
         sequences = [
-            replace(each.sequence, ids=(*ids, 0), targets=(*each.episode.sampled_places, len(ids)))
+            replace(each.sequence, ids=token_array(ids, [0]), targets=(*each.episode.sampled_places, len(ids)))
             for each in paused
             for ids in [each.episode.ids]
         ]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,7 @@ class Example:
         count = min(sum(len(turn.ids) for turn in episode.fresh_turns) + backlog, episode.length)
         targets = episode.sampled_places[-count:]
         sequence = TokenSequence.of(group.id, group.prompt_ids_of(episode), episode.ids, targets)
-        logprobs = torch.tensor([logprob for turn in episode.turns for logprob in turn.logprobs or ()][-count:])
+        logprobs = torch.from_numpy(np.asarray(episode.logprobs)[-count:])
         current = sum(len(turn.ids) for turn in episode.fresh_turns if turn.version == version)
         return cls((group.id, place), episode, sequence, logprobs, stale_targets=count - current)
 

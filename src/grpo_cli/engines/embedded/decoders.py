@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import deque
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +17,6 @@ from grpo_cli.memory.plan import PASS_TOKENS
 from grpo_cli.model.devices import to_device
 from grpo_cli.model.kernels.attention import SdpaLayout, VarlenLayout
 from grpo_cli.model.packing import Block, shared_prefix
-from grpo_cli.records import TokenIds
 
 PREFILL_TOKENS = 1024
 _BUCKET = 64  # a pass with fixed shapes runs a multiple of so many rows, or half as many
@@ -200,7 +199,7 @@ class PackedDecoder:
         positions: list[int] = []
         blocks: list[Block] = []
 
-        def add(tokens: TokenIds, before: np.ndarray, **kind: bool) -> np.ndarray:
+        def add(tokens: Sequence[int], before: np.ndarray, **kind: bool) -> np.ndarray:
             """The places of the tokens in the prefill, behind those of the tokens that they follow."""
             if tokens:
                 ids.extend(tokens)

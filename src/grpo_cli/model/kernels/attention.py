@@ -8,6 +8,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -169,21 +170,20 @@ class VarlenLayout(SdpaLayout):
     def __init__(self, blocks: list[Block], device: torch.device) -> None:
         super().__init__(blocks, device)
         query_lengths, key_lengths, keys, place = [], [], [], 0
-        prefix: list[int] = []
-        prompt: list[int] = []
+        prefix: list[np.ndarray] = []
+        prompt: list[np.ndarray] = []
         for block in blocks:
             for _ in range(block.count):
-                own = list(range(place, place + block.length))
-                visible = (prefix if block.is_prompt else prompt) + own
+                visible = [*(prefix if block.is_prompt else prompt), np.arange(place, place + block.length)]
                 if block.is_prefix:
                     prefix = visible
                 elif block.is_prompt:
                     prompt = visible
                 keys += visible
-                query_lengths.append(len(own))
-                key_lengths.append(len(visible))
+                query_lengths.append(block.length)
+                key_lengths.append(sum(map(len, visible)))
                 place += block.length
-        self.keys = to_device(keys, device)
+        self.keys = to_device(np.concatenate(keys), device)
         self.offsets = [to_device([0, *itertools.accumulate(n)], device).int() for n in (query_lengths, key_lengths)]
         self.longest = max(query_lengths), max(key_lengths)
 
