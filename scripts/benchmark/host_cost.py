@@ -1,7 +1,8 @@
-"""Microseconds of the host's CPU for each sampled token: through our vLLM engine, and through `LLM.generate` as in TRL.
+"""Microseconds of the host's CPU for each sampled token, here and through `LLM.generate` as in TRL.
 
 At a small model's size a GPU waits for this. vLLM's real asynchronous scheduler runs, with the model stubbed out: each
-row replays the length of a real response to GSM8K. It needs no GPU, but the environment of `scripts/test.sh`.
+row replays the length of a real response to GSM8K. `embedded` is from graphed_pass.py, and `step` from host_step.py.
+It needs no GPU, but the environment of `scripts/test.sh`.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import os
 import random
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +24,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from measuring import GROUP_SIZE, HERE, LIMIT, PROMPT_TOKENS, recorded_lengths
 
 from grpo_cli.commands.build import build_model
 from grpo_cli.commands.planning import Demand, plan_for
@@ -33,8 +36,6 @@ from grpo_cli.engines.vllm_params import sampling_fields
 from grpo_cli.model.facts import ModelFacts, read_model_facts
 from grpo_cli.system.ranks import Ranks
 
-HERE = Path(__file__).parent
-GROUP_SIZE, PROMPT_TOKENS, LIMIT = 8, 105, 512
 Rows = list[tuple[list[int], list[float]]]  # each row's tokens and log-probs
 
 
@@ -126,25 +127,34 @@ def measure(engine: VllmEngine, facts: ModelFacts, lengths: list[int], repeats: 
     return medians | {"rows": len(lengths), "tokens": sum(lengths)}
 
 
+def figures_of(script: str, *arguments: str) -> dict[str, Any]:
+    """From a process of its own, since it replaces parts of torch or of grpo."""
+    ran = subprocess.run([sys.executable, HERE / script, *arguments], capture_output=True, text=True, check=False)
+    return json.loads(ran.stdout.splitlines()[-1]) if ran.returncode == 0 else sys.exit(ran.stderr)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", type=int, default=48, help=f"of {GROUP_SIZE} rows, all in flight at once")
     parser.add_argument("--longest", type=int, default=LIMIT, help="cuts the responses to this many tokens")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--step-size", default="32x8x360", help="prompts x responses x tokens of the whole step")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    recorded = itertools.cycle(json.loads((HERE / "gsm8k-lengths.json").read_text()))
-    lengths = [min(n, options.longest) for group in itertools.islice(recorded, options.groups) for n in group]
+    lengths = recorded_lengths(options.groups, options.longest)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         engine, facts = start_engine(Path(folder), len(lengths))
         with contextlib.closing(engine):
             result = measure(engine, facts, lengths, options.repeats)
+    result |= figures_of("graphed_pass.py", *(f"--{n}={getattr(options, n)}" for n in ("groups", "longest", "repeats")))
+    step = figures_of("host_step.py", f"--size={options.step_size}", f"--steps={options.repeats}")
     if options.json:
-        print(json.dumps(result))
+        print(json.dumps(result | step))
         return
     print(f"{result.pop('rows')} rows, {result.pop('tokens'):,} tokens")
-    for name, cost in result.items():
-        print(f"{name:<26}{cost:6.1f} microseconds a token, {cost / result['llm_generate']:.2f} of llm_generate")
+    print(f"An embedded pass has {result.pop('pass_operations')} operations and {result.pop('waits_per_pass')} waits")
+    for name, cost in (result | {"step": step["step"]}).items():
+        print(f"{name:<26}{cost:6.2f} microseconds a token, {cost / result['llm_generate']:.3f} of llm_generate")
 
 
 if __name__ == "__main__":

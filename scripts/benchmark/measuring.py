@@ -16,6 +16,7 @@ import psutil
 from grpo_cli.data.sources import read_rows
 
 HERE = Path(__file__).parent
+GROUP_SIZE, PROMPT_TOKENS, LIMIT = 8, 105, 512  # of the default step on GSM8K
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Work:
 class Measurement:
     steps: list[dict[str, Any]]
     peak_gib: float
+
+
+def recorded_lengths(groups: int, longest: int = LIMIT) -> list[int]:
+    """Those of SmolLM2-135M-Instruct's responses to GSM8K, group after group."""
+    recorded = itertools.cycle(json.loads((HERE / "gsm8k-lengths.json").read_text()))
+    return [min(length, longest) for group in itertools.islice(recorded, groups) for length in group]
 
 
 def write_questions(source: str, count: int, target: Path, as_chat: bool = True) -> Path:

@@ -60,7 +60,8 @@ def test_the_widest_pass_gets_a_graph_and_a_small_engine_holds_its_warm_up(tiny)
 def test_the_benchmark_of_the_hosts_cost_runs_every_way_on_the_same_tokens():
     script = TESTS.parent / "scripts/benchmark/host_cost.py"
     costs = json.loads(processes.run([sys.executable, script, "--groups=2", "--repeats=1", "--json"]).stdout)
-    assert all(costs[name] > 0 for name in ("ours", "ours_pausable", "llm_generate")) and costs["rows"] == 16
+    assert all(costs[name] > 0 for name in ("ours", "ours_pausable", "llm_generate", "embedded", "step"))
+    assert costs["rows"] == 16 and 24 * 8 < costs["pass_operations"] <= 450 and 0 < costs["waits_per_pass"] <= 1 / 8
 
 
 @pytest.mark.parametrize("names", [["qwen3_moe+shared"], ["gemma3_text+shared", "gemma2", "mixtral"]], ids="-".join)

@@ -106,7 +106,7 @@ class OnCard(torch.Tensor):
         is_one_kernel = name in ("rms_norm", "_fused_rms_norm") and torch.is_inference_mode_enabled()
         if not is_one_kernel and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
             return op._op_dk(_COMPOSITE, *args, **kwargs)
-        counts.operations[name] += not op.is_view
+        counts.operations[name] += not (op.is_view or name == "_unsafe_view")
         _mapped((given := []).append, [args, *kwargs.values()])
         leaves = torch.device(kwargs.get("device") or CUDA).type != "cuda"
         _refuse_or_count_a_wait(op, name, args, kwargs, given, leaves)

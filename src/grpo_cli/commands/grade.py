@@ -25,13 +25,24 @@ from grpo_cli.graders.base import Response, answer_text
 from grpo_cli.graders.judge import Judge
 from grpo_cli.messages import shorten
 from grpo_cli.model.replies import as_decoded
-from grpo_cli.records import EnvOutcome, Episode, Group, Problem, Score, TaskName, Turn, prompt_text
+from grpo_cli.records import (
+    EnvOutcome,
+    Episode,
+    Group,
+    Problem,
+    Score,
+    TaskName,
+    TokenArray,
+    Turn,
+    prompt_text,
+    token_array,
+)
 from grpo_cli.rewards.combination import ENV_FAILURE
 from grpo_cli.rewards.diagnosis import warn_if_none_is_right
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.rewards.settings import ENV
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
-from grpo_cli.runs.samples import is_omitted, sample_rows, stored_cell
+from grpo_cli.runs.samples import PER_TOKEN, is_omitted, sample_rows, stored_cell
 from grpo_cli.system.concurrency import Background
 from grpo_cli.tasks.screening import ADVICE, doubts_about_rewards, may_be_part_of_a_question
 from grpo_cli.tasks.trials import learn_scale
@@ -78,7 +89,7 @@ def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
                     )
                 groups = [replace(own[0], episodes=tuple(each.episodes[0] for each in own)) for own in by_problem]
                 warn_if_none_is_right(summary := _summary(groups, scorers))
-                folder.write_result(summary, [row | {"logprobs": []} for row in sample_rows(in_order, {})])
+                folder.write_result(summary, (row | {"logprobs": []} for row in sample_rows(in_order, {})))
     return {"status": "finished", "run_dir": str(folder.path)} | summary
 
 
@@ -190,7 +201,8 @@ def _as_group(row: SavedResponse, score: Score) -> Group:
 
 
 def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[SavedResponse]:
-    numbered = list(read_rows(str(file), "test", config.data.encoding, ("completion", "answer")))
+    read = read_rows(str(file), "test", config.data.encoding, ("completion", "answer"))
+    numbered = [(number, _without_token_lists(row)) for number, row in read]
     if not numbered:
         raise UsageError(f"{file} has no rows. Each needs a completion and an answer.")
     by_task: dict[TaskName, dict[int, Any]] = {}
@@ -224,7 +236,7 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
             response = Response(
                 problem,
                 as_decoded(row["completion"]),
-                tuple(row["completion_ids"]) if isinstance(row.get("completion_ids"), list) else (),
+                _token_ids(row.get("completion_ids")),
                 "length" if "length" in (row.get("finish"), row.get("finish_reason")) else "stop",
                 scorer.limits.max_new_tokens,
                 # No tokenizer is loaded here, so it is not in the model's chat template.
@@ -234,6 +246,21 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
             )
             saved[number] = SavedResponse(row.get("group", 0 if problem.prompt else number - 1), response)
     return [saved[number] for number in sorted(saved)]
+
+
+def _without_token_lists(row: Any) -> Any:
+    """Most of a run's own row is numbers for each token, of which a reward gets only the response's ids."""
+    if not isinstance(row, dict) or not isinstance(row.get("columns"), dict):
+        return row
+    return row | dict.fromkeys(row.keys() & PER_TOKEN) | {"completion_ids": _token_ids(row.get("completion_ids"))}
+
+
+def _token_ids(cell: Any) -> TokenArray:
+    """Empty unless the cell holds token ids."""
+    try:
+        return token_array(cell)
+    except (TypeError, OverflowError):
+        return token_array()
 
 
 def _env_outcome_of(row: dict[str, Any]) -> EnvOutcome:

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,11 @@ class WrittenFloat(float):
         return number
 
 
+def _float(text: str) -> float:
+    """Most numbers are written as Python would write them, and a row may have thousands."""
+    return number if repr(number := float(text)) == text else WrittenFloat(text)
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
@@ -34,7 +39,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-_decode = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_without_repeats, strict=False).raw_decode
+_decode = json.JSONDecoder(parse_float=_float, object_pairs_hook=_without_repeats, strict=False).raw_decode
 _SPACE = re.compile(r"\s*")
 
 
@@ -56,17 +61,34 @@ def _too_deep(place: str) -> UsageError:
     return UsageError(f"{place} is nested more than {MAX_NESTING} levels deep, the limit for a row. Flatten it.")
 
 
-def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """The JSON values that follow one another in the text, each with the line on which it starts."""
-    line, counted, start = 1, 0, _skip_space(text, 0)
+def _values(lines: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
+    """The JSON values that follow one another, each with the line on which it starts.
+
+    Only one line is held at a time, until a value goes on in the next.
+    """
+    is_first = True
+    for number, line in enumerate(lines, 1):
+        try:
+            values: Iterable[tuple[int, Any]] = list(_values_in(line, number, path, is_first))
+        except UsageError:
+            values = _values_in("".join([line, *lines]).rstrip(), number, path, is_first)
+        for value in values:
+            is_first = False
+            yield value
+
+
+def _values_in(text: str, first_line: int, path: Path, is_first: bool) -> Iterator[tuple[int, Any]]:
+    """A file's first value may be a document of many rows, so the limits on a row are not applied to it here."""
+    line, counted, start = first_line, 0, _skip_space(text, 0)
     while start < len(text):
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = _decode(text, start)
         except json.JSONDecodeError as error:
             advice = " A backslash must be doubled in JSON." if "escape" in error.msg else ""
-            begun = f", in the value that starts on line {line}" if line not in (1, error.lineno) else ""
-            place = f"{path}, line {error.lineno}"
+            faulty = first_line + error.lineno - 1
+            begun = f", in the value that starts on line {line}" if line not in (1, faulty) else ""
+            place = f"{path}, line {faulty}"
             raise UsageError(f"{place} is not valid JSON: {error.msg} (column {error.colno}){begun}.{advice}") from None
         except ValueError as error:
             raise UsageError(f"{path}, from line {line}, is not valid JSON: {error}.") from None
@@ -75,10 +97,9 @@ def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         may_be_over_limits = (
             end - start > MAX_ROW_CHARACTERS or text.count("{", start, end) + text.count("[", start, end) > MAX_NESTING
         )
-        start = _skip_space(text, end)
-        is_whole_file = start == len(text) and counted == _skip_space(text, 0)
-        if may_be_over_limits and not is_whole_file:
+        if may_be_over_limits and not is_first:
             check_limits(value, f"{path}, row {line}")
+        start, is_first = _skip_space(text, end), False
         yield line, value
 
 
@@ -88,7 +109,7 @@ def _skip_space(text: str, place: int) -> int:
 
 def json_rows(path: Path, encoding: str, is_a_document: bool) -> Iterator[tuple[int, Any]]:
     """Several values are rows, numbered by their line. A list holds the rows, and so may a document's one value."""
-    values = _values("".join(read_lines(path, encoding, limit=1 << 40)).rstrip(), path)
+    values = _values(read_lines(path, encoding, limit=1 << 40), path)
     head = list(itertools.islice(values, 2))
     if len(head) != 1 or not (is_a_document or isinstance(head[0][1], list)):
         for line, row in head[:1]:

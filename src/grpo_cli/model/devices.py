@@ -14,9 +14,9 @@ from grpo_cli.records import Metrics
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 
 
-def release_host_memory() -> None:
+def release_host_memory(device: torch.device) -> None:
     """Returns freed memory to the system. glibc would keep blocks that the next phase's tensors do not fit into."""
-    if _malloc_trim:
+    if _malloc_trim and device.type == "cpu":
         _malloc_trim(0)
 
 

@@ -33,6 +33,7 @@ from grpo_cli.system import files
 
 log = logging.getLogger(__name__)
 _EXAMPLES = 2
+_MOST_POINTS = 300  # of a curve, which is about as many pixels wide
 # (title, metric, horizontal axis)
 CURVES = (
     ("Reward", "reward", "step"),
@@ -64,9 +65,12 @@ def _examples(run: StoredRun) -> list[dict[str, Any]]:
     for when, step in zip(("Early", "Late"), sorted({*steps[:1], *steps[-1:]}), strict=False):
         if not files.ends_on_a_whole_line(file := run.folder.samples_file(step)):
             log.warning("%s is missing or cut, so the report lacks some of its examples.", file)
-        scored = [row for row in files.read_rows(file, ["reward"]) if row["reward"] is not None]
-        ranked = sorted(scored, key=lambda row: -row["reward"])
-        for kind, rows in ("best", ranked[:_EXAMPLES]), ("worst", ranked[-_EXAMPLES:]):
+        ends: list[dict[str, Any]] = []  # the file may be too large to hold
+        for row in files.each_row(file, ["reward"]):
+            if row["reward"] is not None:
+                ends = sorted([*ends, row], key=lambda each: -each["reward"])
+                del ends[_EXAMPLES:-_EXAMPLES]
+        for kind, rows in ("best", ends[:_EXAMPLES]), ("worst", ends[-_EXAMPLES:]):
             sections.append({"title": f"{when}, {kind} (step {step})", "rows": rows})
     return sections
 
@@ -125,13 +129,17 @@ def _points(run: StoredRun, metric: str, axis: str) -> dict[int, tuple[float, fl
 
 
 def _chart(experiments: list[Experiment], metric: str, axis: str) -> str | None:
-    """One chart as a data URL. An experiment is its seeds' mean, in a band from their lowest to their highest."""
+    """One chart as a data URL. An experiment is its seeds' mean, in a band from their lowest to their highest.
+
+    In a long run a point stands for several steps, and the band still reaches their extremes.
+    """
     figure = Figure(figsize=(4.2, 2.6))
     axes = figure.add_axes((0.14, 0.17, 0.83, 0.77))
     for experiment in experiments:
         runs = [_points(run, metric, axis) for run in experiment.runs]
-        by_step = [np.array([run[step] for run in runs if step in run]) for step in sorted(set().union(*runs))]
-        if by_step:
+        if steps := sorted(set().union(*runs)):
+            spans = [span.tolist() for span in np.array_split(steps, min(len(steps), _MOST_POINTS))]
+            by_step = [np.array([run[step] for run in runs for step in span if step in run]) for span in spans]
             x, y = np.array([points.mean(0) for points in by_step]).T
             axes.plot(x, y, color=colour(experiment.number), linewidth=1.5, marker="." if len(x) < 12 else None)
             low, high = [points[:, 1].min() for points in by_step], [points[:, 1].max() for points in by_step]

@@ -14,7 +14,7 @@ from grpo_cli.system import files
 
 LARGEST_CELL = 8192  # characters
 _LOGPROB_DECIMALS = 6
-_PER_TOKEN = "prompt_ids", "completion_ids", "logprobs", "adapter_versions", "loss_mask"
+PER_TOKEN = "prompt_ids", "completion_ids", "logprobs", "adapter_versions", "loss_mask"
 
 
 def sample_rows(groups: Iterable[Group], advantages: Mapping[tuple[int, int], float]) -> Iterator[dict[str, Any]]:
@@ -33,7 +33,7 @@ def write_samples(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 def _line(row: dict[str, Any]) -> str:
     """Most of a row is its numbers for each token, which orjson writes ten times as fast."""
-    per_token = {name: row[name] for name in _PER_TOKEN if name in row}
+    per_token = {name: row[name] for name in PER_TOKEN if name in row}
     rest = files.json_line({name: value for name, value in row.items() if name not in per_token})
     return f"{rest[:-2]}, {orjson.dumps(per_token, option=orjson.OPT_SERIALIZE_NUMPY).decode()[1:]}\n"
 

@@ -12,7 +12,7 @@ import shutil
 import socket
 import tempfile
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -86,15 +86,24 @@ def append_row(path: Path, row: Any) -> None:
 
 
 def read_rows(path: Path, keys: Collection[str] = ()) -> list[dict[str, Any]]:
+    return list(each_row(path, keys))
+
+
+def each_row(path: Path, keys: Collection[str] = ()) -> Iterator[dict[str, Any]]:
     """The rows that are whole and have these keys, with a warning of any others.
 
     A last line that has no end yet may be in the middle of being written.
     """
-    *lines, unfinished = path.read_bytes().split(b"\n") if path.is_file() else [b""]
-    rows = [row for line in lines if (row := parsed(line, keys)) is not None]
-    if len(rows) < len(lines) or b"\0" in unfinished:
-        warn_once(log, f"{path} is damaged. Only its {len(rows)} whole rows are read.")
-    return rows
+    whole, is_damaged = 0, False
+    with path.open("rb") if path.is_file() else contextlib.nullcontext(list[bytes]()) as lines:
+        for line in lines:
+            if line.endswith(b"\n") and (row := parsed(line, keys)) is not None:
+                whole += 1
+                yield row
+            else:
+                is_damaged |= line.endswith(b"\n") or b"\0" in line
+    if is_damaged:
+        warn_once(log, f"{path} is damaged. Only its {whole} whole rows are read.")
 
 
 def parsed(text: bytes, keys: Collection[str] = ()) -> dict[str, Any] | None:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from grpo_cli.errors import UsageError
 from grpo_cli.model.replies import ANSWER, ASKED, QUESTION, REASONED, REASONING, THINKS, ReplyForm, after_shared_start
 from grpo_cli.model.tokens import Markers, rendered
@@ -14,26 +16,27 @@ from grpo_cli.records import TokenIds
 
 class Reader:
     def __init__(self, tokenizer: Any, markers: Markers, stop_ids: Collection[int], uses_template: bool) -> None:
-        self.tokenizer, self.stop_ids, self._vocabulary = tokenizer, {*stop_ids}, len(tokenizer)
+        self.tokenizer, self.stop_ids = tokenizer, {*stop_ids}
         self.form, self._ids = ReplyForm.of(tokenizer), tokenizer.get_added_vocab()
         self.uses_template = uses_template and bool(tokenizer.chat_template)
         ends = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
         self.without_text = {*stop_ids, *ends, *(self._ids[token] for token in markers.turns)}
         self.stops = "|".join(re.escape(token) for token in self._ids if self._ids[token] in self.stop_ids) or "(?!)"
-        self._dropped = self.without_text - {self._ids.get(mark) for mark in self.form.marks}
+        dropped = self.without_text - {None, *(self._ids.get(mark) for mark in self.form.marks)}
+        # By id. An output layer may be wider than its tokenizer: the last entry stands for such ids, which have no text.
+        every = np.arange(len(tokenizer) + 1)
+        self._has_text, self._is_written = every < every[-1], ~np.isin(every, [*dropped, every[-1]])
 
-    def decode_all(self, ids: Collection[int]) -> str:
-        return self._text(ids, without=set())
+    def decode_all(self, ids: Sequence[int]) -> str:
+        return self._text(ids, self._has_text)
 
     def written(self, ids: Sequence[int]) -> str:
         """A message without stop tokens, padding and turn markers, but with the headers that address a call."""
-        return self.form.with_think_tags(self._text(ids, without=self._dropped))
+        return self.form.with_think_tags(self._text(ids, self._is_written))
 
-    def _text(self, ids: Collection[int], without: Collection[int | None]) -> str:
-        """An output layer may be wider than its tokenizer. Such ids are trained on, but have no text."""
-        vocabulary = self._vocabulary
-        with_text = [token for token in ids if token < vocabulary and token not in without]
-        return self.tokenizer.decode(with_text, skip_special_tokens=False)
+    def _text(self, ids: Sequence[int], is_shown: np.ndarray) -> str:
+        tokens = np.asarray(ids, np.int32)
+        return self.tokenizer.decode(tokens[is_shown.take(tokens, mode="clip")], skip_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A message as rewards read it. Tags such as <think> stay."""

@@ -86,8 +86,8 @@ class Trainer:
 
     def update(self, updates: Updates, step: int) -> Metrics:
         """Takes the policy's updates, and then the critic's."""
-        release_host_memory()
-        memory = UpdateMemory(self.actor.batcher.ranks.device)
+        release_host_memory(device := self.actor.batcher.ranks.device)
+        memory = UpdateMemory(device)
         metrics = self.actor.update(updates, step)
         if isinstance(self.baseline, Critic):
             metrics |= self.baseline.update(updates.critic, step)
