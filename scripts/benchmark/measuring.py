@@ -52,25 +52,41 @@ def write_questions(source: str, count: int, target: Path, as_chat: bool = True)
     return target
 
 
-def measure(command: list[str], folder: Path) -> Measurement:
-    """Peak memory is the process's own peak resident size, plus the largest total seen for its children."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
-        children = 0
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_seconds: float  # with the children that it has waited for
+    peak_mib: float  # the process's own peak resident size, plus the largest total seen for its children
+
+
+def cost_of(command: list[str], log: Path, folder: Path | None = None) -> Cost:
+    """Runs the command in the folder, and ends the benchmark if it fails."""
+    with log.open("w") as file:
+        environment, began, children = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}, time.perf_counter(), 0
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, cwd=folder)
+        for tick in itertools.count():
+            if (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+                break
             with contextlib.suppress(psutil.Error):
-                family = psutil.Process(process.pid).children(recursive=True)
-                # Between fork and exec a child shows its parent's command and memory.
-                children = max(children, sum(c.memory_info().rss for c in family if c.cmdline() != command))
-            time.sleep(1)
+                if tick % 50 == 25:
+                    family = psutil.Process(process.pid).children(recursive=True)
+                    # Between fork and exec a child shows its parent's command and memory.
+                    children = max(children, sum(c.memory_info().rss for c in family if c.cmdline() != command))
+            time.sleep(0.02)
     if ended[1]:
-        sys.exit(f"{' '.join(command)} failed:\n{(folder / 'log').read_text()[-3000:]}")
+        sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
+    used = ended[2]
+    return Cost(time.perf_counter() - began, used.ru_utime + used.ru_stime, used.ru_maxrss / 2**10 + children / 2**20)
+
+
+def measure(command: list[str], folder: Path) -> Measurement:
+    folder.mkdir(parents=True, exist_ok=True)
+    cost = cost_of(command, folder / "log")
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     for step, previous in zip(steps, [{"num_tokens": 0}, *steps], strict=False):
         step["tokens"] = step["num_tokens"] - previous["num_tokens"]
         step["update"] = step["step_time"] - step.get("time/sample", 0) - step.get("time/grade", 0)
-    return Measurement(steps, (ended[2].ru_maxrss * 1024 + children) / 2**30)
+    return Measurement(steps, cost.peak_mib / 2**10)
 
 
 def run_ours(work: Work, data: Path, folder: Path, *overrides: str) -> Measurement:
