@@ -139,7 +139,7 @@ class Tabular:
 
     def _read(self, name, spans):
         def table(span):  # C3PO cuts a response's tail
-            if name == "old_values" and (edge := self.edges.get((span.group, span.ids[:-1]))):
+            if name == "old_values" and (edge := self.edges.get((span.group, tuple(span.ids[:-1])))):
                 return edge
             matches = [k for k in self.tables if k[0] == span.group and k[1][: len(span.ids)] == tuple(span.ids)]
             return self.tables[min(matches, key=lambda key: len(key[1]))]

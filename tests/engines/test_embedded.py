@@ -169,7 +169,7 @@ def test_a_shared_prefix_and_equal_rows_run_once_and_change_no_logprob(tiny, mon
     engine = EmbeddedEngine(policy, [], 64)
     monkeypatch.setattr(TrainersLayers, "states", lambda self, ids, *rest: run.extend(ids) or states(self, ids, *rest))
     groups, stock = generate_all(engine, requests), PlainModel(config.model.name, policy.weights("policy"), 0.3)
-    distinct = {(n, turn.ids[:count]) for n, group in enumerate(groups) for turn in group for count in range(1, 5)}
+    distinct = {(n, *turn.ids[:count]) for n, group in enumerate(groups) for turn in group for count in range(1, 5)}
     assert len(run) == 12 + 1 + 2 + 3 + len(distinct) and len(distinct) < 3 * 8 * 4
     for request, group in zip(requests, groups, strict=True):
         for c in group:

@@ -64,7 +64,7 @@ def test_what_all_prompts_begin_with_runs_once_and_changes_no_gradient(tiny, mod
     prefix = tuple(range(30, 42))
     assert_equals_plain(load(tiny)[1], models["qwen2"], 1.0, prefix=prefix)
     sequences = [TokenSequence.of(group, (*prefix, group), (7, 8)) for group in range(3)]
-    assert pack(sequences).ids == [*prefix, 0, 7, 1, 7, 2, 7]
+    assert pack(sequences).ids.tolist() == [*prefix, 0, 7, 1, 7, 2, 7]
 
 
 def stock_tables(folder, policy, temperature):
@@ -331,9 +331,9 @@ def test_a_prompt_is_packed_once_and_nothing_is_padded():
             TokenSequence.of(1, [6], [5, 5], [1]),
         ]
     )
-    assert packed.ids == [7, 8, 9, 1, 2, 6, 5]
-    assert packed.positions == [0, 1, 2, 3, 4, 0, 1]
-    assert packed.predictors == [2, 3, 4, 2, 6]
+    assert packed.ids.tolist() == [7, 8, 9, 1, 2, 6, 5]
+    assert packed.positions.tolist() == [0, 1, 2, 3, 4, 0, 1]
+    assert packed.predictors.tolist() == [2, 3, 4, 2, 6]
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(1, 30)), max_size=40), st.integers(1, 120), st.integers(1, 3))

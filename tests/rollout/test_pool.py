@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from grpo_cli.config.compose import compose
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.protocol import Repetition
+from grpo_cli.system.files import json_line
 from grpo_cli.training.loop import Progress
 from support import plain
 from support.runs import POOL, assert_ends_at_loops, assert_pool_was_sound, gradient
@@ -39,7 +40,7 @@ def batches_of(config, groups, rows, resumes):
             for step in range(progress.step + 1, progress.step + 2 if resumes else STEPS + 1):
                 batch, position = sample(step)
                 batches.append(replace(batch, metrics=batch.metrics | {"time/grade": 0}))
-                progress = Progress(step, 0, json.loads(json.dumps(position.state)))
+                progress = Progress(step, 0, json.loads(json_line(position.state)))
     return batches, progress.collector
 
 

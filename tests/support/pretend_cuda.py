@@ -326,7 +326,7 @@ def _answer_for_the_driver(name):
         synchronize=lambda *_: counts.wait(),
         CUDAGraph=Graph,
         Event=_Event,
-        Stream=object,
+        Stream=type("Stream", (), {}),
         stream=contextlib.nullcontext,
         graph_pool_handle=_Pool,
         memory_allocated=lambda *_: counts.allocated,

@@ -76,7 +76,9 @@ class EmbeddedEngine(SteppedEngine):
 
     def _free(self) -> None:
         had_graphs = self.captures and self._decoder is not None
-        self._decoder, self._merged, self._is_merged = None, None, False
+        self._decoder, self._is_merged = None, False
+        if self._merged:
+            self._merged.free()
         if had_graphs:  # whose pool serves nothing else until then
             torch.cuda.empty_cache()
 
@@ -88,7 +90,7 @@ class EmbeddedEngine(SteppedEngine):
     def _step(self) -> None:
         if self._decoder is None or not self._decoder.is_busy:
             self._decoder = self._decoder or self._new_decoder()
-            self._begin()
+            self._begin(self._decoder)
         self.usage = self.usage.with_passes(self._decoder.run(self._waiting))
         self._release_if_idle()
 
@@ -101,9 +103,10 @@ class EmbeddedEngine(SteppedEngine):
             self._decoder.keep(lambda row: not row.sample.is_closed)
             self._release_if_idle()
 
-    def _begin(self) -> None:
+    def _begin(self, decoder: PackedDecoder | PlainDecoder) -> None:
         self.model.peft_model.eval()  # while it trains with checkpointing, a model keeps no cache
-        if self._merged and not self._is_merged:
+        is_in_use = isinstance(decoder, PackedDecoder) and decoder.step.layers is self._merged
+        if self._merged and is_in_use and not self._is_merged:
             self._merged.merge()
             self._is_merged = True
 
@@ -132,7 +135,7 @@ class EmbeddedEngine(SteppedEngine):
         """Gives up, in turn, whatever keeps the log-probs under a test adapter from being the trainer's."""
         if self.merges and (fault := _fault(self._gap_to_the_trainer)):
             log.warning("The merged copy for sampling failed its check (%s). The trainer's own layers sample.", fault)
-            self.merges = False
+            self.merges, self._merged = False, None
         if self.has_slots and not self.merges and (fault := _fault(self._gap_to_the_trainer)):
             log.warning("FlashAttention failed the sampler's check (%s). A slower kernel samples.", fault)
             self.has_slots = self.captures = False
@@ -173,7 +176,7 @@ class EmbeddedEngine(SteppedEngine):
         ]
         groups = [rows_of(request, [Sample()]) for request in requests]
         waiting, decoder.stop_ids, self._is_merged = deque(groups), set(), False
-        self._begin()
+        self._begin(decoder)
         while waiting or decoder.is_busy:
             decoder.run(waiting)
         sequences = [TokenSequence.of(n, row.request.prompt_ids, row.sample.ids) for n, [row] in enumerate(groups)]

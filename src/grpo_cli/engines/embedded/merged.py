@@ -17,7 +17,7 @@ from grpo_cli.model.forward import Network, hidden_states
 from grpo_cli.model.kernels.attention import Layout
 from grpo_cli.model.kernels.elementwise import own_rotation, with_rotation
 from grpo_cli.model.kernels.head import Head, capped
-from grpo_cli.model.kernels.linear import FusedLinear, prepacked, set_fused
+from grpo_cli.model.kernels.linear import FusedLinear, Multiply, prepacked, set_fused
 
 _SAME_INPUT = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _NOISE_STRIDE = 127  # between the rows of a matrix, in one table of noise
@@ -59,7 +59,7 @@ class MergedLayers:
             if rotate := own_rotation(module):
                 rotation = self.rotations.setdefault(rotate, _Rotation(rotate))
                 module.forward = MethodType(with_rotation(type(module).forward, rotation), module)
-        self.head = prepacked(network.head.weight)
+        self.head: Multiply | None = None  # None while it holds no weights
         longest = max((_noise_length(layer.weight) for each in self.products for layer in each.layers), default=0)
         noise = torch.randint(1 << 16, (longest,), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
         self.noise = noise.to(network.device)
@@ -67,6 +67,13 @@ class MergedLayers:
     def merge(self) -> None:
         for product in self.products:
             product.merge(self.noise)
+        self.head = self.head or prepacked(self.network.head.weight)
+
+    def free(self) -> None:
+        """Gives up the weights until the next `merge`."""
+        self.head = None
+        for product in self.products:
+            product.weight = product.multiply = None
 
     def states(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         try:
@@ -76,6 +83,7 @@ class MergedLayers:
                 rotation.matrices.clear()
 
     def logits(self, states: Tensor) -> Tensor:
+        assert self.head
         head = self.network.head
         return capped(self.head(states.to(head.weight.dtype), head.bias).float(), self.softcap)
 
@@ -101,6 +109,7 @@ class _Product:
         self.layers, self.widths = layers, [layer.out_features for layer in layers]
         self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
         self.weight: Tensor | None = None
+        self.multiply: Multiply | None = None
         self.inputs: Tensor | None = None
         self.outputs: dict[int, Tensor] = {}  # for those inputs, until their layers are called
 
@@ -114,6 +123,7 @@ class _Product:
 
     def part(self, place: int, inputs: Tensor) -> Tensor:
         if inputs is not self.inputs or place not in self.outputs:
+            assert self.multiply
             self.outputs = dict(enumerate(self.multiply(inputs, self.bias).split(self.widths, dim=-1)))
         self.inputs = inputs if len(self.outputs) > 1 else None
         return self.outputs.pop(place)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from grpo_cli.model.kernels.elementwise import compiled, gated, gated_gradients
 
+Multiply = Callable[[Tensor, Tensor | None], Tensor]  # of inputs, with a bias
 _USUAL_ROWS = 32  # of a decoding pass
 _GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
@@ -33,7 +34,7 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return F.linear(inputs, weight, bias)
 
 
-def prepacked(weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+def prepacked(weight: Tensor) -> Multiply:
     """`product` with this weight, which is copied into the blocks that oneDNN would otherwise make at every call."""
     if not uses_onednn(weight):
         return lambda inputs, bias: F.linear(inputs, weight, bias)
