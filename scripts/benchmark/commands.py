@@ -88,7 +88,7 @@ class Bench:
         yield f"rollout, {8 * size.prompts:,} responses", lambda: f"rollout {self.on_sums} reward=math"
         yield (
             f"eval, {8 * size.prompts:,} problems",
-            lambda: f"eval {self.on_sums} data.eval=sums.jsonl eval.max_problems=null",
+            lambda: f"eval {self.on_sums} data.eval=sums.jsonl",
         )
         yield (
             f"tools, {8 * size.prompts:,} episodes",

@@ -6,6 +6,7 @@ arithmetic, which a GPU would do, is counted. The reward's workers are processes
 
 import argparse
 import gc
+import itertools
 import json
 import random
 import resource
@@ -135,7 +136,7 @@ def measure(prompts: int, group_size: int, tokens: int, steps: int, settings: li
         if code := run(["train", "algo=dapo", "reward=math", *task, *sizes, *training, *output, *settings]):
             sys.exit(code)
         written = (folder / "run" / "samples" / "step-1.jsonl").stat().st_size
-    each = [(end[0] - start[0], end[1] - start[1]) for start, end in zip(ends, ends[1:], strict=False)]
+    each = [(end[0] - start[0], end[1] - start[1]) for start, end in itertools.pairwise(ends)]
     return {
         "step": round(statistics.median(1e6 * seconds / count for seconds, count in each), 3),
         "step_seconds": round(statistics.median(seconds for seconds, _ in each), 3),

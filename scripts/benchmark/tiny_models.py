@@ -1,4 +1,4 @@
-"""Writes the random models of commands.py into the working folder: a policy, one that calls a tool, and a reward model."""
+"""Writes the random models of commands.py into the working folder: a policy, a caller of tools, and a reward model."""
 
 from pathlib import Path
 

@@ -11,13 +11,19 @@ from torch import Tensor
 
 from grpo_cli.records import Metrics
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def release_host_memory(device: torch.device) -> None:
-    """Returns freed memory to the system. glibc would keep blocks that the next phase's tensors do not fit into."""
-    if _malloc_trim and device.type == "cpu":
-        _malloc_trim(0)
+def reuse_host_memory(device: torch.device) -> None:
+    """Returns what loading has freed to the system, and from then on keeps freed memory for the next tensors.
+
+    glibc would return it at once, and taking the pages again would cost a tenth of a CPU's step.
+    """
+    if device.type == "cpu" and hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it takes
 
 
 class UpdateMemory:
@@ -45,14 +51,16 @@ def to_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
     They land in pinned memory, which is several times faster to fill, and which torch reuses for the next copies.
     """
-    kinds = defaultdict(list)
+    kinds, copies = defaultdict(list), {}
     for name, tensor in tensors.items():
-        kinds[tensor.device, tensor.dtype].append(name)
-    copies = {}
+        if tensor.is_cpu:
+            copies[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
+        else:
+            kinds[tensor.device, tensor.dtype].append(name)
     for names in kinds.values():
         flat = torch.cat([tensors[name].detach().flatten() for name in names]).to("cpu", non_blocking=True)
         for name, part in zip(names, flat.split([tensors[name].numel() for name in names]), strict=True):
             copies[name] = part.view(tensors[name].shape)
-    for device in {device for device, _ in kinds if device.type == "cuda"}:
+    for device in {device for device, _ in kinds}:
         torch.cuda.synchronize(device)
     return {name: copies[name] for name in tensors}

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import GradientCheckpointingLayer
 
 from grpo_cli.model.adapters import add_like_the_policys, load_adapter, lora_config, read_adapter, with_adapter
-from grpo_cli.model.devices import release_host_memory
+from grpo_cli.model.devices import reuse_host_memory
 from grpo_cli.model.facts import ModelFacts, load_base
 from grpo_cli.model.families import why_not_packed
 from grpo_cli.model.kernels.linear import FusedLinear
@@ -73,7 +73,7 @@ def load_model(settings: ModelSettings, facts: ModelFacts, options: ModelOptions
             module.p = 0.0
         elif isinstance(module, FusedLinear) and not model.sharded:
             module.store_transposed()
-    release_host_memory(ranks.device)
+    reuse_host_memory(ranks.device)
     choose_path(model, facts.tokenizer, why_plain(settings, facts), ranks)
     if options.compiles:
         compile_if_right(model, facts.tokenizer, ranks)

@@ -23,7 +23,7 @@ class Reader:
         self.without_text = {*stop_ids, *ends, *(self._ids[token] for token in markers.turns)}
         self.stops = "|".join(re.escape(token) for token in self._ids if self._ids[token] in self.stop_ids) or "(?!)"
         dropped = self.without_text - {None, *(self._ids.get(mark) for mark in self.form.marks)}
-        # By id. An output layer may be wider than its tokenizer: the last entry stands for such ids, which have no text.
+        # By id. An output layer may be wider than its tokenizer: the last entry is for such ids, which have no text.
         every = np.arange(len(tokenizer) + 1)
         self._has_text, self._is_written = every < every[-1], ~np.isin(every, [*dropped, every[-1]])
 

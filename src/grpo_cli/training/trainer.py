@@ -9,7 +9,7 @@ import torch
 from grpo_cli.algorithms import reductions
 from grpo_cli.algorithms.advantages import standardise
 from grpo_cli.algorithms.loss import Overlong, PolicyLoss
-from grpo_cli.model.devices import UpdateMemory, release_host_memory
+from grpo_cli.model.devices import UpdateMemory
 from grpo_cli.records import Batch, Metrics
 from grpo_cli.seeds import derive_seed
 from grpo_cli.training.actor import Actor
@@ -86,8 +86,7 @@ class Trainer:
 
     def update(self, updates: Updates, step: int) -> Metrics:
         """Takes the policy's updates, and then the critic's."""
-        release_host_memory(device := self.actor.batcher.ranks.device)
-        memory = UpdateMemory(device)
+        memory = UpdateMemory(self.actor.batcher.ranks.device)
         metrics = self.actor.update(updates, step)
         if isinstance(self.baseline, Critic):
             metrics |= self.baseline.update(updates.critic, step)
