@@ -94,7 +94,7 @@ class Bench:
             f"tools, {8 * size.prompts:,} episodes",
             lambda: f"rollout {self.on_sums} model.name=caller tools=tool.py:multiply",
         )
-        yield "a resume, and one step", lambda: f"train --resume {self.copy_of_a_run()} train.steps=3"
+        yield "a resume, and one step", lambda: self.training(self.copy_of_a_run(), steps=3)
         yield "export", lambda: f"export {self.run} --to exported"
         yield "export --merge", lambda: f"export {self.run} --to merged --merge"
         yield f"report, {size.steps:,} steps", lambda: f"report {self.long_run()}"
@@ -154,8 +154,11 @@ class Bench:
 
     @cached_property
     def run(self) -> str:
-        self.cost(f"train {self.on_sums} {self.step} train.steps=2 run.dir=trained")
+        self.cost(self.training("trained", steps=2))
         return "trained"
+
+    def training(self, run: str, steps: int) -> str:
+        return f"train {self.on_sums} {self.step} train.steps={steps} run.dir={run}"
 
     def copy_of_a_run(self, name: str = "resumed") -> str:
         shutil.copytree(self.folder / self.run, self.folder / name)

@@ -165,5 +165,10 @@ def test_the_whole_examination_on_a_cpu(grpo, nvidia_smi, monkeypatch):
     assert checks["vllm_shared_base"]["figures"]["gradient_difference"] < 1e-5
     assert all(0 < checks[name]["figures"]["share_of_limit"] < 1 for name in ("update", "sampling", "vllm_sampling"))
 
+    rates = {"transformers": "sampling", "vllm": "vllm_sampling"}
+    rates = {sampler: checks[name]["figures"]["tokens_per_second"] for sampler, name in rates.items()}
+    ratio = round(max(rates.values()) / min(rates.values()), 2)
+    assert checks["faster_sampler"]["figures"] == {"faster": max(rates, key=rates.get), "ratio": ratio}
+
     widest = checks["vllm_sampling"]["figures"]
     assert widest["most_rows"] > widest["rows"] and widest["tokens_per_second_on_most_rows"] > 0

@@ -1,5 +1,6 @@
 import asyncio
 import random
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -207,5 +208,19 @@ def test_a_stop_string_is_found_at_the_token_that_completes_it(kind, string):
         ids = draw.choices(tokens, k=30)
         expected = next((n for n in range(1, 31) if string in decode(ids[:n])), None)
         assert next((n for n in range(1, 31) if stop.end_with(ids[:n])), None) == expected
+        assert stop.tokens_to_keep(ids[:expected]) == expected
         found += expected is not None
     assert found
+
+
+def test_a_stop_string_is_found_across_tokens_without_text():
+    stop = StopStrings(("ab",), lambda ids: "".join(["", "a", "b"][token] for token in ids))
+    assert [stop.tokens_to_keep(ids) for ids in ([], [1, 0, 0, 0, 2], [1, 0, 0, 0, 2, 1])] == [None, 5, 5]
+
+
+def test_a_cpu_gives_up_the_merged_weights_for_the_update_without_a_collection(tiny):
+    engine = EmbeddedEngine(load(tiny)[1], STOPS, 16)
+    generate_all(engine, REQUESTS)
+    held = [weakref.ref(product.multiply) for product in engine._merged.products]
+    engine.rest()
+    assert held and not any(each() for each in held)

@@ -64,6 +64,13 @@ def test_the_benchmark_of_the_hosts_cost_runs_every_way_on_the_same_tokens():
     assert costs["rows"] == 16 and 24 * 8 < costs["pass_operations"] <= 450 and 0 < costs["waits_per_pass"] <= 1 / 8
 
 
+def test_the_benchmark_of_commands_measures_the_cases_that_are_asked_for():
+    script = TESTS.parent / "scripts/benchmark/commands.py"
+    printed = processes.run([sys.executable, script, "--sizes=small", "--only=help|^exact|^judge", "--json"]).stdout
+    helping, *grading = map(json.loads, printed.splitlines())
+    assert len(grading) == 2 and all(each["peak_mib"] > helping["peak_mib"] > 0 for each in grading)
+
+
 @pytest.mark.parametrize("names", [["qwen3_moe+shared"], ["gemma3_text+shared", "gemma2", "mixtral"]], ids="-".join)
 def test_windowed_models_and_mixtures_train_through_vllm_also_on_its_copy_of_the_base(names, tiny, models):
     script = [sys.executable, TESTS / "support/vllm_families.py", tiny, models.root, *names]

@@ -108,6 +108,23 @@ def test_the_samplers_logprobs_are_the_stock_ones_with_many_prompts_in_a_pass(fa
     assert (engine.usage.passes < one_group_at_a_time) == (name != "longrope")
 
 
+@pytest.mark.parametrize("name", [*PACKED, *MULTIMODAL])
+def test_the_merged_copy_gives_the_trainers_logprobs_after_each_of_several_updates(name, tiny, models):
+    _, policy = load(tiny, f"model.name={family_model(models, name)}")
+    engine, optimiser = EmbeddedEngine(policy, [], 8), torch.optim.Adam(policy.weights("policy").values(), 0.01)
+    requests = [Request((*PREFIX, n), 2, 10 * n, 13, Decoding(policy.temperature)) for n in range(2)]
+    for version in range(4):
+        engine.update_weights(version)
+        turns = [(n, turn) for n, own in enumerate(generate_all(engine, requests)) for turn in own]
+        assert engine._is_merged
+        engine.rest()
+        logprobs, _ = policy.logprobs([TokenSequence.of(n, requests[n].prompt_ids, turn.ids) for n, turn in turns])
+        assert [each for _, turn in turns for each in turn.logprobs] == pytest.approx(logprobs.tolist(), abs=1e-4)
+        logprobs.sum().backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+
 @pytest.mark.parametrize(
     "name",
     [*PACKED, *MULTIMODAL, *OTHERS],

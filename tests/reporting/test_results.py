@@ -94,6 +94,24 @@ def test_a_report_of_a_run_in_the_middle_of_a_write(train, grpo):
     grpo("report", "nowhere").refused("no training run")
 
 
+def test_a_long_curve_is_thinned_and_its_band_keeps_a_spike(train, grpo, monkeypatch):
+    train("run.dir=run").ok()
+    first, bands = read_jsonl("run/metrics.jsonl")[0], []
+    write_jsonl("run/metrics.jsonl", [first | {"step": n, "reward": 9.0 * (n == 777)} for n in range(1, 3001)])
+    monkeypatch.setattr("matplotlib.axes.Axes.fill_between", lambda _, x, low, high, **__: bands.append(high))
+    grpo("report", "run").ok()
+    assert len(bands[0]) == 300 and [place for place, high in enumerate(bands[0]) if high == 9] == [77]
+
+
+def test_fewer_groups_in_the_sample_log_change_nothing_else(train):
+    train("run.dir=all").ok()
+    train("run.dir=few", "logger.sample_groups=2").ok()
+    every, few = (read_jsonl(f"{run}/samples/step-2.jsonl") for run in ("all", "few"))
+    assert few == every[: len(few)] and len({row["group"] for row in few}) == 2 < len({row["group"] for row in every})
+    rewards = [[row["reward"] for row in read_jsonl(f"{run}/metrics.jsonl")] for run in ("all", "few")]
+    assert rewards[0] == rewards[1]
+
+
 def test_wandb_is_one_run_across_resumes_and_never_asks_to_log_in(train, monkeypatch, wandb_home, dead_url):
     monkeypatch.setenv("WANDB_BASE_URL", dead_url)
     train("logger=wandb", "run.dir=run", "eval.every=2").ok()

@@ -134,6 +134,18 @@ def test_the_next_round_starts_and_groups_are_graded_while_a_straggler_runs(is_r
     assert free == held and batches[1].rounds > 1
 
 
+def test_each_groups_score_is_awaited_once_however_often_the_scheduler_wakes(tiny, monkeypatch):
+    config, policy = load(tiny, "rollout.prompts=40", "rollout.group_size=2")
+    wrapped, wrap = [], asyncio.wrap_future
+    monkeypatch.setattr(asyncio, "wrap_future", lambda future: wrapped.append(future) or wrap(future))
+    with grader_for(config) as grader:
+        engine = EmbeddedEngine(policy, STOPS, 64)
+        engine.is_repeatable = False
+        scheduler, selector = scheduler_for(config, grader, engine)
+        batch = scheduler.batch(build_rule(config, selector, {}), Sampling(Decoding(1.0), 6), step=1)
+    assert len(wrapped) == len(batch.sampled) == 40
+
+
 def test_records_are_frozen():
     group = made_up_group(0, 0, 1)
     for record in (group, group.problem, group.episodes[0], group.episodes[0].turns[0], group.episodes[0].score):

@@ -42,7 +42,7 @@ class StopStrings:
     def tokens_to_keep(self, ids: Sequence[int]) -> int | None:
         """The number of tokens up to the one that completes the first of them, or None if there is none."""
         if not self._are_in(ids[:-1]):  # as whenever an engine has looked for them itself
-            return len(ids) if ids and self.end_with(ids) else None
+            return len(ids) if (ids and self.end_with(ids)) or self._are_in(ids) else None
         return bisect.bisect_left(range(len(ids)), True, key=lambda count: self._are_in(ids[:count]))
 
     def _are_in(self, ids: Sequence[int]) -> bool:
