@@ -56,7 +56,7 @@ def write_questions(source: str, count: int, target: Path, as_chat: bool = True)
 class Cost:
     seconds: float
     cpu_seconds: float  # with the children that it has waited for
-    peak_mib: float  # the process's own peak resident size, plus the largest total seen for its children
+    peak_mib: float  # the process's own peak resident size, plus the most seen for its children, with shared pages once
 
 
 def cost_of(command: list[str], log: Path, folder: Path | None = None) -> Cost:
@@ -71,7 +71,7 @@ def cost_of(command: list[str], log: Path, folder: Path | None = None) -> Cost:
                 if tick % 50 == 25:
                     family = psutil.Process(process.pid).children(recursive=True)
                     # Between fork and exec a child shows its parent's command and memory.
-                    children = max(children, sum(c.memory_info().rss for c in family if c.cmdline() != command))
+                    children = max(children, sum(c.memory_full_info().pss for c in family if c.cmdline() != command))
             time.sleep(0.02)
     if ended[1]:
         sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")

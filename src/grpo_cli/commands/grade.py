@@ -44,6 +44,7 @@ from grpo_cli.rewards.settings import ENV
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.runs.samples import PER_TOKEN, is_omitted, sample_rows, stored_cell
 from grpo_cli.system.concurrency import Background
+from grpo_cli.system.garbage import collecting_rarely
 from grpo_cli.tasks.screening import ADVICE, doubts_about_rewards, may_be_part_of_a_question
 from grpo_cli.tasks.trials import learn_scale
 
@@ -60,6 +61,7 @@ class SavedResponse:
     response: Response
 
 
+@collecting_rarely()
 def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
     if not file.is_file():
         raise UsageError(f"--completions {file}: there is no such file.")

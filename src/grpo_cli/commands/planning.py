@@ -197,7 +197,7 @@ def engine_for(config: Config, facts: ModelFacts, card: Card | None, command: st
             raise UsageError(f"{reason}\nUse sampler=transformers.")
         return engine
     if reason and not config.model.quantization:
-        warn_once(log, f"{reason} So sampler=transformers is used, which is slower.", logging.INFO)
+        warn_once(log, f"{reason} So sampler=transformers is used.", logging.INFO)
     return "transformers" if reason else "vllm"
 
 

@@ -40,7 +40,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _decode = json.JSONDecoder(parse_float=_float, object_pairs_hook=_without_repeats, strict=False).raw_decode
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"\s+")
 
 
 def check_limits(row: Any, place: str) -> None:
@@ -104,7 +104,7 @@ def _values_in(text: str, first_line: int, path: Path, is_first: bool) -> Iterat
 
 
 def _skip_space(text: str, place: int) -> int:
-    return next(_SPACE.finditer(text, place)).end()
+    return found.end() if (found := _SPACE.match(text, place)) else place
 
 
 def json_rows(path: Path, encoding: str, is_a_document: bool) -> Iterator[tuple[int, Any]]:

@@ -1,7 +1,6 @@
 """Turns a source's rows into problems, counts every row that it leaves out, and picks those to hold out."""
 
 import contextlib
-import gc
 import hashlib
 import heapq
 import itertools
@@ -26,6 +25,7 @@ from grpo_cli.data.text import DateCell, Rows, SemicolonRow, SheetRow
 from grpo_cli.errors import UsageError
 from grpo_cli.records import Problem, TaskName
 from grpo_cli.seeds import derive_seed
+from grpo_cli.system.garbage import collecting_rarely
 
 log = logging.getLogger(__name__)
 # What \frac, \boxed, \times and \right become when JSON is written with single backslashes.
@@ -158,12 +158,9 @@ def load_problems(
 
     def read(source: str | list[str], split: str) -> _Loader:
         loader = _Loader(ProblemSet(source_name(source)), settings, needs, task)
-        gc.disable()  # a million new containers would start one full collection after another
-        try:
+        with collecting_rarely():
             for part in parts_of(source, split):
                 loader.read(part, split)
-        finally:
-            gc.enable()
         return loader
 
     def first_index_elsewhere() -> int | None:

@@ -17,7 +17,7 @@ def check_installed(engine: str, on_gpu: bool) -> None:
     """Refuses an engine that could not start on this machine."""
     if engine != "vllm":
         return
-    instead = "Or add sampler=transformers, which is much slower on a GPU."
+    instead = "Or add sampler=transformers, which needs no vLLM."
     if importlib.util.find_spec("vllm") is None:
         raise UsageError(f"Sampling with vLLM needs it installed. {how_to_install('vllm')}\n{instead}")
     if on_gpu and (missing := nvidia.missing_build_tools()):

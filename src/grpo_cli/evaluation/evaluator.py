@@ -168,7 +168,11 @@ def _accuracies(groups: list[Group], samples: int) -> dict[str, Estimate]:
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         estimates[f"pass@{k}"] = share([pass_at_k(len(row), sum(row), k) for row in verdicts])
     if samples > 1:
-        votes = ([_vote(episode) for episode in group.episodes] for group in groups)
+        # Where none is right, no answer needs to be found.
+        votes = (
+            [_vote(each) if any(row) else None for each in group.episodes]
+            for group, row in zip(groups, verdicts, strict=True)
+        )
         estimates["majority"] = share(list(map(majority_vote, votes, verdicts)))
     return estimates
 

@@ -8,7 +8,6 @@ import ast
 import builtins
 import importlib
 import importlib.util
-import inspect
 import json
 import math
 import os
@@ -16,7 +15,6 @@ import re
 import sys
 import traceback
 import types
-import unittest
 from pathlib import Path
 from typing import Any
 
@@ -127,7 +125,8 @@ def _run(
     tree = _AsMeant().visit(ast.parse(script))
     whole = ast.Module([*ast.parse(setup).body, *tree.body], [])
     names: dict[str, Any] = {"__builtins__": _Names(whole, targets, may_supply, named), "__name__": "__main__"}
-    vars(unittest)["main"] = lambda *_, **__: None  # pytest runs its cases
+    if "unittest" in script + given + setup:  # its import would take a fifth of a plain test's time
+        vars(importlib.import_module("unittest"))["main"] = lambda *_, **__: None  # pytest runs its cases
     if found := _ON_THIS_SIDE.search(script):
         doubts.append(f"a test uses {found[0]}, which does not reach into the program's sandbox")
     if found := _LOOKS_INTO_AN_OBJECT.search(script):
@@ -158,6 +157,9 @@ def _run(
 def _run_with_pytest(names: dict[str, Any], script: str) -> None:
     """Has pytest find and run the script's tests. It starts too slowly to be used for a script of plain asserts."""
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    import inspect
+    import unittest
+
     import pytest
 
     constructors = {}  # pytest would pass over the tests of a class that has one, and a wrong program would pass

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import lru_cache
 
 MAX_ANSWER_CHARACTERS = 400
 _SYMBOLS = str.maketrans(
@@ -52,6 +53,7 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BARE = re.compile(r"(?<=\s)[^\s$]+")
 
 
+@lru_cache(maxsize=4096)  # a group has one right answer, and few wrong ones
 def normalise(answer: str) -> str:
     """The answer without dollar signs, spacing, fonts and degrees, and with LaTeX in place of Unicode's symbols."""
     if answer.isascii() and answer.isdigit():  # most answers
