@@ -244,7 +244,7 @@ def test_windows_that_a_poor_critic_has_left_waiting_train_when_their_response_e
         configured("algo=t_ppo train.updates=1 rollout.max_new_tokens=6"), MicroBatcher(Tabular(rollout, 0), CPU, 64)
     )
     updates = trainer.prepare(plain.as_batch(rollout), 51, backlog)
-    assert [(each.key[1], each.sequence.targets) for each in updates.policy[0]] == [
+    assert [(each.key[1], tuple(each.sequence.targets)) for each in updates.policy[0]] == [
         (n, (*range(4 - backlog, 6),)) for n in (0, 2)
     ]
     assert updates.backlog == backlog + 2

@@ -83,7 +83,7 @@ class Prefill:
         """`ends` has, by a block's last place, the rows that go on from there."""
         self.cache, self.layout, self.ends = cache, layout, ends
         self.stores = [
-            (layers, *to_device(np.concatenate([_places(each) for each in stored], axis=1), cache.device))
+            (layers, to_device(np.concatenate([_places(each) for each in stored], axis=1), cache.device).unbind())
             for layers, stored in ((cache.prompts, prompts), (cache.rows, rows))
             if stored
         ]
@@ -104,7 +104,7 @@ class Prefill:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self.cache.make_layer(layer, *key.shape[1:])
-        for layers, tokens, slots, places in self.stores:
+        for layers, (tokens, slots, places) in self.stores:
             for cache, new in zip(layers[layer], (key, value), strict=True):
                 cache[slots, :, places] = new.to(cache.dtype).index_select(0, tokens)
         return self.layout.attend(layer, query, key, value, scoring)

@@ -169,4 +169,9 @@ class DecodingStep:
         if self.drawn.is_cpu:
             return drawn.numpy
         (copied := torch.cuda.Event()).record()
-        return lambda: copied.synchronize() or drawn.numpy()
+
+        def when_copied() -> np.ndarray:
+            copied.synchronize()
+            return drawn.numpy()
+
+        return when_copied
