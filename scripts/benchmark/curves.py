@@ -34,6 +34,12 @@ class Curve:
             [found[step] for step in steps], {name: [own[step] for step in steps] for name, own in totals.items()}
         )
 
+    def a_step_late(self) -> "Curve":
+        """By steps, if the first had been spent in waiting: what a staleness of 1 costs in any case."""
+        return Curve(
+            [self.accuracies[0], *self.accuracies], {"steps": [0, *(step + 1 for step in self.costs["steps"])]}
+        )
+
     def to_reach(self, target: float, cost: str) -> float | None:
         """Where the line through the evaluations first meets the target."""
         for (start, before), (end, after) in itertools.pairwise(zip(self.costs[cost], self.accuracies, strict=True)):

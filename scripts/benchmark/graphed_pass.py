@@ -105,7 +105,7 @@ def counts_on_the_card(rows: int) -> dict[str, float]:
     loading.load_base, loading.choose_path = without_weights, lambda policy, *_: policy.use_layout(VarlenLayout)
     EmbeddedEngine._prove = lambda _: None  # which needs values
     model = build_model(compose(), ModelFacts("random", copy.deepcopy(shape), None, [], Path()), ranks)
-    engine = EmbeddedEngine(model, [], rows)
+    engine = EmbeddedEngine(model, [], rows, PROMPT_TOKENS + LIMIT)
     generate_all(engine, requests_for(rows, 32))  # which captures the graphs
     engine.take_usage()
     counts.waits.clear()

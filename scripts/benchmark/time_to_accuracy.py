@@ -25,7 +25,7 @@ from grpo_cli.config.compose import compose
 from grpo_cli.tasks.selection import Selector
 
 RECIPE, TARGET = "recipe=reverse", 0.6
-COSTS = {"seconds": "Seconds", "tokens": "Sampled tokens", "passes": "Decoding passes"}
+COSTS = {"seconds": "Seconds", "steps": "Steps", "tokens": "Sampled tokens", "passes": "Decoding passes"}
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,11 @@ def report(curves: dict[str, list[Curve]], target: float) -> None:
             print(f"| {' | '.join(cells)} |")
         print(f"{title}: areas are up to {budget:,.0f}.", file=sys.stderr)
     for side, own in curves.items():
+        if "pace=fast" in side and own is not first:
+            steps = min(curve.costs["steps"][-1] for curve in (*first, *own))
+            pairs = zip(own, map(Curve.a_step_late, first), strict=True)
+            gain = interval([100 * (a.area("steps", steps) - late.area("steps", steps)) for a, late in pairs])
+            print("\n{}: {:+.1f} [{:+.1f}, {:+.1f}] in area over the first side a step late.".format(side, *gain))
         if any(read := [curve.to_reach(target, "teacher") for curve in own]):
             print(f"\n{side}: its teacher, whose time is in the seconds, had read {listed(read)} tokens by then.")
 

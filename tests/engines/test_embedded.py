@@ -151,7 +151,7 @@ def test_the_merged_copy_samples_as_the_trainers_layers_do_and_follows_each_new_
             weight.data.mul_(1.5)
         engine.update_weights(version)
         merged, own = (sum(generate_all(each, REQUESTS), []) for each in (engine, unmerged))  # noqa: RUF017
-        assert engine._merged and not unmerged._merged
+        assert engine._is_merged and not unmerged._is_merged
         assert [turn.ids for turn in merged] == [turn.ids for turn in own]
         assert all(a.logprobs == pytest.approx(b.logprobs, abs=5e-5) for a, b in zip(merged, own, strict=True))
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from grpo_cli.engines.embedded import merged
+from grpo_cli.engines.embedded.cache import FlashDecoding
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.protocol import Decoding, Request, generate_all
 from grpo_cli.records import TokenSequence
@@ -116,6 +117,43 @@ def test_a_fault_that_only_a_replay_has_is_caught_at_start_up_and_the_step_runs_
     assert len(warnings) == 1, warnings
     assert merges and not captures and "CUDA graphs failed their check (it moves log-probs" in warnings[0]
     assert gap < 0.03
+
+
+def break_flash_attention():
+    FlashDecoding.attend = lambda *_: 1 / 0
+
+
+def test_a_failure_of_flash_attention_costs_the_slots_and_not_the_merged_copy(tiny):
+    merges, captures, [warning], _ = on_card.call(_start_with, tiny, break_flash_attention)
+    assert merges and not captures and warning.startswith("FlashAttention failed")
+
+
+def _sizes_around_long_rows(tiny):
+    policy = on_the_card(tiny)
+    engine, sizes = EmbeddedEngine(policy, [], max_rows=16, slot_length=40), []
+    usual = [Request((n, 2, 3), 2, 10 * n, 20, Decoding(1.0)) for n in range(6)]
+    long = Request((1, 2), 2, 0, 20, Decoding(1.0), context=tuple(range(100)))
+
+    async def the_long_one_last():
+        running = asyncio.gather(*map(engine.generate, usual))
+        while not engine.usage.passes:
+            await engine.loop.idle()
+        return [await engine.generate(long), await running][0]
+
+    generate_all(engine, usual[:1])
+    sizes.append(engine._decoder.step.cache.size[2:])
+    engine.take_usage()
+    turns = engine.loop.run(the_long_one_last())
+    sizes.append(engine._decoder.step.cache.size[2:])
+    generate_all(engine, usual)
+    sizes.append(engine._decoder.step.cache.size[2:])
+    trainers = policy.fixed_logprobs([TokenSequence.of(0, long.prompt_ids + long.context, turn.ids) for turn in turns])
+    return sizes, float((trainers.cpu() - torch.tensor([*turns[0].logprobs, *turns[1].logprobs])).abs().mean())
+
+
+def test_rows_beyond_the_planned_length_get_fewer_slots_in_the_same_memory_and_leave_no_trace(tiny):
+    sizes, gap = on_card.call(_sizes_around_long_rows, tiny)
+    assert sizes == [(16, 40), (4, 160), (16, 40)] and gap < 0.03
 
 
 def _waits_and_passes(tiny):

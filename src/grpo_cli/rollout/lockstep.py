@@ -25,6 +25,7 @@ PATIENCE_SECONDS = 2.0  # without any answer, after which a wave goes on
 _NAP_SECONDS = 0.02
 _NEWS_SECONDS = 0.1  # how often a rank with no news for a batch rule asks for the others'
 # How long a rank samples before it reports to a standing pool: alone, and where every report is a collective call.
+# The embedded engine's passes on a GPU come several at a time, and count as one here.
 _PASSES_ALONE, _PASSES_AMONG_RANKS = 1, 8
 _SECONDS_ALONE, _SECONDS_AMONG_RANKS = 0.02, 0.05
 

@@ -28,7 +28,11 @@ class Cache:
     """Keys and values by layer. The rows in use are always the first ones, so that a pass reads them without a copy."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.size = device, dtype, CacheSize()
+        self.device, self.dtype = device, dtype
+        self.clear()
+
+    def clear(self) -> None:
+        self.size = CacheSize()
         # By layer, [keys and values, slots, heads, tokens, head_dim].
         self.prompts: dict[int, Tensor] = {}
         self.rows: dict[int, Tensor] = {}

@@ -37,6 +37,10 @@ class Row:
     def all_ids(self) -> list[int]:
         return [*self.request.prompt_ids, *self.request.context, *self.sample.ids]
 
+    @property
+    def longest(self) -> int:
+        return len(self.request.prompt_ids) + len(self.request.context) + self.request.max_tokens
+
 
 Waiting = deque[list[Row]]  # each entry shares a prompt, and fits the batch
 
@@ -110,7 +114,10 @@ class PackedDecoder:
                     row.branch = names.setdefault((row.branch, row.sample.ids[-1]), next(self._names))
             step.advance(self._width(), self._layout(0), self._branches())
         if waiting and len(rows) + len(waiting[0]) <= self.max_rows:
-            step.grow_to(self._size_for(waiting))
+            if self.slot_length is None:
+                step.grow_to(self._size_for(waiting))
+            elif not rows:
+                step.resize(self._slots_for(waiting, self.slot_length))
             while admitted := self._admit(waiting):
                 self._prefill(admitted)
         passes = min(MOST_PASSES, max(row.request.max_tokens - row.passes for row in rows)) if self.runs_ahead else 1
@@ -142,6 +149,11 @@ class PackedDecoder:
         widths = max(len(row.request.prompt_ids) for row in rows), longest
         return partial(GroupDecoding, cache, slots=[row.slot for row in rows], widths=widths)
 
+    def _slots_for(self, waiting: Waiting, usual: int) -> CacheSize:
+        """The planned slots, or fewer and longer ones in the same memory. A resumed run so has the same shapes."""
+        factor = max(-(-group[0].longest // usual) for group in waiting)
+        return CacheSize(rows=max(self.max_rows // factor, *map(len, waiting)), row_length=factor * usual)
+
     def _size_for(self, waiting: Waiting) -> CacheSize:
         """Room for all that is known, up to the limit on rows.
 
@@ -149,11 +161,6 @@ class PackedDecoder:
         """
         requests = [group[0].request for group in waiting]
         rows = min(self.max_rows, len(self.rows) + sum(map(len, waiting)))
-        if self.slot_length is not None:  # in large steps, since the graphs must then be captured again
-            longest = max(len(each.prompt_ids) + len(each.context) + each.max_tokens for each in requests)
-            return CacheSize(
-                rows=min(1 << (rows - 1).bit_length(), self.max_rows), row_length=max(longest, self.slot_length)
-            )
         prompts = min(len({row.slot for row in self.rows}) + len({each.prompt_ids for each in requests}), rows)
         if not requests[0].is_part_of_a_group:
             prompts = min(prompts, 2 * rows // min(map(len, waiting)))
@@ -179,6 +186,8 @@ class PackedDecoder:
         decoding = (self.rows or waiting[0])[0].request.decoding
         while waiting and len(waiting[0]) <= room and tokens > 0 and waiting[0][0].request.decoding == decoding:
             request = waiting[0][0].request
+            if not shares and waiting[0][0].longest > size.row_length:  # it waits for an empty batch, and longer slots
+                break
             if request.prompt_ids not in slots:
                 if not free_slots:
                     break

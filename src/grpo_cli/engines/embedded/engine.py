@@ -39,7 +39,7 @@ class EmbeddedEngine(SteppedEngine):
         model: Model,
         stop_ids: list[int],
         max_rows: int,
-        slot_length: int = 0,
+        slot_length: int = 64,
         merges: bool = True,
         sleeps: bool = False,
     ) -> None:
@@ -121,35 +121,38 @@ class EmbeddedEngine(SteppedEngine):
         if not self.model.layout:
             return PlainDecoder(self.model, self.max_rows, self.pads, self.stop_ids)
         is_long = max(job.request.max_tokens for job in self.jobs) >= SHORTEST_MERGED_RESPONSE
-        return self._packed_decoder(self.merges and (is_long or self.model.device.type != "cpu"), self.captures)
+        merges = self.merges and (is_long or self.model.device.type != "cpu")
+        return self._packed_decoder(merges, self.captures, self.max_rows, self.slot_length)
 
-    def _packed_decoder(self, merges: bool, captures: bool) -> PackedDecoder:
+    def _packed_decoder(self, merges: bool, captures: bool, rows: int = 2, slot_length: int = 512) -> PackedDecoder:
+        """The default sizes are those of a check."""
         layers: MergedLayers | TrainersLayers = TrainersLayers(self.model.network)
         if merges:
             layers = self._merged = self._merged or MergedLayers(self.model.network)
         cache = Cache(self.model.device, self.model.dtype if self.has_slots else torch.float32)
-        slot_length = self.slot_length if self.has_slots else None
-        return PackedDecoder(DecodingStep(layers, cache, captures), self.max_rows, self.stop_ids, slot_length)
+        step = DecodingStep(layers, cache, captures)
+        return PackedDecoder(step, rows, self.stop_ids, slot_length if self.has_slots else None)
 
     def _prove(self) -> None:
         """Gives up, in turn, whatever keeps the log-probs under a test adapter from being the trainer's."""
-        if self.merges and (fault := _fault(self._gap_to_the_trainer)):
-            log.warning("The merged copy for sampling failed its check (%s). The trainer's own layers sample.", fault)
-            self.merges, self._merged = False, None
-        if self.has_slots and not self.merges and (fault := _fault(self._gap_to_the_trainer)):
+        if self.has_slots and (fault := _fault(lambda: self._gap_to_the_trainer(merges=False))):
             log.warning("FlashAttention failed the sampler's check (%s). A slower kernel samples.", fault)
             self.has_slots = self.captures = False
+            self.max_rows = -(-self.max_rows // 2)  # its cache is in float32
+        if self.merges and (fault := _fault(lambda: self._gap_to_the_trainer(merges=True))):
+            log.warning("The merged copy for sampling failed its check (%s). The trainer's own layers sample.", fault)
+            self.merges, self._merged = False, None
         if self.captures and (fault := _fault(self._gap_of_replays)):
             log.warning("The sampler's CUDA graphs failed their check (%s). It samples without, slowly.", fault)
             self.captures = False
         self._free()
         self.model.peft_model.train()
 
-    def _gap_to_the_trainer(self) -> tuple[float, float]:
+    def _gap_to_the_trainer(self, merges: bool) -> tuple[float, float]:
         """In bfloat16, rounding may move a log-prob by a part of what the test adapter does."""
         model, allowed = self.model, TOLERANCE[self.model.dtype].logprobs
         with model.perturbed(_PROBE_STRENGTH):
-            sequences, sampled = self._probe(self._packed_decoder(self.merges, captures=False), tokens=3)
+            sequences, sampled = self._probe(self._packed_decoder(merges, captures=False), tokens=3)
             trainers = model.fixed_logprobs(sequences).cpu()
         if model.dtype != torch.float32:
             allowed = max(allowed, 0.3 * float((model.fixed_logprobs(sequences).cpu() - trainers).abs().mean()))
@@ -158,7 +161,6 @@ class EmbeddedEngine(SteppedEngine):
     def _gap_of_replays(self) -> tuple[float, float]:
         """Graphs that were captured on short rows must follow longer ones, and the next adapter."""
         graphed, eager = (self._packed_decoder(self.merges, captures) for captures in (True, False))
-        graphed.slot_length = eager.slot_length = 512
         self._probe(graphed, tokens=3)
         context = getattr(self.model.base.config.get_text_config(), "max_position_embeddings", None) or 512
         with self.model.perturbed(_PROBE_STRENGTH):

@@ -36,8 +36,8 @@ def pick_tokens(
         logits = logits / decoding.temperature
     if decoding.top_k:
         logits = TopKLogitsWarper(decoding.top_k)(None, logits)
-    if decoding.top_p < 1:
-        logits = TopPLogitsWarper(decoding.top_p)(None, logits)
+    if decoding.top_p < 1:  # a few rows at a time, since sorting takes seven times their memory
+        logits = torch.cat([TopPLogitsWarper(decoding.top_p)(None, part) for part in logits.split(64)])
     probabilities, vocabulary = logits.softmax(-1), logits.shape[1]
     if decoding.temperature == 0:
         tokens = logits.argmax(-1)[lines]
@@ -82,7 +82,7 @@ class Graphs:
         if rows > self.most_rows:  # narrower graphs can reuse a wider one's memory, and not the other way round
             self.clear()
             self.most_rows = rows
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # which the allocator cannot do during a capture
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self.stream):
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
@@ -115,6 +115,13 @@ class DecodingStep:
         self.states = torch.cat([self.states, self.states.new_zeros(more, self.states.shape[1])])
         self.uniforms = torch.zeros(MOST_PASSES, size.rows, dtype=torch.float64, device=self.cache.device)
         self.drawn = torch.zeros(MOST_PASSES, size.rows, 2, device=self.cache.device)  # tokens and their log-probs
+
+    def resize(self, size: CacheSize) -> None:
+        """Takes exactly this size, while no row is in use."""
+        if size != self.cache.size:
+            self.cache.clear()
+            self.table, self.states = self.table[:, :0], self.states[:0]
+            self.grow_to(size)
 
     def seat(self, first: int, states: Tensor, entries: list[tuple[int, int, int]]) -> None:
         """Adds rows after their prefill, each with its next place, its last place and its slot's first position."""
