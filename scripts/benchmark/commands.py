@@ -52,7 +52,6 @@ TEXT_REWARDS = {
     "exact": ("reward=exact", "\\boxed{{{0}}}"),
     "regex": ("reward=regex 'reward.pattern=Total: (\\d+)'", "Total: {0}"),
     "think_format": ("reward=think_format", "</think><answer>{0}</answer>"),
-    "length": ("reward=length", "{0}"),
     "a function": ("reward=reward.py:compute_score", "{0}"),
 }
 
@@ -104,6 +103,8 @@ class Bench:
             yield self.grading(
                 name, settings, size.responses, lambda n, ending=ending: self.answering(ending.format(3 + n % 2))
             )
+        counted = {"completion_ids": list(range(300))}
+        yield self.grading("length", "reward=length", size.responses, lambda n: self.answering(str(n)) | counted)
         options = {"choices": ["red", "green", "blue", "grey"], "answer": "B"}
         yield self.grading(
             "choice", "reward=choice", size.responses, lambda n: self.answering(f"Answer: {'AB'[n % 2]}") | options
@@ -128,7 +129,8 @@ class Bench:
         return " ".join(self.draw.choices(self.words, k=words))
 
     def answering(self, ending: str) -> dict[str, Any]:
-        return {"completion": f"{'<think>' * ('</think>' in ending)}{self.prose(250)}.\n{ending}", "answer": "4"}
+        text = f"{'<think>' * ('</think>' in ending)}{self.prose(250)}.\n{ending}"
+        return {"completion": text, "answer": "4"}
 
     def write(self, name: str, rows: Iterable[Any]) -> str:
         files.write_rows(self.folder / name, rows)

@@ -69,6 +69,33 @@ def test_saved_completions_are_graded_with_no_model(grpo):
     grpo("eval", "--completions", write_jsonl("bad.jsonl", [{"answer": "1"}])).refused("row 1 has no completion")
 
 
+def test_each_source_of_one_problems_responses_has_its_own_accuracy(grpo):
+    answers = {"large": "1112", "small": "1222"}
+    rows = [
+        {"prompt": f"Q{n}", "completion": own[n], "answer": "1", "source": source}
+        for n in range(4)
+        for source, own in answers.items()
+    ]
+    result = grpo("eval", "--completions", write_jsonl("saved.jsonl", rows), "--json").ok().json
+    assert (result["problems"], result["samples"], result["accuracy"]) == (4, 2, 0.5)
+    assert {name: own["accuracy"] for name, own in result["by_source"].items()} == {"large": 0.75, "small": 0.25}
+
+
+def test_text_without_token_ids_is_refused_by_the_rewards_that_count_them(grpo):
+    Path("own.py").write_text(
+        "def lists(completions, completion_ids, **_):\n    return [1.0] * len(completions)\n"
+        "def counts(completion_ids, **_):\n    return [float(len(ids)) for ids in completion_ids]\n"
+        "def asks(completions, **rest):\n    return [float(len(ids)) for ids in rest['completion_ids']]\n"
+        "class Counter:\n    def __call__(self, completion_ids, **_):\n        return counts(completion_ids)\n"
+    )
+    text = "eval", "--completions", write_jsonl("text.jsonl", [{"completion": "It is 1.", "answer": "1"}])
+    for reward in "length", "own.py:counts", "own.py:asks", "own.py:Counter":
+        grpo(*text, f"reward={reward}").refused("row 1 has no completion_ids")
+    grpo(*text, "reward=own.py:lists").ok()
+    with_ids = write_jsonl("ids.jsonl", [{"completion": "It is 1.", "completion_ids": [5, 6, 7]}])
+    assert grpo("eval", "--completions", with_ids, "reward=own.py:counts", "--json").ok().json["reward"] == 3
+
+
 def test_eval_of_a_run_repeats_its_own_evaluation_and_changes_nothing(train, grpo):
     trained = train("run.dir=run", "eval.every=2", "eval.samples=4", "data.holdout=0.3", "--json").ok().json
     before = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}

@@ -59,7 +59,8 @@ def graded(grpo):
 
     def call(*arguments, more=()):
         rows = [{"prompt": f"{n}+{n}?", "answer": str(2 * n), "completion": "<a>999</a>"} for n in (1, 2, 3)]
-        return grpo("eval", "--completions", write_jsonl("rows.jsonl", [*rows, *more]), *arguments, "--json")
+        rows = [row | {"completion_ids": [1]} for row in (*rows, *more)]
+        return grpo("eval", "--completions", write_jsonl("rows.jsonl", rows), *arguments, "--json")
 
     return call
 

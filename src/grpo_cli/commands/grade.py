@@ -1,5 +1,6 @@
 """`grpo eval --completions`: grades saved text, with no model and no torch."""
 
+import itertools
 import json
 import logging
 import re
@@ -20,7 +21,7 @@ from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import read_rows
 from grpo_cli.data.text import SemicolonRow
 from grpo_cli.errors import RunError, UsageError
-from grpo_cli.evaluation.evaluator import summarise
+from grpo_cli.evaluation.evaluator import accuracies_by_source, judged_groups, summarise
 from grpo_cli.graders.base import Response, answer_text
 from grpo_cli.graders.judge import Judge
 from grpo_cli.messages import shorten
@@ -64,12 +65,14 @@ class SavedResponse:
 @collecting_rarely()
 def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
     if not file.is_file():
-        raise UsageError(f"--completions {file}: there is no such file.")
+        raise UsageError(f"--completions {file}: there is no such file. It takes one file, and no folder.")
     if not any(task.has_reward for task in config.mix.values()):
         raise UsageError("--completions needs a reward. Set reward.fn, or env to reuse an environment's saved rewards.")
     with Background() as background:
         scorers = start_scorers(config, background)
         rows = read_saved_responses(file, config, scorers)
+        if config.eval.limit:
+            log.warning("eval.limit bounds what is sampled. All %d rows of the file are graded.", len(rows))
         content = fingerprint(row.response.problem for row in rows)
         folder = RunFolder(choose_run_dir(config.run.dir, "eval"))
         if file.resolve() == (folder.path / "samples.jsonl").resolve():
@@ -89,13 +92,17 @@ def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
                         f"Grading failed for every response. Mend the reward. At {in_order[0].problem.place}: "
                         f"{errors[0]}"
                     )
-                groups = [replace(own[0], episodes=tuple(each.episodes[0] for each in own)) for own in by_problem]
-                warn_if_none_is_right(summary := _summary(groups, scorers))
-                folder.write_result(summary, (row | {"logprobs": []} for row in sample_rows(in_order, {})))
+                warn_if_none_is_right(summary := _summary(by_problem, scorers))
+                unknown: dict[str, Any] = {"logprobs": [], "adapter_version": None}
+                folder.write_result(summary, (row | unknown for row in sample_rows(in_order, {})))
     return {"status": "finished", "run_dir": str(folder.path)} | summary
 
 
-def _summary(groups: list[Group], scorers: Scorers) -> dict[str, Any]:
+def _joined(rows: list[Group]) -> Group:
+    return replace(rows[0], episodes=tuple(each.episodes[0] for each in rows))
+
+
+def _summary(by_problem: list[list[Group]], scorers: Scorers) -> dict[str, Any]:
     """Leaves out the problems whose own answer would be graded wrong, as an evaluation of a model does."""
 
     def is_readable(group: Group) -> bool:
@@ -103,14 +110,25 @@ def _summary(groups: list[Group], scorers: Scorers) -> dict[str, Any]:
         is_tried = group.problem.answer is not None and not any(each.score.correct for each in group.episodes)
         return not is_tried or all(reward.can_be_earned(group.problem) for reward in graders)
 
-    readable = list(filter(is_readable, groups))
+    groups = list(map(_joined, by_problem))
+    kept = list(map(is_readable, groups))
+    readable = list(itertools.compress(groups, kept))
     if 2 * len(readable) < len(groups):
         first = next(group.problem for group in groups if not is_readable(group))
         raise UsageError(
             f"The reward cannot match {len(groups) - len(readable)} of {len(groups)} answers, as at {first.place}: "
             f"{shorten(str(first.answer))!r}. Check data.answer_column and reward."
         )
-    return summarise(readable, scorers) | {
+    summary, sourced = summarise(readable, scorers), []
+    for rows in itertools.compress(by_problem, kept):  # whose sources may differ, as where several models have answered
+        sources = dict.fromkeys(filter(None, (row.problem.source for row in rows)))
+        sourced += [_joined([row for row in rows if row.problem.source == source]) for source in sources]
+    for task, figures in {None: summary, **summary.get("tasks", {})}.items():
+        own = [group for group in sourced if task in (None, group.problem.task)]
+        figures["by_source"] = (
+            accuracies_by_source(judged_groups(own, scorers)[0]) if figures["judged_problems"] else {}
+        )
+    return summary | {
         "left_out": {"unreadable_answer": len(groups) - len(readable)} if len(readable) < len(groups) else {}
     }
 
@@ -212,7 +230,9 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
         for name in [name for name in row if plain_name(name) == "completion"] if isinstance(row, dict) else ():
             row["completion"] = row.pop(name)
         if not isinstance(row, dict) or not isinstance(row.get("completion"), str):
-            raise UsageError(f'{file}, row {number} has no completion. Write {{"completion": "...", "answer": "..."}}.')
+            raise UsageError(
+                f'{file}, row {number} has no completion as text. Write {{"completion": "...", "answer": "..."}}.'
+            )
         by_task.setdefault(_task_of(row, f"{file}, row {number}", scorers), {})[number] = row
     saved = {}
     for task, rows in by_task.items():
@@ -246,6 +266,11 @@ def read_saved_responses(file: Path, config: Config, scorers: Scorers) -> list[S
                 messages=row["messages"][:-1] if "loss_mask" in row else [],
                 env_outcome=_env_outcome_of(row) if "loss_mask" in row else None,
             )
+            if scorer.reads_ids and response.text and not response.ids:
+                raise UsageError(
+                    f"{problem.place} has no completion_ids, which a reward reads. "
+                    "Add the response's token ids under that name, or grade without that reward."
+                )
             saved[number] = SavedResponse(row.get("group", 0 if problem.prompt else number - 1), response)
     return [saved[number] for number in sorted(saved)]
 

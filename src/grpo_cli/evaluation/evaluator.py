@@ -115,10 +115,6 @@ def _summary(groups: Sequence[Group], scorers: Mapping[TaskName, Scorer]) -> dic
     samples = min(len(group.episodes) for group in groups)
     judged, why_not = judged_groups(groups, scorers)
     estimates = _accuracies(judged, samples) if judged else {}
-    by_source: dict[str, list[Group]] = defaultdict(list)
-    for group in judged:
-        if group.problem.source:
-            by_source[group.problem.source].append(group)
     labels = dict.fromkeys(label for episode in episodes for label in episode.score.parts)
     return {
         "accuracy": None,
@@ -138,7 +134,7 @@ def _summary(groups: Sequence[Group], scorers: Mapping[TaskName, Scorer]) -> dic
         "mean_length": mean(episode.length or None for episode in episodes),
         "cut_off": fmean(episode.finish == "length" and bool(episode.turns) for episode in episodes),
         "verdicts": dict(Counter(episode.score.status for episode in episodes)),
-        "by_source": {source: _source_summary(members) for source, members in sorted(by_source.items())},
+        "by_source": accuracies_by_source(judged),
         "fingerprint": fingerprint(group.problem for group in groups),
         "grading": [_grading(own, scorers[task]) for task, own in by_task(groups).items()],
         **episode_metrics(episodes),
@@ -188,6 +184,14 @@ def _vote(episode: Episode) -> str | None:
         return episode.score.extracted
     found = final_answer(episode.text)  # a user's reward does not say what it took for the answer
     return canonical(found.text) if found else episode.text.strip()
+
+
+def accuracies_by_source(judged: Sequence[Group]) -> dict[str, Any]:
+    by_source: dict[str, list[Group]] = defaultdict(list)
+    for group in judged:
+        if group.problem.source:
+            by_source[group.problem.source].append(group)
+    return {source: _source_summary(members) for source, members in sorted(by_source.items())}
 
 
 def _source_summary(groups: list[Group]) -> dict[str, Any]:

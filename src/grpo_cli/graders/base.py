@@ -62,6 +62,7 @@ class Traits:
     may_compare: bool = False  # whether a response's score may depend on the others in its call
     only_reads_text: bool = False  # so that it has no service to fail it
     retries_itself: bool = False  # in an outage
+    reads_ids: bool = False  # of a response's tokens, which saved text may lack
     reads: frozenset[str] = frozenset()  # the names by which it may read a row's columns
 
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import re
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from grpo_cli.errors import UsageError
-from grpo_cli.graders.base import Bounds, BuiltIn, Response, Verdict, golds
+from grpo_cli.graders.base import Bounds, BuiltIn, Response, Traits, Verdict, golds
 from grpo_cli.graders.choice import chosen_letter, gold_letter, options_in
 from grpo_cli.graders.code.reward import Code
 from grpo_cli.graders.judge import Judge
@@ -133,6 +134,10 @@ class Length(BuiltIn):
     """From 0 for an empty response down to -1 at the length limit."""
 
     name = "length"
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, reads_ids=True)
 
     def grade(self, response: Response) -> Verdict:
         return Verdict(-len(response.ids) / response.length_limit)

@@ -23,7 +23,7 @@ from grpo_cli.messages import shorten
 from grpo_cli.records import IS_LIST, SOURCE_NAMES, Problem
 from grpo_cli.redaction import scrubbed
 from grpo_cli.rewards.workers import Call, UsersReward
-from grpo_cli.system.plugins import from_snapshot, load_function, quoted_names
+from grpo_cli.system.plugins import from_snapshot, load_function, quoted_names, uses_name
 
 Convention = Literal["trl", "verl", "verl_batch", "verifiers", "openrlhf"]
 Logged = dict[str, list[Any]]  # what a reward logs through TRL's callbacks: by name, a value for each response
@@ -82,6 +82,7 @@ class LoadedFunction:
             is_async=any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))),
             takes_one_response=self.convention in _ONE_AT_A_TIME,
             may_compare=self.convention not in _ONE_AT_A_TIME,
+            reads_ids=uses_name(self.function, "completion_ids"),
             reads=self._names_read(),
         )
 

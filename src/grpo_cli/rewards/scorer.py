@@ -51,6 +51,10 @@ class Scorer:
         return any(traits.needs_answer for traits in self.workers.traits)
 
     @property
+    def reads_ids(self) -> bool:
+        return any(traits.reads_ids for traits in self.workers.traits)
+
+    @property
     def reads(self) -> set[str]:
         """The names by which the rewards may read a row's columns, or an episode's environment."""
         return {name for traits in self.workers.traits for name in traits.reads}

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import dis
 import importlib
 import importlib.util
 import inspect
@@ -81,6 +82,14 @@ def quoted_names(code: Any) -> list[str]:
         return re.findall(r"""["']([\w .-]+)(?=["'])""", inspect.getsource(code))
     except (OSError, TypeError):  # it has no source
         return []
+
+
+def uses_name(function: Any, name: str) -> bool:
+    """Whether a callable's own code reads a variable or a key of this name. Many only list it as a parameter."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    loaded = [each.argval for each in dis.get_instructions(code) if "LOAD" in each.opname] if code else []
+    return any(name in (each if isinstance(each, tuple) else [each]) for each in loaded)
 
 
 class ImportedFiles:
