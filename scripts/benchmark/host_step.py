@@ -33,7 +33,6 @@ from grpo_cli.engines.stepped import Job, SteppedEngine
 from grpo_cli.model import forward, loading
 from grpo_cli.model.kernels.attention import VarlenLayout
 from grpo_cli.reporting.recorder import Recorder
-from grpo_cli.training import trainer
 
 _DRAW = random.Random(0)
 _WORDS = ["".join(_DRAW.choices(string.ascii_lowercase, k=_DRAW.randint(1, 7))) for _ in range(3000)]
@@ -105,7 +104,7 @@ def take_out_the_model(engine: ReadyEngine) -> None:
     forward.chunked_logprobs = lambda hidden, *_: (hidden[:, 0], hidden[:, 0].detach())
     forward.chunked_fixed_logprobs = lambda hidden, *_: hidden[:, 0]
     loading.choose_path = lambda model, *_: model.use_layout(VarlenLayout)
-    trainer.release_host_memory = lambda _: None  # as on a GPU
+    loading.reuse_host_memory = lambda _: None  # as on a GPU
     session.build_engine, session.check_adapter_reaches = lambda *_: engine, lambda *_: None
 
 
