@@ -1,3 +1,3 @@
 # @package _global_
-# A standing pool keeps the engine full. docs/performance.md has the measurements behind this mix.
+# A standing pool keeps the engine full. It is for servers: elsewhere, time it first (docs/sampling.md).
 rollout: {staleness: 1}
