@@ -15,11 +15,10 @@ from grpo_cli.engines.embedded.cache import FlashDecoding
 from grpo_cli.engines.embedded.engine import EmbeddedEngine
 from grpo_cli.engines.protocol import Decoding, Request, generate_all
 from grpo_cli.records import TokenSequence
-from grpo_cli.system.ranks import Ranks, choose_device
 from support import on_card
 from support.families import MULTIMODAL, PACKED, family_model
 from support.pretend_cuda import counts
-from support.tiny import STOPS, TURN_END, load
+from support.tiny import STOPS, TURN_END, load, on_the_card
 
 PREFIX = tuple(range(30, 40))
 REQUESTS = [
@@ -27,10 +26,6 @@ REQUESTS = [
 ]
 WITHOUT_SLOTS = {"gemma2", "gpt_oss"}
 WITH_EXPERTS = {"mixtral", "qwen3_next", *(name for name in (*PACKED, *MULTIMODAL) if "moe" in name)}
-
-
-def on_the_card(tiny, *options):
-    return load(tiny, *options, ranks=Ranks(choose_device()))[1]
 
 
 def gaps_to_the_trainer(engine, policy):

@@ -20,11 +20,10 @@ from grpo_cli.model.kernels import attention, head, linear
 from grpo_cli.model.kernels import attention as scores
 from grpo_cli.model.packing import micro_batches, pack, padded_batches
 from grpo_cli.records import TokenSequence
-from grpo_cli.system.ranks import Ranks, choose_device
 from grpo_cli.training.credit import Teacher
 from grpo_cli.training.micro_batches import MicroBatcher, Tally
 from support import on_card, plain
-from support.tiny import CPU, VOCABULARY, load, random_model, tokenizer
+from support.tiny import CPU, VOCABULARY, load, on_the_card, random_model, tokenizer
 
 
 def sequences_of(rollout):
@@ -207,10 +206,17 @@ def test_large_key_biases_widen_the_bfloat16_tolerance_and_a_fault_still_shows(t
     assert load(tiny, *settings)[1].layout is None
 
 
-def _storages_of_a_copy_from_the_card(tiny):
-    weights = load(tiny, ranks=Ranks(choose_device()))[1].weights("policy")
+def checked_copies(weights):
+    """Their copies on the host, which are equal, in order, and do not follow a later change."""
     copies = to_host(weights)
-    assert all(torch.equal(copies[name], weights[name].cpu()) for name in weights)
+    assert list(copies) == list(weights) and all(torch.equal(copies[name], weights[name].cpu()) for name in weights)
+    next(iter(weights.values())).data += 1
+    assert not torch.equal(*(next(iter(tensors.values())).cpu() for tensors in (copies, weights)))
+    return copies
+
+
+def _storages_of_a_copy_from_the_card(tiny):
+    copies = checked_copies(on_the_card(tiny).weights("policy"))
     return len({copy.untyped_storage().data_ptr() for copy in copies.values()})
 
 
@@ -219,11 +225,7 @@ def test_a_step_is_copied_from_a_card_in_one_transfer(tiny):
 
 
 def test_a_copy_on_the_host_does_not_follow_the_weights(tiny):
-    weights = load(tiny)[1].weights("policy")
-    copies = to_host(weights)
-    assert list(copies) == list(weights) and all(torch.equal(copies[name], weights[name]) for name in weights)
-    next(iter(weights.values())).data += 1
-    assert not torch.equal(*(next(iter(tensors.values())) for tensors in (copies, weights)))
+    assert checked_copies(load(tiny)[1].weights("policy"))
 
 
 @pytest.mark.parametrize(("groups", "ranks"), [(1, 2), (3, 8), (8, 32)])

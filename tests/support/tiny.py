@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 from grpo_cli.commands.build import build_model
 from grpo_cli.config.compose import compose
 from grpo_cli.model.facts import read_model_facts
-from grpo_cli.system.ranks import Ranks
+from grpo_cli.system.ranks import Ranks, choose_device
 
 END_OF_TEXT, TURN_START, TURN_END, BOS = range(256, 260)
 STOPS = [END_OF_TEXT, TURN_END]
@@ -147,6 +147,11 @@ def load(tiny, *overrides, ranks=CPU):
             if "lora_A" not in name:
                 weight.data.copy_(0.1 * torch.randn(weight.shape, generator=generator))
     return config, policy
+
+
+def on_the_card(tiny, *overrides):
+    """The policy of `load`, in a process that has the card."""
+    return load(tiny, *overrides, ranks=Ranks(choose_device()))[1]
 
 
 def edit_json(file, **changes):
