@@ -71,7 +71,7 @@ def push(folder: Path, repository: str, public: bool) -> Result:
     return {"status": "finished", "path": str(folder), "pushed_to": push(folder, repository, public)}
 
 
-def report(paths: list[Path], target: Path | None) -> Result:
+def report(paths: list[Path], target: Path | None, baseline: str | None = None) -> Result:
     from grpo_cli.reporting.report import write_report
 
     found = dict.fromkeys(run.resolve() for path in paths if not path.is_file() for run in _runs_in(path))

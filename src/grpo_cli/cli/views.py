@@ -32,6 +32,8 @@ _FIGURES = {
 
 
 def render(command: str, result: dict[str, Any]) -> str:
+    if command == "import" and "yaml" in result:
+        return result["yaml"].rstrip("\n")
     if "jobs" in result:
         return "\n".join(_sweep(command, result))
     if result.get("status") == "config":
