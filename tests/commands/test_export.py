@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import re
 import shlex
 import shutil
@@ -16,6 +17,8 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from grpo_cli.runs import history
+from grpo_cli.runs.folder import RunFolder
 from support import processes
 from support.agents import TEMPLATES
 from support.tiny import (
@@ -250,3 +253,31 @@ def test_a_run_does_not_resume_under_other_weights_of_its_reward_model(train, mo
     train(*options, "train.steps=1").ok()
     edit_tensors("scorer", lambda own: own | {"score.weight": -own["score.weight"]})
     train(*options).refused("reward.model: the weights")
+
+
+@pytest.mark.parametrize(
+    ("hook", "step"),
+    [("grpo_cli.runs.history.check_checkpoint", 2), ("shutil.copyfile", 2), ("grpo_cli.cli.stored_runs.compose", 1)],
+    ids=["before it is checked", "while it is copied", "afterwards"],
+)
+def test_an_export_is_of_one_whole_checkpoint_though_training_prunes_it(hook, step, train, grpo, monkeypatch):
+    train("run.dir=run", "train.save_every=1").ok()
+    shutil.copytree("run/checkpoints", "kept")
+    Path("run/checkpoints/step-2").rename("unsaved")
+    monkeypatch.setattr("tempfile.tempdir", os.path.abspath("temporary"))
+    os.mkdir("temporary")
+    hooked = pkgutil.resolve_name(hook)
+
+    def as_training_goes_on(*arguments, **options):
+        monkeypatch.setattr(hook, hooked)
+        Path("unsaved").rename("run/checkpoints/step-2")
+        history.prune(RunFolder(Path("run")), 1)
+        return hooked(*arguments, **options)
+
+    monkeypatch.setattr(hook, as_training_goes_on)
+    result = grpo("export", "run", "--to", "out", "--json").ok().json
+    assert result["checkpoint"] == os.path.abspath(f"run/checkpoints/step-{step}")
+    written, saved = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("out", f"kept/step-{step}"))
+    assert all(torch.equal(written[name], saved[name]) for name in saved)
+    assert os.listdir("run/checkpoints") == ["step-2"] and not list(Path("run").rglob("in-use"))
+    assert not list(Path("temporary").glob("grpo-export-*"))

@@ -45,7 +45,7 @@ def render(command: str, result: dict[str, Any]) -> str:
     views = {
         "train": _train,
         "rollout": _rollout,
-        "eval": _eval,
+        "eval": _checkpoints if "checkpoints" in result else _eval,
         "export": _export,
         "push": lambda result: iter([f"Pushed to {result['pushed_to']}"]),
         "report": _report,
@@ -76,6 +76,12 @@ def _percent(value: float, interval: list[float]) -> str:
     return f"{value:.1%} [{interval[0]:.1%}, {interval[1]:.1%}]"
 
 
+def _samples_of(summary: dict[str, Any]) -> str:
+    """How many responses a problem has. Tasks may differ in that."""
+    least, *more = sorted({part["samples"] for part in summary.get("tasks", {None: summary}).values()})
+    return f"{least} to {more[-1]} responses" if more else counted(least, "response")
+
+
 def _scores(summaries: dict[str, dict[str, Any]]) -> Lines:
     """Evaluations side by side: the whole, and then each task."""
     last, rows = list(summaries.values())[-1], [["", *summaries]]
@@ -90,7 +96,7 @@ def _scores(summaries: dict[str, dict[str, Any]]) -> Lines:
         means = [summary.get("rewards", {}).get(label) for summary in summaries.values()]
         rows.append([f"reward {label}", *("" if mean is None else f"{mean:.3f}" for mean in means)])
     problems, *basis = basis_of(last)
-    yield "; ".join([f"{problems}, {counted(last['samples'], 'response')} each, with 95% intervals", *basis])
+    yield "; ".join([f"{problems}, {_samples_of(last)} each, with 95% intervals", *basis])
     yield from filter(None, _table(rows))
     if last.get("no_accuracy"):
         yield f"There is no accuracy. {last['no_accuracy']}"
@@ -101,14 +107,19 @@ def _scores(summaries: dict[str, dict[str, Any]]) -> Lines:
         )
 
 
+def _first_responses(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [next(own) for _, own in itertools.groupby(rows, lambda row: row["group"])]
+
+
 def _train(result: dict[str, Any]) -> Lines:
     folder, path = RunFolder(Path(result["run_dir"])), shlex.quote(result["run_dir"])
     evaluations = {name: result[f"eval_{name}"] for name in ("before", "after") if f"eval_{name}" in result}
     if evaluations:
         yield from _scores(evaluations)
     if len(evaluations) == 2:
-        before, after = (history.verdicts_at(folder, step) for step in (0, result["steps"]))
-        pairs = list(zip(before, after, strict=False))[:: result["eval_after"]["samples"]]
+        steps = min(history.evaluations(folder)), result["steps"]  # a fork's first may not be of step 0
+        before, after = (_first_responses(history.verdicts_at(folder, step)) for step in steps)
+        pairs = list(zip(before, after, strict=False))
         for old, new in pairs[:: max(len(pairs) // _SHOWN_GROUPS, 1)][:_SHOWN_GROUPS]:
             yield f"\n{_one_line(prompt_text(new['prompt']))}"
             for name, row in ("before", old), ("after ", new):
@@ -193,6 +204,29 @@ def _eval(result: dict[str, Any]) -> Lines:
     yield f"Every verdict is in {Path(result['run_dir'], 'samples.jsonl')}"
 
 
+def _checkpoints(result: dict[str, Any]) -> Lines:
+    """Several checkpoints' evaluations: a row for each step, and a column for each benchmark."""
+
+    def cell(summary: dict[str, Any]) -> str:
+        if summary["accuracy"] is not None:
+            return _percent(summary["accuracy"], summary["intervals"]["accuracy"])
+        return "-" if summary["reward"] is None else f"reward {summary['reward']:.3f}"
+
+    by_step = {each["step"]: each.get("tasks") or {"accuracy": each} for each in result["checkpoints"]}
+    last = by_step[max(by_step)]
+    yield f"{result['model']} with {counted(len(by_step), 'checkpoint')}; accuracies with 95% intervals"
+    yield from _table([["step", *last], *([str(step), *map(cell, own.values())] for step, own in by_step.items())])
+    for name, summary in last.items():
+        title = f"{name}: " if "tasks" in result["checkpoints"][-1] else ""
+        problems, *basis = basis_of(summary)
+        yield "; ".join([f"{title}{problems}, {_samples_of(summary)} each", *basis])
+        for reason in dict.fromkeys(filter(None, (own[name].get("no_accuracy") for own in by_step.values()))):
+            yield f"  Where there is no accuracy: {reason}"
+    yield f"Every verdict is in {Path(result['run_dir'], 'eval')}"
+    if result.get("report"):
+        yield f"The report is {result['report']}"
+
+
 def _plan(result: dict[str, Any]) -> Lines:
     if "example" not in result["data"]:
         yield _source(result["data"])
@@ -263,10 +297,11 @@ def _task_rows(task: dict[str, Any]) -> list[list[str]]:
 def _sweep(command: str, result: dict[str, Any]) -> Lines:
     rows = [["job", "status", "accuracy"]]
     for job in result["jobs"]:
-        accuracy = job.get("eval_after", job).get("accuracy")
+        accuracy = (job.get("checkpoints") or [job.get("eval_after", job)])[-1].get("accuracy")
         rows.append([job["name"], job["status"], "" if accuracy is None else f"{accuracy:.1%}"])
     yield from _table(rows)
-    if command == "train" and Path(result["run_dir"]).exists():
+    has_steps = command == "train" or any("checkpoints" in job for job in result["jobs"])
+    if has_steps and Path(result["run_dir"]).exists():
         yield f"Next:\n  grpo report {shlex.quote(result['run_dir'])}"
 
 

@@ -47,14 +47,14 @@ _PARTIAL, _MOVED = ".partial-", "moved.json"
 
 
 def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge: bool, dtype: str) -> dict[str, Any]:
-    """Writes the checkpoint that `config.model.adapter` names to a new folder. `stored` is the run's own settings."""
+    """Writes a checkpoint to a new folder. `config.model.adapter` is a copy of it, and `stored` the run's settings."""
     target = target.expanduser().absolute()
     if dtype != "float32" and not merge:
         raise UsageError("--dtype is for a merged model. Add --merge.")
     _clear_killed_exports(target)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UsageError(f"{target} is not empty. Choose another folder for --to.")
-    checkpoint, info = Path(str(config.model.adapter)), run.info_if_readable()
+    step, info = int(Path(str(config.model.adapter)).name.removeprefix("step-")), run.info_if_readable()
     if Path(config.model.name).is_absolute() and not Path(config.model.name).exists():
         raise UsageError(f"The run's base is not at {config.model.name}. Say where it is with --base.")
     facts = facts_for(config.model, info)
@@ -71,7 +71,6 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
     with _proven_before_it_appears(target) as partial:
         write_text_side(partial, facts, config.stop_strings)
         error, change = _write_weights(partial, facts, config.model, merge, dtype)
-        step = int(checkpoint.name.removeprefix("step-"))
         card = model_card(
             run, stored | {"model.name": config.model.name}, step, merge, auto_class(facts.config).__name__
         )
@@ -101,7 +100,7 @@ def export(run: RunFolder, stored: Settings, config: Config, target: Path, merge
     return {
         "status": "finished",
         "path": str(target),
-        "checkpoint": str(checkpoint),
+        "checkpoint": str(run.checkpoint(step)),
         "merged": merge,
         "logit_error": error,
         "logit_change": change,

@@ -12,7 +12,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
@@ -23,6 +23,7 @@ from grpo_cli.system import exiting, files
 
 BEAT_SECONDS = 2.0
 _BEATS_OF_SILENCE = 8  # after which a writer counts as dead
+_BEATS_OF_DOUBT = 1.5  # for which a writer is watched that is dead by all other signs
 
 
 @contextlib.contextmanager
@@ -70,8 +71,50 @@ def _wait_until_free(lock: filelock.BaseFileLock, owner_file: Path) -> bool:
 
 
 def _has_died_here(owner: str) -> bool:
-    found = re.match(rf"{re.escape(socket.gethostname())}, process (\d+)", owner)
-    return bool(found and not psutil.pid_exists(int(found[1])))
+    process = _process_here(owner)
+    return process is not None and not psutil.pid_exists(process)
+
+
+def _process_here(owner: str | None) -> int | None:
+    """The writer's process id, if it is on this node."""
+    found = re.match(rf"{re.escape(socket.gethostname())}, process (\d+)", owner or "")
+    return int(found[1]) if found else None
+
+
+def without_a_writer(folders: Iterable[Path]) -> set[Path]:
+    """Those of the folders that no process is writing to. They are all watched at once, for some seconds at most.
+
+    It only reads, and never tries the kernel's lock, so it works in a read-only folder and is in no writer's way.
+    """
+    silent: dict[Path, str | None] = {}
+    deadlines: dict[Path, float] = {}
+    for folder in folders:
+        with contextlib.suppress(OSError):  # where the name cannot be read, nothing says that the writer is gone
+            owner = _read(folder / ".owner")
+            if not _has_lock_open(_process_here(owner), folder):
+                deadlines[folder] = time.monotonic() + _seconds_to_watch(folder / ".owner", owner)
+                silent[folder] = owner
+    while any(time.monotonic() < deadlines[folder] for folder in silent):
+        time.sleep(BEAT_SECONDS / 20)
+        silent = {folder: owner for folder, owner in silent.items() if _read(folder / ".owner") == owner}
+    return set(silent)
+
+
+def _has_lock_open(process: int | None, folder: Path) -> bool:
+    """That the process exists would say too little: its id may have been reused, or the folder copied."""
+    try:
+        opened = psutil.Process(process).open_files() if process else []
+    except psutil.Error:
+        return False
+    return str(folder.resolve() / ".lock") in {file.path for file in opened}
+
+
+def _seconds_to_watch(owner_file: Path, owner: str | None) -> float:
+    """Never none, since another node's clock may be off, and a container may share our name but not our process ids."""
+    least, most = _BEATS_OF_DOUBT * BEAT_SECONDS, _BEATS_OF_SILENCE * BEAT_SECONDS
+    if owner is None or _has_died_here(owner):
+        return least
+    return min(max(most - (time.time() - owner_file.stat().st_mtime), least), most)
 
 
 def _read(owner_file: Path) -> str | None:
