@@ -292,10 +292,13 @@ def test_the_maths_presets_leave_room_for_their_solutions():
         ("train.temperature", "rollout.temperature"),
         ("rollout.top_p", "bias the gradient"),
         ("actor.optim.lr", "use train.lr"),
-        ("warmup_ratio", "is no share"),
-        ("num_iterations", "not supported"),
+        ("warmup_ratio", "train.warmup_ratio"),
+        ("num_iterations", "train.passes"),
+        ("lora_rank", "model.lora.rank"),
+        ("actor_rollout_ref.actor.clip_ratio_c", "algo.clip.dual"),
+        ("critic.optim.weight_decay", "not supported"),
         ("rollout.min_p", "not supported"),
-        ("data.truncation", "not supported"),
+        ("data.truncation", "data.max_prompt_tokens"),
         ("actor_rollout_ref.actor.ulysses_sequence_parallel_size", "not supported"),
     ],
 )
@@ -305,6 +308,24 @@ def test_a_setting_of_trl_or_verl_is_answered_with_ours_and_not_with_a_look_alik
         with pytest.raises(UsageError, match=re.escape(answer)) as error:
             compose(arguments, files)
         assert "Did you mean" not in str(error.value)
+
+
+def test_all_foreign_keys_are_answered_at_once_and_with_the_way_to_import_them():
+    Path("theirs.yaml").write_text("learning_rate: 1e-6\ntrain: {steps: 3}\nmin_p: 0.1")
+    with pytest.raises(UsageError) as error:
+        compose(["actor_rollout_ref.rollout.n=5", "data.train_files=a", "train.stepz=2"], [Path("theirs.yaml")])
+    expected = [
+        "theirs.yaml.* learning_rate.* train.lr",
+        "theirs.yaml.* min_p.* not supported",
+        "command line.*rollout.n.* rollout.group_size",
+        "command line.* data.train_files.* data.train",
+        "command line.* Did you mean train.steps",
+        "grpo import FILE",
+    ]
+    assert all(re.search(*pair) for pair in zip(expected, str(error.value).splitlines(), strict=True))
+    with pytest.raises(UsageError) as error:
+        compose(["train.stepz=2"])
+    assert "import" not in str(error.value)
 
 
 def test_every_setting_that_such_an_answer_names_exists():

@@ -1,6 +1,9 @@
 """Refuses a key that is no setting, and says which was meant: a misspelt one of ours, or ours for TRL's or verl's."""
 
 import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,18 +22,48 @@ _ADVICE = {
 }
 
 
+_IMPORT = "`grpo import FILE` converts a whole verl script or TRL recipe, with their defaults."
+_MOST_LISTED = 100
+
+
+@dataclass(frozen=True)
+class TheirSetting:
+    """A name in other_trainers.yaml, which explains `how`. Two more values of it stand for its lists."""
+
+    name: str
+    how: str
+    ours: str | None = None
+    default: Any = None
+
+
 def check_key(key: str, origin: str) -> None:
+    check_keys([(key, origin)])
+
+
+def check_keys(keys: Iterable[tuple[str, str]]) -> None:
+    """Refuses all keys that are no setting at once, each given with its origin, so that one edit mends them."""
+    wrong = [(key, origin) for key, origin in dict.fromkeys(keys) if not _is_ours(key, origin)]
+    if not wrong:
+        return
+    answers = {key: _ADVICE.get(key) or _suggestion(key) for key, _ in wrong[:_MOST_LISTED]}
+    lines = [f"{origin}: there is no setting {key}. {answers[key]}" for key, origin in wrong[:_MOST_LISTED]]
+    if len(wrong) > _MOST_LISTED:
+        lines.append(f"There are {len(wrong) - _MOST_LISTED:,} more.")
+    if any(answer == _ours_for(key) for key, answer in answers.items()):
+        lines.append(f"{_IMPORT} See {manual('migrating')}")
+    raise UsageError("\n".join(lines))
+
+
+def _is_ours(key: str, origin: str) -> bool:
     of_task = TASK_KEY.fullmatch(key)
     if of_task and not re.fullmatch(r"[\w-]+", of_task["task"]):
         raise UsageError(f"{origin}: {of_task['task']!r} cannot name a task. Use letters, digits, - and _.")
-    is_users_own = ARGUMENT.fullmatch(key) or key.startswith(tuple(f"{part}." for part in PLUGIN_KEYS))
-    if setting_of(key) or group_of(key) or is_users_own:
-        return
     if re.match(r"hydra\b", key):
         raise UsageError(
             f"{origin}: hydra.* has no effect here. Use run.dir, -m and --index: see {manual('configuration')}"
         )
-    raise UsageError(f"{origin}: there is no setting {key}. {_ADVICE.get(key) or _suggestion(key)}")
+    is_users_own = ARGUMENT.fullmatch(key) or key.startswith(tuple(f"{part}." for part in PLUGIN_KEYS))
+    return bool(setting_of(key) or group_of(key) or is_users_own)
 
 
 def setting_for_flag(flag: str) -> str | None:
@@ -41,7 +74,7 @@ def setting_for_flag(flag: str) -> str | None:
     answer = _ours_for(key)
     if not answer and (namesakes := [other for other in SETTINGS if other.endswith(f".{key}")]):
         return f"Write it as a setting: {' or '.join(f'{other}=VALUE' for other in namesakes)}."
-    return answer and f"{answer} Settings are written KEY=VALUE."
+    return answer and f"{answer} Settings are written KEY=VALUE. {_IMPORT}"
 
 
 def _suggestion(key: str) -> str:
@@ -78,20 +111,60 @@ def other_trainers() -> dict[str, Any]:
     return yaml.load(Path(__file__).with_name("other_trainers.yaml").read_bytes(), yaml.CSafeLoader)
 
 
+@cache
+def their_settings(trainer: str) -> dict[str, TheirSetting]:
+    """The settings of `trl` or `verl` that the table names one by one."""
+    table = other_trainers()
+    named = [
+        TheirSetting(name, entry["how"], entry["ours"], default)
+        for entry in table["equivalents"]
+        for name, default in entry.get(trainer, {}).items()
+    ]
+    named += [TheirSetting(name, "unsupported", None, idle) for name, idle in table["unsupported"][trainer].items()]
+    return {setting.name: setting for setting in named}
+
+
+def their_setting(key: str, trainer: str = "trl") -> TheirSetting | None:
+    """What the table says of a key, or of the nearest section around it."""
+    named = their_settings(trainer)
+    if found := next((named[name] for name in _sections(key) if name in named), None):
+        return found
+    patterns = other_trainers()["machinery"][trainer]
+    is_machinery = any(fnmatchcase(name, pattern) for name in _sections(key) for pattern in patterns)
+    return TheirSetting(key, "machinery") if is_machinery else None
+
+
+def verl_name(key: str) -> str:
+    """The table's name for one of verl's keys. Its releases have kept the rewards' keys in several places."""
+    name = re.sub(r"^(actor_rollout_ref|reward)\.|^reward_model\.(?=reward_kwargs|overlong_buffer)", "", key)
+    return name.replace("reward_kwargs.overlong_buffer_cfg", "overlong_buffer")
+
+
+def _sections(key: str) -> Iterator[str]:
+    """The key, and then the sections around it from the innermost."""
+    while key:
+        yield key
+        key = key.rpartition(".")[0]
+
+
 def _is_verls(key: str) -> bool:
     return key.partition(".")[0] in other_trainers()["verl_sections"]
 
 
 def _ours_for(key: str) -> str | None:
-    """What to say of a key that is another trainer's, or None if it is not. The longest name in it decides."""
-    answers = dict.fromkeys(other_trainers()["unsupported"])
-    answers |= {name: entry["ours"] for entry in other_trainers()["equivalents"] for name in entry["theirs"]}
-    parts = key.split(".")
-    ends = [".".join(parts[start:]) for start in range(len(parts))]
-    sections = [".".join(parts[start:end]) for end in range(len(parts) - 1, 0, -1) for start in range(end)]
-    name = next((name for name in (*ends, *sections) if name in answers), None)
-    if name and answers[name]:
-        return f"That is a setting of TRL or verl. Here, use {answers[name]}."
-    if name or _is_verls(key):
-        return f"That setting of TRL or verl is not supported. For what is, see {manual('migrating')}"
+    """What to say of a key that is another trainer's, or None if it is not.
+
+    People also put TRL's names into our sections, and type just the end of one of verl's keys.
+    """
+    last = key.rpartition(".")[2]
+    found = None if _is_verls(key) else their_settings("trl").get(last)
+    if not found and not any(ours.endswith(f".{key}") for ours in SETTINGS):
+        found = next((each for name, each in their_settings("verl").items() if name.endswith(f".{key}")), None)
+    found = found or their_setting(verl_name(key), "verl") or (None if _is_verls(key) else their_setting(key))
+    if found and found.ours:
+        return f"That is a setting of TRL or verl. Here, use {found.ours}."
+    if found and found.how == "machinery" and not nearest(key, SETTINGS, cutoff=0.85):
+        return "That setting of TRL or verl is not supported, and does not change what is learnt. Leave it out."
+    if (found and found.how == "unsupported") or _is_verls(key):
+        return "That setting of TRL or verl is not supported."
     return None

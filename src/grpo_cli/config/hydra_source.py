@@ -18,13 +18,12 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from grpo_cli.config.advice import check_key
-from grpo_cli.config.keys import Settings, flatten, has_tag, nest
+from grpo_cli.config.advice import check_keys
+from grpo_cli.config.keys import Settings, flatten, is_free_text, nest
 from grpo_cli.config.levels import GLOBAL, Level, from_file
 from grpo_cli.config.presets import CONF, DEFAULT_PRESETS, GROUPS
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
-from grpo_cli.settings import FREE_TEXT
 
 _ROOT, _SELF = "grpo_root", "_self_"
 # Hydra's own groups are for its launchers and its logs, and would take a third of the time.
@@ -61,12 +60,13 @@ class Configs:
         names = {
             str(each.config_path): each.package or "" for each in found.defaults if each.config_path in self._levels
         }
+        placed = []
         for name, package in names.items():
             if name not in self._packages:
                 level, self._packages[name] = self._levels[name], package and f"{package}."
                 level.values = flatten(nest(level.values), self._packages[name]) if package else level.values
-                for key in level.values:
-                    check_key(key, level.origin)
+                placed.append(level)
+        check_keys((key, level.origin) for level in placed for key in level.values)
         return [self._levels[name] for name in names]
 
     def composed(self, defaults: list[Any], overrides: list[str]) -> Settings:
@@ -165,12 +165,17 @@ class Configs:
             raise UsageError(message) from None
 
 
+def without_interpolation(text: str) -> str:
+    """Text in which OmegaConf finds no interpolation: it reads `\\${` as `${`, and halves backslashes before."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def _escaped(key: str, value: Any) -> Any:
-    """Free text in which OmegaConf finds no interpolation: it reads `\\${` as `${`, and halves backslashes before."""
+    """Free text stays as it is written."""
     if isinstance(value, list):
         return [_escaped(key, item) for item in value]
-    is_free_text = isinstance(value, str) and "${" in value and has_tag(key, FREE_TEXT)
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if is_free_text else value
+    would_resolve = isinstance(value, str) and "${" in value and is_free_text(key, value)
+    return without_interpolation(value) if would_resolve else value
 
 
 class _Source(ConfigSource):
