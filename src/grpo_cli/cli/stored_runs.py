@@ -10,7 +10,7 @@ from pathlib import Path
 
 from grpo_cli.cli.outcome import Result
 from grpo_cli.config.compose import compose
-from grpo_cli.config.keys import has_tag
+from grpo_cli.config.keys import is_free_text
 from grpo_cli.config.levels import Level
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import first_line
@@ -21,7 +21,6 @@ from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.history import collapse, find_checkpoint
 from grpo_cli.runs.integrity import foreign_files
 from grpo_cli.runs.resuming import stored_level
-from grpo_cli.settings import FREE_TEXT
 from grpo_cli.system import files
 
 log = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype:
             level.values |= {"model.name": base, "model.revision": None}
         # No reward or server is called, so none of their secrets need be at hand.
         level.values = {
-            key: MASK if "${oc.env:" in str(value) and not has_tag(key, FREE_TEXT) else value
+            key: MASK if "${oc.env:" in str(value) and not is_free_text(key, value) else value
             for key, value in level.values.items()
         }
         config = compose(base=level)

@@ -114,17 +114,19 @@ def _first_responses(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _train(result: dict[str, Any]) -> Lines:
     folder, path = RunFolder(Path(result["run_dir"])), shlex.quote(result["run_dir"])
     evaluations = {name: result[f"eval_{name}"] for name in ("before", "after") if f"eval_{name}" in result}
-    if evaluations:
-        yield from _scores(evaluations)
+    first, forked_at = min(history.evaluations(folder), default=0), history.forked_at(folder)
+    if evaluations:  # a fork's first may not be of step 0
+        titles = {"before": f"at step {first}" if first else "before", "after": "after"}
+        yield from _scores({titles[name]: summary for name, summary in evaluations.items()})
     if len(evaluations) == 2:
-        steps = min(history.evaluations(folder)), result["steps"]  # a fork's first may not be of step 0
-        before, after = (_first_responses(history.verdicts_at(folder, step)) for step in steps)
+        before, after = (_first_responses(history.verdicts_at(folder, step)) for step in (first, result["steps"]))
         pairs = list(zip(before, after, strict=False))
         for old, new in pairs[:: max(len(pairs) // _SHOWN_GROUPS, 1)][:_SHOWN_GROUPS]:
             yield f"\n{_one_line(prompt_text(new['prompt']))}"
             for name, row in ("before", old), ("after ", new):
                 yield f"  {name} ({row['status'].replace('_', ' ')}): " + "\n    ".join(_said(row))
-    yield f"\nTrained {counted(result['steps'], 'step')}. The adapter is {result['checkpoint']}"
+    inherited = f", {forked_at} of them before the fork" * bool(forked_at)
+    yield f"\nTrained {counted(result['steps'], 'step')}{inherited}. The adapter is {result['checkpoint']}"
     if result["stopped_early"]:
         yield "It stopped early, since the evaluations showed no gain. --checkpoint best names the best one."
     if (folder.path / "report.html").exists():
@@ -213,7 +215,7 @@ def _checkpoints(result: dict[str, Any]) -> Lines:
         return "-" if summary["reward"] is None else f"reward {summary['reward']:.3f}"
 
     by_step = {each["step"]: each.get("tasks") or {"accuracy": each} for each in result["checkpoints"]}
-    last = by_step[max(by_step)]
+    last = by_step[max(by_step)] if by_step else {}
     yield f"{result['model']} with {counted(len(by_step), 'checkpoint')}; accuracies with 95% intervals"
     yield from _table([["step", *last], *([str(step), *map(cell, own.values())] for step, own in by_step.items())])
     for name, summary in last.items():

@@ -13,7 +13,7 @@ from grpo_cli.config.keys import Settings
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import shorten
 from grpo_cli.records import mean
-from grpo_cli.reporting.stored_run import Scores, StoredRun, compared_settings, defines_an_experiment
+from grpo_cli.reporting.stored_run import Fork, Scores, StoredRun, compared_settings, defines_an_experiment
 from grpo_cli.runs.folder import RunFolder
 
 _LONGEST_VALUE = 60  # characters, in a label or a table
@@ -144,25 +144,29 @@ def _telling_apart(runs: list[StoredRun], counts: Callable[[str], bool] = define
 def _labels(groups: list[list[StoredRun]]) -> list[str]:
     """Each says where the runs come from, and the settings that set them apart. No two are equal."""
     firsts, sources = [group[0] for group in groups], list(map(_source, groups))
-    trained = _telling_apart([run for run in firsts if not run.evaluated_run]) or ["algo.name"]
+    changes = [key for run in firsts if run.fork for key in _changes(run.fork, run.settings)]
+    plain = [run for run in firsts if not (run.fork or run.evaluated_run)]
+    plain_keys = _telling_apart(plain) or changes[:1] or ["algo.name"]
     labels = []
     for run, source in zip(firsts, sources, strict=True):
         alike = [other for other, its in zip(firsts, sources, strict=True) if its == source]
         if run.fork:
-            changed = sorted(filter(defines_an_experiment, run.fork.changed), key=_weight_as_a_change)
-            keys = list(dict.fromkeys([*changed[:_MOST_CHANGES], *_telling_apart(alike)]))
+            keys = list(dict.fromkeys([*_changes(run.fork, run.settings)[:_MOST_CHANGES], *_telling_apart(alike)]))
         elif run.evaluated_run:
             keys = _telling_apart(alike, lambda key: key == "seed" or defines_an_experiment(key))
         else:
-            keys = trained
+            keys = plain_keys
         labels.append(": ".join(filter(None, [source, _values(run, keys)])))
     counts = Counter(labels)
     return [label + f" ({run.folder.path})" * (counts[label] > 1) for label, run in zip(labels, firsts, strict=True)]
 
 
-def _weight_as_a_change(key: str) -> tuple[bool, bool]:
-    """A preset's name says the most, and nearly every fork has another length."""
-    return not key.endswith(".name"), key in ("train.steps", "train.epochs")
+def _changes(fork: Fork, settings: Settings) -> list[str]:
+    """The keys that a fork has changed. Another algorithm's name stands for all of its keys."""
+    keys = list(filter(defines_an_experiment, fork.changed))
+    if fork.parent_algo in (None, settings["algo.name"]):
+        return keys
+    return ["algo.name", *(key for key in keys if not key.startswith("algo."))]
 
 
 def _source(runs: list[StoredRun]) -> str:

@@ -34,9 +34,10 @@ class Fork:
     step: int
     seconds: float  # that its ancestors had trained by then
     metrics: Row | None  # the parent's, at that step
-    changed: list[str]
+    changed: list[str]  # the keys of the settings
     origin: str  # equal for parents that are seeds of one experiment
     parent_seeds: tuple[Any, ...]
+    parent_algo: str | None = None  # if the parent is still there
 
 
 @dataclass
@@ -175,16 +176,16 @@ def _fork(folder: RunFolder, info: dict[str, Any], descendants: tuple[Path, ...]
         return None
     path, descendants = Path(record["run"]), (*descendants, folder.path)
     origin = re.sub(r"\bseed=\d+", "seed=", str(path))
-    seeds: tuple[Any, ...] = (str(path),)
+    fork = Fork(path, record["step"], record["seconds"], record["metrics"], record["changed"], origin, (path,))
     moved = Path(os.path.normpath(folder.path / os.path.relpath(path, info.get("folder", folder.path))))
     for parent in [RunFolder(place) for place in dict.fromkeys([moved, path]) if place not in descendants]:
         with contextlib.suppress(UsageError, OSError):
-            if (stored := parent.info_as_stored()) and _has_made(parent, record["metrics"]):
-                settings, fork = compared_settings(parent, stored), _fork(parent, stored, descendants)
-                # A hash, or each link of a chain would double the quotes of the one before.
-                path, origin, seeds = parent.path, str(hash(_experiment(settings, fork))), _seeds(settings, fork)
-                break
-    return Fork(path, record["step"], record["seconds"], record["metrics"], record["changed"], origin, seeds)
+            if (stored := parent.info_as_stored()) and _has_made(parent, fork.metrics):
+                settings, earlier = compared_settings(parent, stored), _fork(parent, stored, descendants)
+                origin = str(hash(_experiment(settings, earlier)))  # or it would double with each link of a chain
+                seeds, algo = _seeds(settings, earlier), settings["algo.name"]
+                return replace(fork, parent=parent.path, origin=origin, parent_seeds=seeds, parent_algo=algo)
+    return fork
 
 
 def _has_made(folder: RunFolder, row: Row | None) -> bool:
