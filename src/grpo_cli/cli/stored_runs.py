@@ -20,20 +20,11 @@ from grpo_cli.reporting.stored_run import has_steps
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.history import collapse, find_checkpoint
 from grpo_cli.runs.integrity import foreign_files
-from grpo_cli.runs.resuming import stored_level
+from grpo_cli.runs.resuming import checkpoint_level
 from grpo_cli.system import files
 
 log = logging.getLogger(__name__)
 _COPY_PREFIX = "grpo-export-"
-
-
-def checkpoint_level(run: RunFolder, checkpoint: str | None) -> Level:
-    """A stored run's settings, with one of its checkpoints as the adapter."""
-    level = stored_level(run)
-    level.values["model.adapter"] = str(find_checkpoint(run, checkpoint or "last"))
-    # How the run sampled and logged belongs to the machine that it ran on.
-    level.values = {key: value for key, value in level.values.items() if not key.startswith(("sampler.", "logger."))}
-    return level
 
 
 def export(path: Path, checkpoint: str | None, target: Path, merge: bool, dtype: str, base: str | None) -> Result:
