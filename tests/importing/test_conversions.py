@@ -54,6 +54,7 @@ def test_verls_defaults_are_filled_in(verl):
             {"train.schedule": "cosine", "train.min_lr": 1e-7, "train.warmup_ratio": 0.05},
         ),
         ("A.actor.optim.betas=[0.9,0.95] critic.optim.weight_decay=0.3", {"train.betas": [0.9, 0.95]}),
+        ("trainer.test_freq=5", {"eval.temperature": 0, "eval.samples": "absent"}),
         ("trainer.total_training_steps=70", {"train.steps": 70, "train.epochs": "absent"}),
         ("algorithm.rollout_correction.rollout_is=token", {"algo.mismatch.cap": 2}),
         (

@@ -41,7 +41,8 @@ learning_rate: 2e-6
 lr_scheduler_type: cosine_with_min_lr
 lr_scheduler_kwargs: {min_lr_rate: 0.25}
 warmup_ratio: 0.1
-num_generations: 4
+num_generations: "4"
+model_revision: main
 eval_strategy: no
 reward_funcs: [accuracy, tag_count, format]
 reward_weights: [1.0, 0.5, 0.2]
@@ -134,6 +135,7 @@ def test_a_yaml_recipe_keeps_its_text_and_its_weights(imported):
     config, theirs = ours.composed(), yaml.safe_load(OPEN_R1)
     assert (config.data.system_prompt, config.data.chat_template) == (theirs["system_prompt"], theirs["chat_template"])
     assert (config.reward.fn, config.reward.weights) == (["math", "think_format"], [1, 0.2])
+    assert (config.model.revision, config.rollout.prompts) == (None, 2)
     assert (config.train.min_lr, config.train.warmup_ratio, config.eval.every) == (5e-7, 0.1, 0)
     assert yaml.safe_load(ours.result["yaml"]) == ours.result["config"]
 
@@ -175,7 +177,7 @@ def main():
 
 def test_their_text_cannot_become_a_setting_or_an_interpolation(imported):
     more = {"odd\nseed: 7": "a\nseed: 8\u2028seed: 9", "output_dir": "${oc.env:HOME}/x", "model_revision": "1e5"}
-    ours = imported(OPEN_R1 + yaml.safe_dump(more, default_style='"'), "a\nseed: 6.yaml")
+    ours = imported(json.dumps(yaml.safe_load(OPEN_R1) | more), "a\nseed: 6.yaml")
     config = ours.composed()
     assert (config.seed, config.model.revision) == (42, "1e5")
     assert config.run.dir.endswith("/${oc.env:HOME}/x")
@@ -198,6 +200,7 @@ def test_secrets_are_not_printed(name, text, imported):
     [
         ("a.sh", "echo python3 -m verl.trainer.main_ppo", "holds no recipe"),
         ("a.sh", 'x=1\ntrl grpo --beta "0.1\n', "line 2 cannot be read as bash"),
+        ("a.sh", "# a\xa0remark\ntrl grpo --beta\xa00.1", "line 2 has a no-break space"),
         ("a.sh", "f() { f; f; }; f", "repeats too often"),
         ("a.sh", "trl grpo --config gone.yaml", "--config gone.yaml"),
         ("a.sh", b"#\n# caf\xe9\n", "line 2 is not UTF-8"),

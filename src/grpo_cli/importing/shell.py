@@ -20,6 +20,7 @@ from grpo_cli.importing.source import MOST_CHARACTERS
 from grpo_cli.redaction import learn_setting
 
 _MOST_STATEMENTS, _MOST_DEPTH = 20_000, 20
+_QUOTED = "comment", "string", "string_content", "raw_string", "ansi_c_string", "heredoc_body", "heredoc_content"
 _COMPARISONS = {"-eq": ast.Eq, "-ne": ast.NotEq, "-lt": ast.Lt, "-le": ast.LtE, "-gt": ast.Gt, "-ge": ast.GtE}
 Truth = bool | None  # None where only running the script would tell
 
@@ -70,12 +71,20 @@ class _Reader:
 
     def read(self, script: str) -> None:
         script = re.sub(r"(\\\s*)?\Z", "\n", script.rstrip(), count=1)  # bash lets a last line end in a backslash
-        root = Parser(Language(tree_sitter_bash.language())).parse(script.encode(errors="replace")).root_node
+        encoded = script.encode(errors="replace")
+        root = Parser(Language(tree_sitter_bash.language())).parse(encoded).root_node
         if (fault := _first_fault(root)) and not self.depth:
             raise UsageError(
                 f"{self.origin}, line {fault.start_point.row + 1} cannot be read as bash. Look for an open quote or "
                 "bracket, or save the training command and its variables in a file of their own."
             )
+        for space in re.finditer("\xa0".encode(), encoded):
+            if (around := root.descendant_for_byte_range(*space.span())) and around.type not in _QUOTED:
+                line = encoded.count(b"\n", 0, space.start()) + 1
+                raise UsageError(
+                    f"{self.origin}, line {line} has a no-break space, as text from a web page may. "
+                    "Bash does not split words there, so replace it with a plain space."
+                )
         for node in [] if fault else root.named_children:
             self.has_left = False  # a script may refuse to start without arguments, and still says what it would run
             self._run(node)

@@ -6,7 +6,7 @@ What verl and TRL do alike is here. The table, config/other_trainers.yaml, has t
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +71,8 @@ class Translation:
         value = {key.removeprefix(f"{name}."): self.given[key] for key in below if key != name} or self.peek(name)
         if unknown_in(value):
             raise Undetermined(f"{name} is {shown(name, value)}, which only running the file would tell")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise Undetermined(f"{name} is {value}, which no setting of ours takes")
         if value == MISSING:
             raise Undetermined(f"the file does not give {name}")
         return value
@@ -83,6 +85,9 @@ class Translation:
         value = self.get(name)
         if value is None and otherwise is not None:
             return otherwise
+        if isinstance(value, str):  # TRL reads a number in quotes too
+            with suppress(ValueError):
+                value = int(value) if value.isdecimal() else float(value)
         if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 2**63:
             raise Undetermined(f"{name} is {shown(name, value)}, which is no number")
         return value
@@ -236,7 +241,8 @@ class Translation:
 
     def evaluation_sampling(self, samples: int, temperature: float, top_p: str, top_k: str) -> None:
         self.set("eval.temperature", temperature)
-        self.set("eval.samples", samples if temperature else 1)
+        if temperature and samples > 1:  # else it is unset, so that a file which repeats its problems decides
+            self.set("eval.samples", samples)
         if temperature and (share := self.number(top_p, 1)) < 1:
             self.set("eval.top_p", share)
         if temperature and (likeliest := self.number(top_k, 0)) > 0:

@@ -69,6 +69,9 @@ def _as_unsloth_overrides(run: Translation) -> None:
 
 
 def _model(run: Translation) -> None:
+    if run.peek("model_revision") == "main":  # as by default, and a local copy of the model would refuse it
+        del run.given["model_revision"]
+        run.result.without_effect.append("model_revision")
     with run.making("model.dtype"):
         dtype = run.peek("dtype") or run.peek("torch_dtype")
         if dtype == "bfloat16" or (dtype == "float32" and run.peek("bf16") is False):
