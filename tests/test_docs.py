@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -17,6 +18,7 @@ import pytest
 import settings_reference
 import worked_example
 
+import grpo_cli
 from grpo_cli.config.compose import compose
 from grpo_cli.config.keys import SETTINGS, is_under
 from grpo_cli.config.presets import GROUPS, presets
@@ -57,7 +59,8 @@ def write_documented_files(model):
 
 
 def run_block(block, grpo, on_the_tiny_model):
-    for line in block.replace("step-12", "step-2").replace("steps=12", "steps=2").splitlines():
+    shorter = re.sub(r"(step-|steps=)(12|24|36)\b", lambda found: f"{found[1]}{int(found[2]) // 12 + 1}", block)
+    for line in shorter.splitlines():
         program, command, *arguments = shlex.split(line, comments=True)
         if program == "cd":
             os.chdir(command)
@@ -112,6 +115,13 @@ def test_the_tool_examples_answers_are_what_its_tool_gives(play):
     assert "A10" in first["prompt"][-1]["content"]
     [row] = play([['<tool_call>{"name": "stock", "arguments": {"code": "A10"}}</tool_call>', "42"]], tools)
     assert row["messages"][1]["content"] == str(first["answer"])
+
+
+def test_the_documented_script_runs(models, monkeypatch, capsys):
+    _, folder, _, sizes = write_documented_files(models["qwen2"])
+    monkeypatch.setattr(grpo_cli, "train", partial(grpo_cli.train, config=sizes, config_dir=folder))
+    runpy.run_path("experiment.py", run_name="__main__")
+    assert [0 <= float(line) <= 1 for line in capsys.readouterr().out.splitlines()] == [True] * 3
 
 
 def test_no_documented_trick_earns_the_built_in_reward(grpo):

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from grpo_cli.records import TaskName
-
 
 class RunError(Exception):
     """The run failed. The message gives the cause and the way out, so no traceback is shown."""
@@ -34,7 +32,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def naming_task(task: TaskName) -> Iterator[None]:
+def naming_task(task: str | None) -> Iterator[None]:
     """The messages name keys as the top level has them, so this adds where the task's own are."""
     try:
         yield

@@ -25,6 +25,7 @@ Status = Literal["correct", "wrong", "no_answer", "scored", "unscored", "timed_o
 LOOP_RUNS = range(8, 65)  # the lengths of a run of tokens whose repetition makes a loop
 SOURCE_NAMES = ("data_source", "datasource", "source")
 IS_LIST = "is_list"  # marks the message of a tool whose text is that of a list
+LOGGED = "objective/"  # begins the names of the metrics that an objective logs
 GAP = "sampling/sampling_logp_difference/mean"  # between the sampler's log-probs and the trainer's
 
 
@@ -111,6 +112,11 @@ class Problem:
         if isinstance(self.prompt, str):
             return self.prompt
         return next((text_of(turn) for turn in reversed(self.prompt) if turn.get("role") == "user"), "")
+
+    @property
+    def as_row(self) -> dict[str, Any]:
+        """For a user's advantage or selector: the columns, with `prompt` and `answer` if it has none of those names."""
+        return {"prompt": self.prompt, "answer": self.answer} | self.columns
 
     @property
     def source(self) -> str | None:

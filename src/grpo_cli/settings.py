@@ -58,6 +58,7 @@ class Section:
 
 class Tag(enum.Enum):
     FREE_TEXT = "never interpolated, and never split at commas"
+    TEMPLATE = "names a file of Jinja, whose text is stored in its place"
     PATH = "stored as an absolute path"
     PATH_OR_HUB_ID = "stored as an absolute path if it is a path"
     FUNCTION = "names functions as file.py:name or module:name"
@@ -67,7 +68,7 @@ class Tag(enum.Enum):
 
 
 FREE_TEXT, PATH, PATH_OR_HUB_ID, FUNCTION = Tag.FREE_TEXT, Tag.PATH, Tag.PATH_OR_HUB_ID, Tag.FUNCTION
-MAY_CHANGE, HOUSEKEEPING, OWN_TO_A_TASK = Tag.MAY_CHANGE, Tag.HOUSEKEEPING, Tag.OWN_TO_A_TASK
+MAY_CHANGE, HOUSEKEEPING, OWN_TO_A_TASK, TEMPLATE = Tag.MAY_CHANGE, Tag.HOUSEKEEPING, Tag.OWN_TO_A_TASK, Tag.TEMPLATE
 
 
 @dataclass(frozen=True)

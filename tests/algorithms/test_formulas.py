@@ -158,8 +158,13 @@ VARIANTS = [
     *((algo, {}) for algo in plain.ALGORITHMS),
     ("t_ppo", {"trusted_at": None}),
     *((algo, {"reduction": "prompt_mean"}) for algo in ("dapo", "gpg", "cispo", "vapo")),
+    *((algo, {"dual": 3}) for algo in ("dapo", "ppo")),
 ]
-KEYS = {"trusted_at": "algo.critic.trusted_at=null", "reduction": "algo.reduction=prompt_mean"}
+KEYS = {
+    "trusted_at": "algo.critic.trusted_at=null",
+    "reduction": "algo.reduction=prompt_mean",
+    "dual": "algo.clip.dual=3",
+}
 
 
 @pytest.mark.parametrize(("algo", "changes"), VARIANTS, ids=str)

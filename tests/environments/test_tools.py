@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from grpo_cli.reporting.comparison import StoredRun
+from grpo_cli.rollout import lockstep
 from grpo_cli.runs.folder import RunFolder
 from support import processes
 from support.agents import GAME, call, observations
@@ -156,7 +157,7 @@ def test_a_slow_tool_is_interrupted_and_one_that_ignores_that_is_killed(play):
 def test_a_slow_tool_holds_up_no_other_episode(is_repeatable, play, monkeypatch):
     """One episode's first call returns only after another's third."""
     monkeypatch.setattr("grpo_cli.engines.embedded.engine.EmbeddedEngine.is_repeatable", is_repeatable)
-    monkeypatch.setattr("grpo_cli.rollout.lockstep.PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(lockstep, "PATIENCE_SECONDS", 0.1)
     scripts = [[call("wait_for", text="c"), "42"], [*(call("note", text=text) for text in "abc"), "42"]]
     assert observations(play(scripts, "tools=[own.py:note,own.py:wait_for]")[0]) == ["it came"]
 

@@ -180,7 +180,7 @@ def _decoupled_advantages(members, weights):
     return total
 
 
-def _term(algo, lp, old, sequence_ratio, advantage):
+def _term(algo, lp, old, sequence_ratio, advantage, dual=None):
     ratio = sequence_ratio if algo == "gspo" else (lp - old).exp()
     if algo == "gpg":
         return lp * advantage
@@ -193,13 +193,27 @@ def _term(algo, lp, old, sequence_ratio, advantage):
     if algo == "sapo":
         tau = 1.0 if advantage > 0 else 1.05
         return 4 / tau / (1 + (-tau * (ratio - 1)).exp()) * advantage
+    if dual and advantage < 0 and ratio > dual:
+        return dual * advantage + 0 * lp
     low, high = (3e-4, 4e-4) if algo == "gspo" else (0.2, 0.28 if algo in ("dapo", "vapo", "t_ppo") else 0.2)
     if (advantage > 0 and ratio > 1 + high) or (advantage < 0 and ratio < 1 - low):
         return (1 + high if advantage > 0 else 1 - low) * advantage + 0 * lp
     return ratio * advantage
 
 
-def losses(algo, rollout, tables, updates, limit, step, beta=None, trusted_at=0.5, reduction=None):
+def losses(
+    algo,
+    rollout,
+    tables,
+    updates,
+    limit,
+    step,
+    beta=None,
+    trusted_at=0.5,
+    reduction=None,
+    dual=None,
+    is_first_pass=True,
+):
     """The policy's and the critic's loss for each update.
 
     `tables(prompt, ids)` gives a response's lp, entropy, old, reference, teacher, values and old_values.
@@ -265,13 +279,13 @@ def losses(algo, rollout, tables, updates, limit, step, beta=None, trusted_at=0.
                 batches[-1].append(queue.pop(0))
                 del batches[-1][-1]["tokens"][room:]
     policy = [
-        _policy_loss(algo, batch, n == 0, limit, rollout.token_budget, beta, reduction)
+        _policy_loss(algo, batch, n == 0 and is_first_pass, limit, rollout.token_budget, beta, reduction, dual)
         for n, batch in enumerate(batches)
     ]
     return policy, [_value_loss(algo, batch) for batch in batches if algo in WITH_CRITIC]
 
 
-def _policy_loss(algo, batch, on_policy, limit, budget, beta, reduction):
+def _policy_loss(algo, batch, on_policy, limit, budget, beta, reduction, dual):
     loss, all_tokens = 0, sum(len(row["tokens"]) for row in batch)
     correct_tokens = sum(len(row["tokens"]) for row in batch if row["c"].correct)
     for row in batch:
@@ -286,7 +300,9 @@ def _policy_loss(algo, batch, on_policy, limit, budget, beta, reduction):
             own = sum(len(other["tokens"]) for other in batch if other["group"] == row["group"])
             denominator = own * len({other["group"] for other in batch})
         for t in row["tokens"]:
-            gain = min(math.exp(old[t] - row["mu"][t]), 2.0) * _term(algo, lp[t], old[t], sequence_ratio, row["A"][t])
+            gain = min(math.exp(old[t] - row["mu"][t]), 2.0) * _term(
+                algo, lp[t], old[t], sequence_ratio, row["A"][t], dual
+            )
             if beta and algo not in WITH_CRITIC[:3]:
                 d = lp[t] - row["reference"][t]
                 gain = gain - beta * ((-d).exp() + d - 1)

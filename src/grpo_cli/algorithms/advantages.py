@@ -5,9 +5,12 @@ The group is the baseline, which is what lets GRPO and its relatives do without 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from grpo_cli.errors import RunError
+from grpo_cli.records import Episode, Problem
 from grpo_cli.settings import Section
 
 if TYPE_CHECKING:
@@ -46,6 +49,10 @@ class GroupAdvantage(Section):
 
     def __call__(self, rewards: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def of(self, rewards: Tensor, episodes: Sequence[Episode], problem: Problem) -> Tensor:
+        """The same, for an advantage that needs more of the episodes than their rewards."""
+        return self(rewards)
 
 
 class Standardised(GroupAdvantage):
@@ -105,7 +112,9 @@ class Relative(GroupAdvantage):
         return centre(rewards) / rewards.mean() if rewards.any() else rewards
 
 
-def per_reward(advantage: GroupAdvantage, rewards: Tensor, weights: list[float]) -> Tensor:
+def per_reward(
+    advantage: GroupAdvantage, rewards: Tensor, weights: list[float], episodes: Sequence[Episode], problem: Problem
+) -> Tensor:
     """The weighted sum of each reward's own advantages (GDPO; Liu et al., 2026, arXiv:2601.05242).
 
     Summing the rewards first lets the one with the widest spread drown the others. `rewards` is [rewards, episodes],
@@ -114,5 +123,5 @@ def per_reward(advantage: GroupAdvantage, rewards: Tensor, weights: list[float])
     total = rewards.new_zeros(rewards.shape[1])
     for weight, own in zip(weights, rewards, strict=True):
         if (applies := ~own.isnan()).any():
-            total[applies] += weight * advantage(own[applies])
+            total[applies] += weight * advantage.of(own[applies], list(compress(episodes, applies)), problem)
     return total

@@ -12,7 +12,7 @@ from annotated_types import Ge, Interval
 
 from grpo_cli.algorithms.kl import Kl
 from grpo_cli.algorithms.objectives import Objective, Tokens
-from grpo_cli.records import Episode
+from grpo_cli.records import LOGGED, Episode
 from grpo_cli.settings import ReplacedBy, ScaledBy, Section
 
 if TYPE_CHECKING:
@@ -35,8 +35,6 @@ class LossInputs:
     weights: Tensor  # from the reduction
     nll_weights: Tensor
     sampler_logprobs: Tensor
-    reference_logprobs: Tensor | None
-    entropy: Tensor
 
 
 @dataclass(frozen=True)
@@ -53,20 +51,29 @@ class PolicyLoss:
         """Whether a token with an advantage of 0 and no NLL weight adds nothing to the gradient."""
         return self.objective.vanishes_without_advantage and not self.entropy_weight and not self.kl.is_in_loss
 
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl.beta > 0 or "reference_logprobs" in self.objective.reads
+
+    @property
+    def needs_entropy_gradient(self) -> bool:
+        return self.entropy_weight > 0 or "entropy_gradient" in self.objective.reads
+
     def __call__(self, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and figures for the log with one value per token."""
         tokens = inputs.tokens
-        figures = {"entropy": inputs.entropy}
+        assert tokens.entropy is not None
         gain = self.objective(tokens)
+        figures = {"entropy": tokens.entropy} | {f"{LOGGED}{name}": values for name, values in tokens.logged.items()}
         if self.mismatch.cap is not None:
             # Truncated importance sampling: the engine's distribution is not quite the old policy's.
             gain = gain * (tokens.old_logprobs - inputs.sampler_logprobs).exp().clamp(max=self.mismatch.cap)
-        if inputs.reference_logprobs is not None:
-            figures["kl"] = self.kl.divergence(tokens.logprobs, inputs.reference_logprobs)
+        if self.kl.beta and tokens.reference_logprobs is not None:
+            figures["kl"] = self.kl.divergence(tokens.logprobs, tokens.reference_logprobs)
             if self.kl.is_in_loss:
                 gain = gain - self.kl.beta * figures["kl"]
         if self.entropy_weight:
-            gain = gain + self.entropy_weight * inputs.entropy
+            gain = gain + self.entropy_weight * tokens.entropy
         if (is_clipped := self.objective.is_clipped(tokens)) is not None:
             figures["clip_ratio/region_mean"] = is_clipped
         return -(inputs.weights * gain + inputs.nll_weights * tokens.logprobs).sum(), figures

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from annotated_types import Ge, Gt, Interval
 
-from grpo_cli.settings import Section
+from grpo_cli.settings import ReadBy, Section
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +23,15 @@ class Tokens:
     advantages: Tensor  # [tokens]
     response: Tensor  # [tokens], the position of each token's response in `lengths`
     lengths: Tensor  # [responses]
+    # Each [tokens], and there only for an objective that `reads` it.
+    ids: Tensor | None = None
+    entropy: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+    logged: dict[str, Tensor] = field(default_factory=dict)
+
+    def log(self, name: str, values: Tensor) -> None:
+        """Records the mean of the values over the step as a metric."""
+        self.logged[name] = values
 
     @property
     def ratio(self) -> Tensor:
@@ -47,6 +57,11 @@ class Objective(Section):
     has_one_ratio_per_response: ClassVar[bool] = False
     vanishes_without_advantage: ClassVar[bool] = True  # so that a response with advantage 0 need not be run
 
+    @property
+    def reads(self) -> frozenset[str]:
+        """What it needs beyond the usual: `ids`, `entropy_gradient` or `reference_logprobs`."""
+        return frozenset()
+
     def __call__(self, tokens: Tokens) -> Tensor:
         raise NotImplementedError
 
@@ -61,6 +76,8 @@ class Clip(Section):
     high: Annotated[float, Ge(0)] = 0.2
     """A token with a positive advantage is pushed up only until its ratio has risen to 1 + high.
     Under `cispo`, 1 + high caps a token's weight."""
+    dual: Annotated[Annotated[float, Gt(1)] | None, ReadBy("algo.objective", ("clipped", "sequence_clipped"))] = None
+    """A token with a negative advantage is no longer pulled back once its ratio is above this. Null always does."""
 
     def bound(self, ratio: Tensor) -> Tensor:
         return ratio.clamp(1 - self.low, 1 + self.high)
@@ -70,7 +87,8 @@ class Clipped(Objective):
     """The ratio times the advantage, with the ratio clipped if that is less (Schulman et al., 2017, arXiv:1707.06347).
 
     It is PPO's objective, and GRPO's. A token that has moved far enough in the direction of its advantage gains nothing
-    more, and so has no gradient. One that has moved the wrong way is always pulled back.
+    more, and so has no gradient. One that has moved the wrong way is always pulled back, unless the dual clip bounds
+    that too (Ye et al., 2020, arXiv:1912.09729): at a huge ratio, one such token would outweigh the batch.
     """
 
     name = "clipped"
@@ -80,12 +98,14 @@ class Clipped(Objective):
         return tokens.ratio
 
     def __call__(self, tokens: Tokens) -> Tensor:
-        ratio = self.ratio(tokens)
-        return (ratio * tokens.advantages).minimum(self.clip.bound(ratio) * tokens.advantages)
+        ratio, advantages = self.ratio(tokens), tokens.advantages
+        gain = (ratio * advantages).minimum(self.clip.bound(ratio) * advantages)
+        return gain.where(advantages >= 0, gain.maximum(self.clip.dual * advantages)) if self.clip.dual else gain
 
     def is_clipped(self, tokens: Tokens) -> Tensor:
         ratio, advantages = self.ratio(tokens), tokens.advantages
-        return (ratio > 1 + self.clip.high) & (advantages > 0) | (ratio < 1 - self.clip.low) & (advantages < 0)
+        is_outside = (ratio < 1 - self.clip.low) | (ratio > (self.clip.dual or math.inf))
+        return (ratio > 1 + self.clip.high) & (advantages > 0) | is_outside & (advantages < 0)
 
 
 class SequenceClipped(Clipped):

@@ -86,6 +86,10 @@ Checkpoint = Annotated[
 @app.command(epilog=_PRESETS)
 def train(
     overrides: Overrides = None,
+    from_checkpoint: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="CHECKPOINT", help="Fork a run at RUN/checkpoints/step-N, with other settings."),
+    ] = None,
     config: Files = None,
     config_dir: Folders = None,
     config_name: ConfigName = None,
@@ -116,6 +120,7 @@ def train(
         sweep=sweep,
         index=index,
         nproc=nproc,
+        from_checkpoint=from_checkpoint,
     )
     return invocation.respond(as_json)
 
@@ -162,7 +167,9 @@ def rollout(
 @app.command("eval", epilog=_PRESETS)
 def evaluate(
     arguments: RunAndOverrides = None,
-    checkpoint: Checkpoint = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="last|best|N|all", help="Which of RUN's checkpoints. [default: last]")
+    ] = None,
     completions: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Grade the responses in this file, and load no model.")
     ] = None,
@@ -260,12 +267,30 @@ def report(
     to: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The page to write. [default: report.html in RUN]")
     ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="LABEL|RUN", help="The row to compare the others with. [default: the first]")
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """Compare runs in a table and one HTML page."""
     from grpo_cli.cli import outcome, stored_runs
 
-    return outcome.respond("report", lambda: stored_runs.report(runs, to), as_json)
+    return outcome.respond("report", lambda: stored_runs.report(runs, to, baseline), as_json)
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A verl script, or a TRL recipe, script or notebook.")],
+    as_json: Json = False,
+) -> int:
+    """Print a verl script or a TRL recipe as a config of ours.
+
+    The file is read and never run. What has no equivalent is listed in comments.
+    """
+    from grpo_cli.cli import outcome
+    from grpo_cli.importing.recipe import import_recipe
+
+    return outcome.respond("import", lambda: import_recipe(file), as_json)
 
 
 @app.command(epilog=_PRESETS)

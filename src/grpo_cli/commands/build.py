@@ -1,6 +1,7 @@
 """Builds the parts of a run from its config: the model, the engine, the batch rule, the trainer and the evaluator."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +26,19 @@ from grpo_cli.rollout.pool import Pool
 from grpo_cli.rollout.rules import BatchRule, Dynamic, InRounds, Plain, Prompts, Refill, TokenBudget, Windowed
 from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.settings import build_part
+from grpo_cli.system.plugin_settings import Plugin
 from grpo_cli.system.ranks import Ranks
 from grpo_cli.tasks.selection import Selector
+from grpo_cli.tasks.settings import EvalSampling
+from grpo_cli.tasks.task import Task
+from grpo_cli.tasks.users_selector import UsersSelector
 from grpo_cli.training.actor import Actor
 from grpo_cli.training.credit import GroupBaseline, Teacher
 from grpo_cli.training.critic import Critic, value_head_rate
 from grpo_cli.training.loop import Progress
 from grpo_cli.training.micro_batches import MicroBatcher
 from grpo_cli.training.optimiser import Optimiser
-from grpo_cli.training.settings import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings, Plugin, TrainSettings
+from grpo_cli.training.settings import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings, TrainSettings
 from grpo_cli.training.trainer import Trainer
 from grpo_cli.training.user_code import UsersAdvantage, UsersFunction, UsersObjective
 
@@ -87,6 +92,12 @@ def _own_limits(config: Config) -> dict[TaskName, int]:
     return {name: task.max_new_tokens for name, task in config.mix.items() if task.max_new_tokens}
 
 
+def build_selector(config: Config, tasks: Iterable[Task], saved: dict[str, Any]) -> Selector:
+    if plugin := config.rollout.selector:
+        return UsersSelector(tasks, config.seed, saved, plugin, config.rollout.group_size)
+    return Selector(tasks, config.seed, saved)
+
+
 def build_prompts(config: Config, selector: Selector) -> Prompts:
     return Prompts(selector, config.seed, config.rollout.prompts, config.rollout.group_size)
 
@@ -117,7 +128,7 @@ def _window(config: Config) -> int:
 def build_feed(config: Config, scheduler: Scheduler, progress: Progress) -> Feed:
     """Where the batches come from: a standing pool if tokens may be stale, in the state that a checkpoint has saved."""
     saved, sampling, last_step = progress.collector, training_sampling(config), config.train.steps
-    selector = Selector(scheduler.tasks.values(), config.seed, saved)
+    selector = build_selector(config, scheduler.tasks.values(), saved)
     rule = build_rule(config, selector, saved)
     if config.rollout.staleness and isinstance(rule, InRounds):
         return PoolFeed(scheduler, Pool(rule, config.rollout.staleness, progress.step + 1), sampling, last_step, saved)
@@ -128,14 +139,15 @@ def build_feed(config: Config, scheduler: Scheduler, progress: Progress) -> Feed
 
 def build_objective(algo: AlgoSettings) -> Objective:
     if isinstance(algo.objective, Plugin):
-        return UsersObjective(function=_users_function(algo.objective))
+        return UsersObjective.tried(UsersFunction(algo.objective.target, algo.objective.settings))
     return build_part(OBJECTIVES[algo.objective], algo)
 
 
 def build_group_advantage(algo: AlgoSettings) -> GroupAdvantage | None:
     """None where a critic or a teacher gives the advantages."""
     if isinstance(algo.advantage, Plugin):
-        return UsersAdvantage(function=_users_function(algo.advantage))
+        function = UsersFunction(algo.advantage.target, algo.advantage.settings, UsersAdvantage.OFFERED)
+        return UsersAdvantage(function=function)
     return build_part(GROUP_ADVANTAGES[algo.advantage], algo) if algo.compares_responses else None
 
 
@@ -147,10 +159,6 @@ def build_group_baseline(config: Config) -> GroupBaseline | None:
         if advantage
         else None
     )
-
-
-def _users_function(plugin: Plugin) -> UsersFunction:
-    return UsersFunction(plugin.target, plugin.model_extra or {})
 
 
 def build_trainer(
@@ -170,7 +178,9 @@ def build_trainer(
         baseline = teacher
     else:
         baseline = _critic(algo, train, batcher, head_rate)
-    return Trainer(algo, actor, baseline, config.updates, config.rollout.max_new_tokens, config.seed, _window(config))
+    return Trainer(
+        algo, actor, baseline, config.updates, config.rollout.max_new_tokens, config.seed, _window(config), train.passes
+    )
 
 
 def critic_head_rate(config: Config, batcher: MicroBatcher, run: dict[str, Any]) -> float | None:
@@ -190,15 +200,17 @@ def _critic(algo: AlgoSettings, train: TrainSettings, batcher: MicroBatcher, hea
 
 
 def build_evaluator(config: Config, prepared: Prepared, scheduler: Scheduler) -> Evaluator:
-    decoding = Decoding(config.eval_temperature, config.eval.top_p, config.eval.top_k)
-    limit, own_limits = (
-        (config.eval.max_new_tokens, {})
-        if config.eval.max_new_tokens
-        else (config.rollout.max_new_tokens, _own_limits(config))
-    )
-    sampling = Sampling(decoding, limit, stop=config.stop_strings, own_limits=own_limits)
+    limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
+    limits = {name: config.eval_length_limit(name) for name in config.mix}
+    ways: dict[TaskName, EvalSampling] = {None: config.eval} | {name: task.eval for name, task in config.mix.items()}
+    decodings = {name: Decoding(config.eval_temperature(name), own.top_p, own.top_k) for name, own in ways.items()}
+    sampling = {
+        name: Sampling(own, limit, stop=config.stop_strings, own_limits=limits) for name, own in decodings.items()
+    }
     facts = {
         name: {"trained_on": prepared.overlap[name], "left_out": task.left_out_of_the_test}
         for name, task in prepared.tasks.items()
     }
-    return Evaluator(scheduler, sampling, config.eval.samples, config.seed, facts)
+    has_own_ways = any(own != build_part(EvalSampling, config.eval) for name, own in ways.items() if name)
+    samples = {name: own.samples or 1 for name, own in ways.items()}
+    return Evaluator(scheduler, sampling, samples, config.seed, facts, has_own_ways)

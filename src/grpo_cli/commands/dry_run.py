@@ -121,21 +121,25 @@ def _on_the_card(memory: MemoryPlan) -> dict[str, Any] | None:
 def _batch_sentence(command: str, config: Config, prepared: Prepared, micro_batch_tokens: int) -> str:
     rollout, steps = config.rollout, config.train.steps
     if command == "eval":
-        responses = f"{config.eval.samples} responses of up to {config.eval_max_new_tokens} tokens"
-        return f"{sum(len(task.eval) for task in prepared.tasks.values())} problems x {responses}."
+        problems = Counter[tuple[int, int]]()
+        for name, task in prepared.tasks.items():
+            problems[config.mix[name].eval.samples or 1, config.eval_length_limit(name)] += len(task.eval)
+        parts = (f"{count} problems x {own[0]} responses of up to {own[1]} tokens" for own, count in problems.items())
+        return f"{', and '.join(parts)}."
     sampling = (
         f"{rollout.prompts} prompts x {rollout.group_size} = {rollout.prompts * rollout.group_size} responses "
         f"of up to {config.max_new_tokens} tokens"
     )
     if command == "rollout":
         return f"{sampling}."
+    updates = config.updates * config.train.passes
     stale = (
         f" A standing pool keeps the engine full, at a staleness of {config.rollout.staleness}."
         if config.has_pool
         else ""
     )
     return (
-        f"Each of {steps} steps samples {sampling} and takes {config.updates} updates, in passes of up to "
+        f"Each of {steps} steps samples {sampling} and takes {updates} updates, in passes of up to "
         f"{micro_batch_tokens} tokens or one whole response: "
         f"{steps * rollout.prompts / sum(len(task.train) for task in prepared.tasks.values()):,.2f} epochs "
         f"without resampling.{stale}"

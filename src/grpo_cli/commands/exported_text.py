@@ -32,7 +32,8 @@ _WITH_ROLES = (
 def as_trained_template(facts: ModelFacts, config: Config, info: dict[str, Any]) -> Any:
     """The chat template that renders messages as training did, in all that the trained tasks have in common."""
     tasks, tokenizer = config.trained_tasks.values(), facts.tokenizer
-    uses_template, template = any(task.data.chat_template for task in tasks), tokenizer.chat_template
+    uses_template = any(task.data.chat_template for task in tasks)
+    template = config.chat_template or tokenizer.chat_template
     first, *others = [task.data.chat_template_kwargs for task in tasks]
     defaults = {name: value for name, value in first.items() if all(own.get(name) == value for own in others)}
     schemas = [record.get("tools") for record in info.get("tasks", {None: info}).values()]

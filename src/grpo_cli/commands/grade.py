@@ -71,7 +71,7 @@ def grade_file(config: Config, file: Path, dry: bool = False) -> dict[str, Any]:
     with Background() as background:
         scorers = start_scorers(config, background)
         rows = read_saved_responses(file, config, scorers)
-        if config.eval.limit:
+        if any(task.eval.limit for task in config.mix.values()):
             log.warning("eval.limit bounds what is sampled. All %d rows of the file are graded.", len(rows))
         content = fingerprint(row.response.problem for row in rows)
         folder = RunFolder(choose_run_dir(config.run.dir, "eval"))

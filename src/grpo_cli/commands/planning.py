@@ -9,6 +9,7 @@ from statistics import fmean
 import torch
 
 from grpo_cli.commands.preflight import Prepared, evaluates
+from grpo_cli.commands.request import DryRun
 from grpo_cli.commands.teacher import FoundTeacher
 from grpo_cli.config.root import Config
 from grpo_cli.engines.checks import check_installed
@@ -37,14 +38,6 @@ class Demand:
     mean_prompt: float
     longest_prompt: int
     eval_problems: int = 0
-
-
-@dataclass(frozen=True)
-class DryRun:
-    """The machine that a dry run plans for, where it is not this one."""
-
-    card: str | None = None
-    ranks: int = 1
 
 
 def plan_command(
@@ -148,9 +141,10 @@ def _workload(command: str, config: Config, facts: ModelFacts, demand: Demand, r
 
     rollout, algo = config.rollout, config.algo
     is_pooled = command == "train" and config.has_pool
-    evaluated = per_rank(demand.eval_problems, config.eval.samples)
+    samples = max(task.eval.samples or 1 for task in config.mix.values())
+    evaluated = per_rank(demand.eval_problems, samples)
     if command == "eval":
-        rows, most_rows, group_size, limit = evaluated, evaluated, config.eval.samples, config.eval_max_new_tokens
+        rows, most_rows, group_size, limit = evaluated, evaluated, samples, config.eval_max_new_tokens
     else:
         grows = command == "train" and algo.collector == "dynamic" and algo.rounds.adaptive
         rows, group_size, limit = (
@@ -204,7 +198,7 @@ def engine_for(config: Config, facts: ModelFacts, card: Card | None, command: st
 def _why_not_vllm(config: Config, facts: ModelFacts, card: Card | None, command: str) -> str | None:
     temperatures = {"rollout.temperature": config.rollout.temperature}  # at which every command checks the engine
     if evaluates(config, command):
-        temperatures["eval.temperature"] = config.eval_temperature
+        temperatures["eval.temperature"] = max(map(config.eval_temperature, config.mix))
     for key, temperature in temperatures.items():
         if temperature > HIGHEST_TEMPERATURE:
             return f"vLLM takes no temperature above {HIGHEST_TEMPERATURE:g}, and {key} is {temperature:g}."

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from grpo_cli.config.root import Config
@@ -13,6 +13,7 @@ from grpo_cli.model.facts import ModelFacts
 from grpo_cli.records import TaskName
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.runs.folder import RunFolder
+from grpo_cli.runs.forking import Parent
 from grpo_cli.runs.identity import check_origin, facts_for
 from grpo_cli.runs.resuming import accepted_splits, stored_split
 from grpo_cli.system.concurrency import Background
@@ -36,6 +37,16 @@ class Prepared:
         if len(main) == 1:
             return main[0].fingerprint
         return hashlib.sha256(" ".join(task.fingerprint for task in main).encode()).hexdigest()[:16]
+
+    def with_eval_samples(self, config: Config) -> Config:
+        """The config with the `eval.samples` that tests have asked for by repeating their problems."""
+        for name, samples in {name: task.eval_samples for name, task in self.tasks.items()}.items():
+            if samples > 1 and name:
+                task = replace(config.tasks[name], eval=replace(config.tasks[name].eval, samples=samples))
+                config = replace(config, tasks=config.tasks | {name: task})
+            elif samples > 1:
+                config = replace(config, eval=replace(config.eval, samples=samples))
+        return config
 
     @cached_property
     def trained_questions(self) -> frozenset[str]:
@@ -64,12 +75,13 @@ def prepare(
     background: Background,
     ranks: Ranks,
     run: RunFolder | None = None,
+    parent: Parent | None = None,
 ) -> Prepared:
-    """`run` is the stored run that the command takes up."""
+    """`run` is the stored run that the command takes up. For a new fork that is its `parent`'s folder."""
     if command != "eval" and not config.trained_tasks:
         raise UsageError("Every task has weight 0, so there is nothing to train on. Give one a weight above 0.")
     rollout = config.rollout
-    model = cache(lambda: facts_for(config.model, run.info_if_readable() if run else {}))
+    model = cache(lambda: facts_for(config.model, run.info_if_readable() if run else {}, config.chat_template))
     episodes = EpisodeLimits(
         rollout.max_turns,
         rollout.max_observation_tokens,
@@ -86,8 +98,6 @@ def prepare(
         holds_out=config.eval.every > 0,
         has_teacher=config.algo.has_teacher,
         group_size=rollout.group_size,
-        eval_samples=config.eval.samples,
-        eval_limit=config.eval.limit,
         longest_response=config.longest_response,
         episodes=episodes,
         model=model,
@@ -96,11 +106,16 @@ def prepare(
     )
     tasks, splits = {}, {}
     stored_doubts = run.info_if_readable().get("no_accuracy", {}) if run else {}
+    if parent and any("reward." in key for key in parent.changes(config)):
+        stored_doubts = {}
     for name, settings in (config.mix if purpose.evaluates else config.trained_tasks).items():
         splits[name] = stored_split(run, name, config) if run else None
         with naming_task(name):
             accepted = accepted_splits(run, name, config) if run else ()
-            tasks[name] = load_task(name, settings, scorers[name], purpose, splits[name], accepted)
+            inheritance = parent.inheritance(name, config) if parent else None
+            tasks[name] = load_task(name, settings, scorers[name], purpose, splits[name], accepted, inheritance)
+        if parent and (stored := splits[name]) and not stored.is_of(tasks[name].fingerprint):
+            splits[name] = None
         scorers[name].correctness.learn_from_run(stored_doubts.get(name or ""))
     if not run:
         check_origin(config.model.adapter, model())

@@ -15,14 +15,13 @@ import yaml
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
 
-from grpo_cli.config.keys import REWARD_ARGUMENT, Settings, has_tag, nest
+from grpo_cli.config.keys import REWARD_ARGUMENT, Settings, is_free_text, nest
 from grpo_cli.environments.protocol import is_mcp_server
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import counted, first_line
 from grpo_cli.reporting.console import basis_of
 from grpo_cli.runs import history
 from grpo_cli.runs.folder import RunFolder
-from grpo_cli.settings import FREE_TEXT
 
 _COMMIT = "Upload an export of grpo"
 # An earlier export's weights would be loaded in place of the new ones, or together with them.
@@ -97,9 +96,9 @@ def _is_set(name: str, settings: Settings) -> bool:
 def _without_folders(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_without_folders(key, item) for item in value]
-    if isinstance(value, str) and not has_tag(key, FREE_TEXT) and is_mcp_server(value):
+    if isinstance(value, str) and not is_free_text(key, value) and is_mcp_server(value):
         return "(a server)"
-    is_path = isinstance(value, str) and value.startswith("/") and not has_tag(key, FREE_TEXT)
+    is_path = isinstance(value, str) and value.startswith("/") and not is_free_text(key, value)
     return Path(value).name if is_path else value
 
 

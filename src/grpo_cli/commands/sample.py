@@ -1,33 +1,43 @@
 """`grpo rollout` and `grpo eval`: sample and score, with no update."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from grpo_cli.commands import dry_run
-from grpo_cli.commands.build import build_evaluator, build_group_baseline, build_prompts, training_sampling
-from grpo_cli.commands.planning import DryRun, plan_command
+from grpo_cli.commands.build import (
+    build_evaluator,
+    build_group_baseline,
+    build_prompts,
+    build_selector,
+    training_sampling,
+)
+from grpo_cli.commands.planning import plan_command
 from grpo_cli.commands.preflight import Prepared
-from grpo_cli.commands.session import Session, open_session
+from grpo_cli.commands.request import DryRun
+from grpo_cli.commands.session import Session, open_session, write_report_of
 from grpo_cli.config import tasks
 from grpo_cli.config.keys import DEFAULTS
 from grpo_cli.config.root import Config
-from grpo_cli.errors import UsageError
+from grpo_cli.errors import RunError, UsageError
 from grpo_cli.evaluation.evaluator import summarise
+from grpo_cli.messages import first_line
+from grpo_cli.model.model import Model
 from grpo_cli.records import Group, by_task, mean
+from grpo_cli.reporting.console import show_evaluation
 from grpo_cli.rewards.diagnosis import doubt_about_correctness, outcome_shares, warn_if_none_is_right
 from grpo_cli.rollout.rules import Plain
 from grpo_cli.rollout.scheduler import Scheduler
+from grpo_cli.runs.checkpoints import load_policy
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.identity import check_same_base
+from grpo_cli.runs.integrity import check_checkpoint
 from grpo_cli.runs.resuming import stored_level, stored_split
 from grpo_cli.runs.samples import sample_rows
-from grpo_cli.tasks.selection import Selector
+from grpo_cli.system import files
 from grpo_cli.training.settings import AlgoSettings
 
 log = logging.getLogger(__name__)
-
-Found = tuple[dict[str, Any], list[dict[str, Any]]]  # the summary, and the sample rows
 
 
 def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = None) -> dict[str, Any]:
@@ -35,8 +45,9 @@ def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = N
     with open_session("rollout", config, dry) as session:
         prepared = _prepare(session, run)
 
-        def sample(scheduler: Scheduler) -> Found:
-            rule = Plain(build_prompts(config, Selector(prepared.tasks.values(), config.seed, {})))
+        def sample(model: Model, scheduler: Scheduler) -> dict[str, Any]:
+            scheduler.sync_weights(version=0)
+            rule = Plain(build_prompts(config, build_selector(config, prepared.tasks.values(), {})))
             batch = scheduler.batch(rule, training_sampling(config), step=1)
             groups = sorted(batch.sampled, key=lambda group: (group.problem.task or "", group.problem.row))
             if doubt := doubt_about_correctness(groups):
@@ -46,7 +57,7 @@ def rollout(config: Config, dry: DryRun | None = None, run: RunFolder | None = N
             summary = summarise(groups, session.scorers) | _prospects(groups, config.algo)
             for task, own in summary.get("tasks", {}).items():
                 own |= _prospects(by_task(groups)[task], config.algo)
-            return summary, list(sample_rows(groups, advantages))
+            return _kept(session, summary, sample_rows(groups, advantages))
 
         return _run(session, prepared, sample, dry)
 
@@ -60,21 +71,66 @@ def _prospects(groups: Sequence[Group], algo: AlgoSettings) -> dict[str, Any]:
     }
 
 
-def eval_model(config: Config, dry: DryRun | None = None, run: RunFolder | None = None) -> dict[str, Any]:
-    """Evaluates a model, an adapter or a run's checkpoint on every task."""
+def eval_model(
+    config: Config, dry: DryRun | None = None, run: RunFolder | None = None, every_checkpoint: bool = False
+) -> dict[str, Any]:
+    """Evaluates a model, an adapter, or one or all of a run's checkpoints, on every task."""
     with open_session("eval", config, dry) as session:
-        prepared = _prepare(session, run)
+        prepared, folder, ranks = _prepare(session, run), session.folder, session.ranks
         if run:
             _check_names_a_test(run, config, prepared)
 
-        def evaluate(scheduler: Scheduler) -> Found:
-            summary, groups = build_evaluator(config, prepared, scheduler).evaluate()
-            warn_if_none_is_right(summary)
+        def evaluate(scheduler: Scheduler, version: int) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
+            scheduler.sync_weights(version)
+            summary, groups = build_evaluator(session.config, prepared, scheduler).evaluate()
             first = next((group for group in groups if group.prompt_ids), groups[0])
             shown = prepared.tasks[first.problem.task].chat.reader.decode_all(first.prompt_ids_of(first.episodes[0]))
-            return summary | {"first_prompt": shown}, list(sample_rows(groups, {}))
+            return summary | {"first_prompt": shown}, sample_rows(groups, {})
 
-        return _run(session, prepared, evaluate, dry)
+        def evaluate_one(model: Model, scheduler: Scheduler) -> dict[str, Any]:
+            summary, samples = evaluate(scheduler, version=0)
+            warn_if_none_is_right(summary)
+            return _kept(session, summary, samples)
+
+        def evaluate_all(model: Model, scheduler: Scheduler) -> dict[str, Any]:
+            """The base and the engine load once, and the adapters take turns."""
+            assert run
+            summaries = []
+            ranks.on_main(lambda: folder.update_info(evaluated_run=str(run.path)))
+            for step in ranks.on_main(lambda: run.steps_in("checkpoints")):
+                if any(ranks.gather(not _loads(run, step, model))):
+                    continue
+                summary, samples = evaluate(scheduler, version=step)
+                summaries.append({"step": step, "adapter": str(run.checkpoint(step))} | summary)
+                if ranks.is_main:
+                    folder.write_evaluation(step, summary, samples)
+                    show_evaluation(step, summary)
+            if ranks.is_main:
+                files.write_json(folder.path / "summary.json", {"checkpoints": summaries})
+            return {"checkpoints": summaries}
+
+        result = _run(session, prepared, evaluate_all if every_checkpoint else evaluate_one, dry)
+        if "checkpoints" in result:
+            report = write_report_of(folder) if config.logger.report else None
+            result["report"] = report and str(report)
+        return result
+
+
+def _loads(run: RunFolder, step: int, model: Model) -> bool:
+    """Makes a checkpoint the policy. A live run may have pruned it meanwhile, and the curve then does without it."""
+    try:
+        check_checkpoint(run, step, with_state=False)
+        load_policy(run.checkpoint(step), model)
+    except (RunError, OSError) as error:
+        log.warning("Step %d is left out. %s", step, first_line(error))
+        return False
+    return True
+
+
+def _kept(session: Session, summary: dict[str, Any], samples: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    if session.ranks.is_main:
+        session.folder.write_result(summary, samples)
+    return {"adapter": session.config.model.adapter} | summary
 
 
 def _prepare(session: Session, run: RunFolder | None) -> Prepared:
@@ -101,7 +157,7 @@ def _check_names_a_test(run: RunFolder, config: Config, prepared: Prepared) -> N
 
 
 def _run(
-    session: Session, prepared: Prepared, work: Callable[[Scheduler], Found], dry: DryRun | None
+    session: Session, prepared: Prepared, work: Callable[[Model, Scheduler], dict[str, Any]], dry: DryRun | None
 ) -> dict[str, Any]:
     config, folder, is_main = session.config, session.folder, session.ranks.is_main
     plan = plan_command(session.command, config, prepared, session.ranks, dry)
@@ -109,10 +165,7 @@ def _run(
     if dry:
         return dry_run.plan(session.command, config, prepared, plan)
     with session.running(config, data_fingerprint=prepared.fingerprint):
-        scheduler = session.start_model(prepared, plan)[1]
-        scheduler.sync_weights(version=0)
-        summary, samples = work(scheduler)
-        if is_main:
-            folder.write_result(summary, samples)
-    evaluated = {"model": config.model.name, "adapter": config.model.adapter}
-    return {"status": "finished", "run_dir": str(folder.path)} | evaluated | summary if is_main else {}
+        session.ranks.on_main(folder.clear_result)
+        batcher, scheduler = session.start_model(prepared, plan)
+        found = work(batcher.model, scheduler)
+    return {"status": "finished", "run_dir": str(folder.path), "model": config.model.name} | found if is_main else {}

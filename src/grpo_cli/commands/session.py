@@ -4,13 +4,15 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from grpo_cli.commands.build import build_engine, build_model
-from grpo_cli.commands.planning import DryRun, check_servers
+from grpo_cli.commands.planning import check_servers
 from grpo_cli.commands.preflight import Prepared, prepare
+from grpo_cli.commands.request import DryRun
 from grpo_cli.commands.scorers import grading_watch, start_scorers
 from grpo_cli.config.compose import to_yaml
 from grpo_cli.config.root import Config
@@ -18,12 +20,15 @@ from grpo_cli.engines.checks import check_adapter_reaches
 from grpo_cli.errors import RunError
 from grpo_cli.memory.cards import named_card
 from grpo_cli.memory.plan import MemoryPlan, describe
+from grpo_cli.messages import warn_once
 from grpo_cli.model import targets
 from grpo_cli.records import TaskName
 from grpo_cli.reporting.console import sampling_bar
 from grpo_cli.rewards.scorer import Scorer
 from grpo_cli.rollout.scheduler import Scheduler
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
+from grpo_cli.runs.forking import Parent
+from grpo_cli.system import in_memory
 from grpo_cli.system.concurrency import Background
 from grpo_cli.system.ranks import Ranks, ending_together, join_ranks
 from grpo_cli.training.micro_batches import MicroBatcher
@@ -49,9 +54,11 @@ class Session:
     folder: RunFolder
     cleanup: ExitStack
 
-    def prepare(self, run: RunFolder | None) -> Prepared:
-        """Loads the tasks. `run` is the stored run that the command takes up."""
-        return prepare(self.command, self.config, self.scorers, self.background, self.ranks, run)
+    def prepare(self, run: RunFolder | None, parent: Parent | None = None) -> Prepared:
+        """Loads the tasks, and adds to the config what they decide. `run` is the stored run that is taken up."""
+        prepared = prepare(self.command, self.config, self.scorers, self.background, self.ranks, run, parent)
+        self.config = prepared.with_eval_samples(self.config)
+        return prepared
 
     def lock_folder(self, dry: DryRun | None = None) -> None:
         """Takes the folder for this command. A dry run only finds out whether it could."""
@@ -70,6 +77,9 @@ class Session:
             status,
             ending_together(folder.path, ranks, lambda error: folder.update_info(status="failed", error=error)),
         ):
+            if ranks.is_main:
+                sources = (each for task in config.mix.values() for each in (task.data.train, task.data.eval))
+                in_memory.store_rows(sources, folder.path / "data")
             try:
                 yield
             except (RuntimeError, MemoryError) as error:
@@ -119,3 +129,15 @@ def open_session(command: str, config: Config, dry: DryRun | None = None) -> Ite
         scorers = start_scorers(config, background)
         path = ranks.on_main(lambda: choose_run_dir(config.run.dir, command))
         yield Session(command, config, ranks, background, scorers, RunFolder(path), cleanup)
+
+
+def write_report_of(folder: RunFolder) -> Path | None:
+    """Writes a folder's own page, and returns where, unless a package for that is missing."""
+    try:
+        from grpo_cli.reporting.report import write_report
+
+        write_report([folder], folder.report_file)
+    except ModuleNotFoundError as error:
+        warn_once(log, f"There is no report, since {error.name} is not installed. `grpo report` writes it later.")
+        return None
+    return folder.report_file

@@ -1,8 +1,9 @@
-"""`grpo train`: starts a run, or resumes the one that its folder holds."""
+"""`grpo train`: starts a run, forks one, or resumes the one that its folder holds."""
 
 import logging
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -14,14 +15,15 @@ from grpo_cli.commands import dry_run
 from grpo_cli.commands.build import (
     build_evaluator,
     build_feed,
-    build_group_advantage,
     build_objective,
     build_trainer,
     critic_head_rate,
 )
-from grpo_cli.commands.planning import DryRun, plan_command
+from grpo_cli.commands.parts import check_length, check_parts, refuse
+from grpo_cli.commands.planning import plan_command
 from grpo_cli.commands.preflight import Prepared
-from grpo_cli.commands.session import Session, open_session
+from grpo_cli.commands.request import DryRun
+from grpo_cli.commands.session import Session, open_session, write_report_of
 from grpo_cli.commands.teacher import FoundTeacher, find_teacher
 from grpo_cli.config.checks import warn_of_too_few_steps
 from grpo_cli.config.compose import resolved_settings
@@ -30,64 +32,98 @@ from grpo_cli.environments.protocol import is_users_code
 from grpo_cli.errors import Interrupted, RunError, UsageError
 from grpo_cli.graders.builtin import BUILT_IN
 from grpo_cli.memory.plan import MemoryPlan
-from grpo_cli.messages import counted
+from grpo_cli.messages import counted, first_line
 from grpo_cli.model.facts import ModelFacts, weights_hash
+from grpo_cli.model.model import Role
+from grpo_cli.model.settings import ModelSettings
+from grpo_cli.records import Metrics
 from grpo_cli.reporting.dashboards import Dashboard, TensorBoardLog, WandbLog
 from grpo_cli.reporting.health import Circumstances, Health
-from grpo_cli.reporting.recorder import Recorder
+from grpo_cli.reporting.recorder import OnStep, Recorder
 from grpo_cli.runs import checkpoints, history
 from grpo_cli.runs.folder import RunFolder
+from grpo_cli.runs.forking import UNFINISHED, Fork, Parent, is_fork_of
 from grpo_cli.runs.history import roll_back
 from grpo_cli.runs.identity import base_record, code_record, data_record
-from grpo_cli.runs.integrity import ADAPTER, mark_in_use
+from grpo_cli.runs.integrity import ADAPTER, CRITIC, REFERENCE, mark_in_use
 from grpo_cli.runs.resuming import ResumePoint, resume_point
+from grpo_cli.system.plugin_settings import Plugin
 from grpo_cli.system.signals import stop_before_errors
 from grpo_cli.training.loop import Loop, Progress
-from grpo_cli.training.settings import Plugin
 from grpo_cli.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+_REPORT_SECONDS = 120
 
 
-def train(config: Config, dry: DryRun | None = None) -> dict[str, Any]:
-    """A dry run is the real start-up, stopped before the weights load."""
+def train(
+    config: Config, dry: DryRun | None = None, source: Path | None = None, on_step: OnStep | None = None
+) -> dict[str, Any]:
+    """`source` is a checkpoint to fork. A dry run is the real start-up, stopped before the weights load."""
     with ExitStack() as outermost, open_session("train", config, dry) as session:
         folder, ranks = session.folder, session.ranks
-        stored = ranks.on_main(lambda: folder.info() if folder.last_step() else {})
-        if (
-            stored
-            and config.model.adapter
-            and os.path.isabs(config.model.adapter)
-            and not os.path.exists(config.model.adapter)
-        ):
-            # Its own checkpoint has all that it took from the adapter that it began with.
-            own = str(folder.checkpoint(folder.last_step()))
-            session.config = replace(config, model=replace(config.model, adapter=own))
-        prepared = session.prepare(folder if stored else None)
-        config = _with_steps_of_epochs(config, prepared)
-        session.config = replace(config, model=session.config.model)
-        _check_parts(config, prepared, stored)
+        parent = ranks.on_main(lambda: _parent(folder, source, config))
+        run, step = ranks.on_main(lambda: (parent.folder, parent.step) if parent else (folder, folder.last_step()))
+        stored = ranks.on_main(lambda: run.info() if step else {})
+        if step and _is_gone(config.model.adapter):  # the checkpoint has all that the run took from that adapter
+            session.config = replace(config, model=replace(config.model, adapter=str(run.checkpoint(step))))
+        prepared = session.prepare(run if stored else None, parent)
+        check_parts(config, prepared, stored, parent)
         teacher = find_teacher(config, prepared, stored, ranks, session.cleanup, is_dry=bool(dry))
-        session.lock_folder(dry)
         reread = [name for name, task in prepared.tasks.items() if task.is_reread]
         facts = ranks.on_main(lambda: _identity(config, prepared, teacher)) if stored or not dry else {}
+        fork = Fork(parent, config, facts) if parent else None
+        inherited = ranks.on_main(fork.record) if fork else {"forked_from": stored.get("forked_from")}
+        config = _with_steps_of_epochs(prepared.with_eval_samples(config), prepared, inherited["forked_from"])
+        session.config = replace(config, model=_with_its_reference(config, session.config.model, run, step))
+        check_length(config, stored, parent)
+        session.lock_folder(dry)
         start = ranks.on_main(lambda: resume_point(folder, config, facts, reread))
+        begin = parent.step if parent else start.step
         if dry:
             plan = plan_command("train", session.config, prepared, ranks, dry, teacher)
-            return dry_run.plan("train", config, prepared, plan) | {"resumes_from": start.step or None}
+            return dry_run.plan("train", config, prepared, plan) | {"resumes_from": begin or None}
 
-        outermost.enter_context(_telling_a_stop_its_progress(folder, start.step))
+        outermost.enter_context(_telling_a_stop_its_progress(folder, begin))
         if start.is_finished:
             _say_how_to_extend(folder, config, start.step)
         else:
             plan = plan_command("train", session.config, prepared, ranks, teacher=teacher)
-            _warn_of_a_new_decay(config, stored, start.step)
+            _warn_of_a_new_decay(config, stored, begin)
             ranks.on_main(lambda: roll_back(folder, start.step))
-            stored |= {"reread_at": start.step} if reread else {}
-            with session.running(config, **facts, planned_steps=config.train.steps, reread_at=stored.get("reread_at")):
-                ranks.on_main(lambda: _keep_origins(config, prepared, folder))
-                _run(session, prepared, plan, teacher, start.step, stored)
-        return _conclusion(folder, config, start) if ranks.is_main else {}
+            stored = (inherited if fork else stored) | ({"reread_at": begin} if reread else {})
+            facts = facts | inherited | {"planned_steps": config.train.steps, "reread_at": stored.get("reread_at")}
+            with session.running(config, **facts):
+                ranks.on_main(lambda: _keep_origins(config, prepared, folder, fork))
+                _run(session, prepared, plan, teacher, begin, stored, on_step)
+        return _conclusion(folder, config, replace(start, step=begin)) if ranks.is_main else {}
+
+
+def _parent(folder: RunFolder, source: Path | None, config: Config) -> Parent | None:
+    """What to fork, unless the folder holds that fork already, which then resumes."""
+    if source is None or is_fork_of(folder, source):
+        return None
+    parent = Parent.named(source)
+    if folder.last_step():
+        raise UsageError(f"{folder.path} holds a run, which is no fork of {source}. Choose another run.dir.")
+    parent.check(config)
+    return parent
+
+
+def _is_gone(adapter: str | None) -> bool:
+    return bool(adapter and os.path.isabs(adapter) and not os.path.exists(adapter))
+
+
+def _with_its_reference(config: Config, model: ModelSettings, run: RunFolder, step: int) -> ModelSettings:
+    """The model to load, so that a run which goes on from this step has the reference that it had."""
+    checkpoint = run.checkpoint(step)
+    if not step or not (config.algo.kl.beta or "reference_logprobs" in build_objective(config.algo).reads):
+        return model
+    if (checkpoint / REFERENCE).exists():  # which needs an adapter to be loaded into
+        return model if config.has_reference_adapter else replace(model, adapter=str(checkpoint))
+    if _is_gone(config.model.adapter):
+        raise UsageError(f"The reference is the adapter that the run began with. Restore {config.model.adapter}")
+    return model
 
 
 def _identity(config: Config, prepared: Prepared, teacher: FoundTeacher | None) -> dict[str, Any]:
@@ -96,7 +132,9 @@ def _identity(config: Config, prepared: Prepared, teacher: FoundTeacher | None) 
     data = {name: data_record(prepared.tasks[name], task.data) for name, task in trained.items()}
     whole = {"data_fingerprint": prepared.fingerprint, "held_out": any(each["held_out"] for each in data.values())}
     rewards = [target for task in trained.values() for target in task.reward.fn if target not in BUILT_IN]
-    plugins = [part.target for part in (algo.advantage, algo.objective) if isinstance(part, Plugin)]
+    plugins = [
+        part.target for part in (algo.advantage, algo.objective, config.rollout.selector) if isinstance(part, Plugin)
+    ]
     tools = [each for task in trained.values() for each in (*(task.tools or ()), task.env) if each]
     return {
         **(whole | {"tasks": data} if config.tasks else data[None]),
@@ -107,11 +145,13 @@ def _identity(config: Config, prepared: Prepared, teacher: FoundTeacher | None) 
     }
 
 
-def _keep_origins(config: Config, prepared: Prepared, folder: RunFolder) -> None:
+def _keep_origins(config: Config, prepared: Prepared, folder: RunFolder, fork: Fork | None) -> None:
     """Records what the adapter is trained on, and keeps other runs from pruning the checkpoints that this one reads."""
     folder.keep_trained_questions(prepared.trained_questions)
     for checkpoint in filter(None, [config.model.adapter, config.algo.teacher]):
         mark_in_use(Path(checkpoint))
+    if fork:
+        fork.write(folder)
 
 
 def _say_how_to_extend(folder: RunFolder, config: Config, step: int) -> None:
@@ -125,7 +165,7 @@ def _say_how_to_extend(folder: RunFolder, config: Config, step: int) -> None:
 def _progress(folder: RunFolder, resumed_from: int) -> dict[str, Any]:
     """`new_steps` tells a script whether to start the job again: one that saves no step would repeat for ever."""
     step = folder.last_step()
-    return {"run_dir": str(folder.path), "steps": step, "new_steps": step - resumed_from}
+    return {"run_dir": str(folder.path), "steps": step, "new_steps": max(step - resumed_from, 0)}
 
 
 @contextmanager
@@ -139,43 +179,6 @@ def _telling_a_stop_its_progress(folder: RunFolder, resumed_from: int) -> Iterat
         raise
 
 
-def _check_parts(config: Config, prepared: Prepared, stored: dict[str, Any]) -> None:
-    """Refuses a user's objective, advantage or critic that cannot be loaded, while no weights are loaded yet."""
-    algo, is_new = config.algo, not stored
-    if config.logger.backend == "tensorboard":
-        TensorBoardLog.check_installed()
-    build_objective(algo)
-    build_group_advantage(algo)
-    if is_new and config.train.needs_update and config.train.steps <= algo.pretrain_steps:
-        raise UsageError(
-            f"The policy would never train: the run's {config.train.steps} steps end within algo.critic.pretrain_steps="
-            f"{algo.pretrain_steps}.\nRaise train.steps, or lower that. To train only a critic, set "
-            "train.needs_update=false."
-        )
-    doubts = [prepared.tasks[name].scorer.correctness.why_no_accuracy for name in config.trained_tasks]
-    if algo.nll and all(doubts):
-        _refuse(
-            UsageError(
-                f"algo.nll trains on correct responses, and none is known to be. {doubts[0]} Or set algo.nll=0."
-            ),
-            stored,
-        )
-    if algo.critic.init and is_new:
-        checkpoints.read_critic(algo.critic.init, prepared.adapter_shapes)
-    if algo.collector == "windowed" and any(prepared.tasks[name].scorer.may_compare for name in config.trained_tasks):
-        log.warning(
-            "algo.collector=windowed scores each response in the step that ends it, often alone. "
-            "A reward that compares the responses of a group needs another collector."
-        )
-
-
-def _refuse(error: RunError, stored: dict[str, Any]) -> None:
-    """Raises the error, unless the stored run was allowed to begin like that."""
-    if not stored.get("accepts_doubts"):
-        raise error
-    log.warning("%s", error)
-
-
 def _run(
     session: Session,
     prepared: Prepared,
@@ -183,6 +186,7 @@ def _run(
     teacher: FoundTeacher | None,
     step: int,
     stored: dict[str, Any],
+    on_step: OnStep | None,
 ) -> None:
     """Loads the weights, builds the loop's parts as they were after `step`, and runs it. `stored` is run.json."""
     config, folder, ranks = session.config, session.folder, session.ranks
@@ -199,24 +203,30 @@ def _run(
     )
     if ranks.is_main and not folder.info()["base_model"]["weights"]:  # they have only now been downloaded
         folder.update_info(base_model=base_record(prepared.facts))
-    progress = Progress()
+    progress, forked_at = Progress(), (stored.get("forked_from") or {}).get("step")
+    if config.algo.has_critic and config.algo.critic.init and not (folder.checkpoint(step) / CRITIC).exists():
+        batcher.model.load_weights("critic", checkpoints.read_critic(config.algo.critic.init, prepared.adapter_shapes))
     if step:
-        log.info("Resuming from step %d.", step)
-        progress = checkpoints.restore(folder.checkpoint(step), trainer)
+        log.info("%s step %d.", "Forked at" if step == forked_at else "Resuming from", step)
+        # A fork may add either. Without a KL term, the reference has never moved.
+        may_lack: list[Role] = (
+            ["critic", "reference"] if step == forked_at else [] if config.algo.kl.beta else ["reference"]
+        )
+        progress = checkpoints.restore(folder.checkpoint(step), trainer, may_lack)
         if step <= (stored.get("reread_at") or 0):
             progress = _without_unfinished_groups(progress)
-    elif config.algo.has_critic and config.algo.critic.init:
-        batcher.model.load_weights("critic", checkpoints.read_critic(config.algo.critic.init, prepared.adapter_shapes))
 
     def evaluates_at(step: int) -> bool:
-        return config.eval.every > 0 and (step % config.eval.every == 0 or step == config.train.steps)
+        return config.eval.every > 0 and (step % config.eval.every == 0 or step in (forked_at, config.train.steps))
 
     def gives_up_at(step: int) -> bool:
         return ranks.on_main(lambda: history.is_out_of_patience(folder, step, config.eval, config.algo.pretrain_steps))
 
     feed, evaluate = build_feed(config, scheduler, progress), build_evaluator(config, prepared, scheduler).evaluate
     is_evaluated = ranks.on_main(lambda: history.is_evaluated(folder, step))
-    with _recorder(session, evaluates_at, trainer, prepared.facts) if ranks.is_main else nullcontext() as record:
+    with (
+        _recorder(session, evaluates_at, trainer, prepared.facts, on_step) if ranks.is_main else nullcontext() as record
+    ):
         loop = Loop(scheduler, feed, trainer, evaluate, record, config.train.steps, evaluates_at, gives_up_at)
         loop.run(progress, is_evaluated)
         if config.train.needs_update and not trainer.actor.optimiser.has_had_a_gradient:
@@ -224,16 +234,18 @@ def _run(
             if config.train.steps <= config.algo.pretrain_steps:
                 cause = "it has ended within algo.critic.pretrain_steps. Raise train.steps"
             way_out = "If that is meant, set train.needs_update=false."
-            _refuse(RunError(f"The run has not updated the policy once, since {cause}.\n{way_out}"), stored)
+            refuse(RunError(f"The run has not updated the policy once, since {cause}.\n{way_out}"), stored)
 
 
 def _without_unfinished_groups(progress: Progress) -> Progress:
     """They were begun on problems that are now read otherwise, and would be graded against others."""
-    kept = {name: state for name, state in progress.collector.items() if name not in ("carried", "queued", "pool")}
+    kept = {name: state for name, state in progress.collector.items() if name not in UNFINISHED}
     return replace(progress, collector=kept)
 
 
-def _recorder(session: Session, evaluates_at: Callable[[int], bool], trainer: Trainer, facts: ModelFacts) -> Recorder:
+def _recorder(
+    session: Session, evaluates_at: Callable[[int], bool], trainer: Trainer, facts: ModelFacts, on_step: OnStep | None
+) -> Recorder:
     config, folder = session.config, session.folder
     health = Health(Circumstances(config.algo.has_critic, config.algo.has_teacher), history.metrics(folder))
     dashboard = Dashboard()
@@ -242,23 +254,38 @@ def _recorder(session: Session, evaluates_at: Callable[[int], bool], trainer: Tr
     elif config.logger.backend == "wandb":
         dashboard = WandbLog(config.logger.wandb, resolved_settings(config), folder)
     kept = config.logger.sample_groups
-    return Recorder(folder, config.train, evaluates_at, trainer, health, dashboard, session.scorers, facts, kept)
+    listeners = [*([_refreshing_report(folder)] if config.logger.report else []), *filter(None, [on_step])]
+    return Recorder(
+        folder, config.train, evaluates_at, trainer, health, dashboard, session.scorers, facts, kept, listeners
+    )
+
+
+def _refreshing_report(folder: RunFolder) -> OnStep:
+    """Writes the page of a live run every few minutes, and less often if that would take over 1% of its time."""
+    due = time.monotonic() + _REPORT_SECONDS
+
+    def refresh(metrics: Metrics) -> None:
+        nonlocal due
+        if (began := time.monotonic()) >= due:
+            try:
+                write_report_of(folder)
+            except Exception as error:  # no page is worth a run
+                log.warning("The report could not be written: %s", first_line(error))
+            due = began + max(_REPORT_SECONDS, 100 * (time.monotonic() - began))
+
+    return refresh
 
 
 def _has_its_report(folder: RunFolder) -> bool:
     """A signal may have stopped the report of the last steps from being written."""
     adapter = folder.checkpoint(folder.last_step()) / ADAPTER
     is_recent = folder.report_file.is_file() and folder.report_file.stat().st_mtime >= adapter.stat().st_mtime
-    return is_recent and folder.report_file.read_bytes().rstrip().endswith(b"</html>")
+    page = folder.report_file.read_bytes() if is_recent else b""
+    return page.rstrip().endswith(b"</html>") and not _is_live(page)
 
 
-def _write_report(folder: RunFolder) -> None:
-    try:
-        from grpo_cli.reporting.report import write_report
-
-        write_report([folder], folder.report_file)
-    except ModuleNotFoundError as error:
-        log.warning("There is no report, since %s is not installed. `grpo report` writes it later.", error.name)
+def _is_live(page: bytes) -> bool:
+    return b'<meta http-equiv="refresh"' in page
 
 
 def _conclusion(folder: RunFolder, config: Config, start: ResumePoint) -> dict[str, Any]:
@@ -266,7 +293,7 @@ def _conclusion(folder: RunFolder, config: Config, start: ResumePoint) -> dict[s
     if folder.last_step() < config.train.steps:
         history.warn_if_nothing_was_gained(folder)
     if config.logger.report and not (start.is_finished and _has_its_report(folder)):
-        _write_report(folder)
+        write_report_of(folder)
     if collapse := history.collapse(folder):
         log.warning("The run ends worse than it has been. %s", collapse)
     step, evaluations = folder.last_step(), history.evaluations(folder)
@@ -278,23 +305,31 @@ def _conclusion(folder: RunFolder, config: Config, start: ResumePoint) -> dict[s
         "forward": folder.info().get("forward"),
         "collapse": collapse,
     }
+    first = min([*evaluations, history.forked_at(folder)])  # a fork's earlier ones may not compare
     return result | {
-        name: evaluations[at] for name, at in (("eval_before", 0), ("eval_after", step)) if at in evaluations
+        name: evaluations[at] for name, at in (("eval_before", first), ("eval_after", step)) if at in evaluations
     }
 
 
-def _with_steps_of_epochs(config: Config, prepared: Prepared) -> Config:
-    """The config with the `train.steps` that its epochs come to, now that the data is known. Rewards see them too."""
+def _with_steps_of_epochs(config: Config, prepared: Prepared, origin: dict[str, Any] | None) -> Config:
+    """The config with the `train.steps` that its epochs come to, now that the data is known. Rewards see them too.
+
+    Of a fork's `origin`, the prompts that its parent drew from the same data count.
+    """
     if config.train.epochs is None:
         return config
     tasks = {name: task for name, task in prepared.tasks.items() if task.train}
     weights = {name: Fraction(str(task.weight)) for name, task in tasks.items()}
     # In a mix the weights decide the order, so each task takes its own number of prompts to come round.
     one_round = {name: len(task.train) * sum(weights.values()) / weights[name] for name, task in tasks.items()}
-    steps = math.ceil(Fraction(str(config.train.epochs)) * max(one_round.values()) / config.rollout.prompts)
+    done, drawn = (origin["step"], origin["prompts"]) if origin else (0, 0)
+    own_steps = math.ceil(
+        (Fraction(str(config.train.epochs)) * max(one_round.values()) - drawn) / config.rollout.prompts
+    )
+    steps, drawn = done + own_steps, drawn + own_steps * config.rollout.prompts
     log.info("train.epochs=%g comes to %s.", config.train.epochs, counted(steps, "step"))
     if len(tasks) > 1:
-        visits = (f"{name} {float(steps * config.rollout.prompts / own):.3g}" for name, own in one_round.items())
+        visits = (f"{name} {float(drawn / own):.3g}" for name, own in one_round.items())
         log.info("At their weights, the tasks get these epochs: %s.", ", ".join(visits))
     warn_of_too_few_steps(config, steps)
     for task in prepared.tasks.values():

@@ -17,7 +17,7 @@ from grpo_cli.config.keys import (
     SETTINGS,
     TASK_KEY,
     Settings,
-    has_tag,
+    is_free_text,
     is_under,
     nest,
     setting_of,
@@ -27,8 +27,9 @@ from grpo_cli.config.root import Config
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import NO_VALUE, nearest
 from grpo_cli.records import LOOP_RUNS, TaskName
-from grpo_cli.settings import FREE_TEXT, ReadBy, ReadWhen, ReplacedBy, ScaledBy, as_list
-from grpo_cli.training.settings import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings, Plugin
+from grpo_cli.settings import ReadBy, ReadWhen, ReplacedBy, ScaledBy, as_list
+from grpo_cli.system.plugin_settings import Plugin
+from grpo_cli.training.settings import GROUP_ADVANTAGES, OBJECTIVES, AlgoSettings
 
 log = logging.getLogger(__name__)
 SCHEMA = TypeAdapter(Config)
@@ -60,11 +61,14 @@ def validate(settings: Settings) -> Config:
 
 def check_evaluation(config: Config) -> None:
     """Refuses sampling settings that would do nothing in an evaluation."""
-    settings = config.eval
-    if settings.samples > 1 and settings.temperature == 0:
-        raise UsageError("Greedy samples are all the same. Set eval.samples=1, or eval.temperature above 0.")
-    if config.eval_temperature == 0 and (settings.top_k or settings.top_p < 1):
-        raise UsageError("eval.top_p and eval.top_k do nothing in a greedy evaluation. Set eval.temperature too.")
+    for name, task in config.mix.items():
+        settings, key = task.eval, f"tasks.{name}.eval" if name else "eval"
+        if (settings.samples or 1) > 1 and settings.temperature == 0:
+            raise UsageError(f"Greedy samples are all the same. Set {key}.samples=1, or {key}.temperature above 0.")
+        if config.eval_temperature(name) == 0 and (settings.top_k or settings.top_p < 1):
+            raise UsageError(
+                f"{key}.top_p and {key}.top_k do nothing in a greedy evaluation. Set {key}.temperature too."
+            )
 
 
 def check_training(config: Config) -> None:
@@ -72,7 +76,7 @@ def check_training(config: Config) -> None:
     if reason := next(itertools.chain(_refusals(config), _refusals_of_rewards(config)), None):
         raise UsageError(reason)
     algo = config.algo
-    off_policy = config.updates > 1 or algo.mismatch.reuse_logprobs
+    off_policy = config.updates * config.train.passes > 1 or algo.mismatch.reuse_logprobs
     if issubclass(_objective(algo), Clipped) and not off_policy:
         log.warning("algo.clip cannot act: with train.updates=1 every ratio is 1. Set train.updates to 2 or more.")
     if config.rollout.staleness and not config.has_pool and config.sampler.engine != "vllm_server":
@@ -86,10 +90,9 @@ def check_training(config: Config) -> None:
 def warn_of_too_few_steps(config: Config, steps: int) -> None:
     """Warns of each setting that would act only in a longer run."""
     train, waiting = config.train, config.algo.pretrain_steps
-    if train.schedule != "constant" and waiting < steps <= waiting + train.warmup_steps + 1:
-        log.warning(
-            "train.schedule=%s cannot act: the run ends with its warm-up. Lower train.warmup_steps.", train.schedule
-        )
+    if train.schedule != "constant" and waiting < steps <= waiting + train.warmup_in(steps - waiting) + 1:
+        key = "train.warmup_steps" if train.warmup_ratio is None else "train.warmup_ratio"
+        log.warning("train.schedule=%s cannot act: the run ends with its warm-up. Lower %s.", train.schedule, key)
     if config.eval.patience and config.eval.patience * config.eval.every >= steps:
         log.warning("eval.patience cannot act: the run ends before it has so many evaluations. Lower eval.every.")
 
@@ -107,6 +110,10 @@ def _refusals(config: Config) -> Iterator[str]:
         yield f"Each update needs a group of its own. Set train.updates to rollout.prompts ({rollout.prompts}) or less."
     if not objective.has_ratio and config.updates > 1:
         yield f"algo.objective={objective.name} has no ratio, so it allows only one update a step. Set train.updates=1."
+    if not objective.has_ratio and config.train.passes > 1:
+        yield f"algo.objective={objective.name} has no ratio, so it allows only one pass. Set train.passes=1."
+    if config.train.schedule != "constant" and config.train.min_lr > config.train.lr:
+        yield f"The floor of the decay is above its peak. Set train.min_lr below train.lr ({config.train.lr:g})."
     if algo.mismatch.reuse_logprobs and objective.has_one_ratio_per_response:
         yield "GSPO's clip is narrower than the sampler's rounding error. Set algo.mismatch.reuse_logprobs=false."
     if algo.mismatch.reuse_logprobs and not objective.has_ratio:
@@ -230,7 +237,7 @@ def check_interpolations(given: Settings) -> None:
     named = {
         key: re.findall(r"\$\{\s*([\w.-]+)", str(value).replace("[", "."))
         for key, value in given.items()
-        if "${" in str(value) and not has_tag(key, FREE_TEXT)
+        if "${" in str(value) and not is_free_text(key, value)
     }
 
     def targets(key: str, name: str) -> list[str]:

@@ -29,6 +29,7 @@ from grpo_cli.config.keys import (
     Settings,
     flatten,
     has_tag,
+    is_free_text,
     is_under,
     may_hold_a_secret,
     names_functions,
@@ -44,7 +45,7 @@ from grpo_cli.messages import first_line
 from grpo_cli.model.settings import ALL_LINEAR, adapter_inside, base_named_by
 from grpo_cli.redaction import learn_setting
 from grpo_cli.rewards.settings import left_behind
-from grpo_cli.settings import FREE_TEXT, OWN_TO_A_TASK, PATH, PATH_OR_HUB_ID
+from grpo_cli.settings import FREE_TEXT, OWN_TO_A_TASK, PATH, PATH_OR_HUB_ID, TEMPLATE
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ def compose(
     _apply_choices(levels, configs, base)
     _drop_unwanted_data_preset(levels, base, only_evaluates)
     unread = _apply_values(levels)
-    settings = _with_absolute_paths(_composed(configs, levels, defaults, overrides))
+    settings = _with_templates(_with_absolute_paths(_composed(configs, levels, defaults, overrides)))
 
     _follow_adapter(settings, levels, resumed)
     _check_top_level_of_a_mix(settings, command_line, base)
@@ -258,6 +259,30 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         return absolute(str(value)) if value and has_tag(key, PATH) else value
 
     return {key: localised(key, value) for key, value in settings.items()}
+
+
+def _with_templates(settings: Settings) -> Settings:
+    """Puts a chat template's text in place of its file's name, so that a run and its export outlive that file."""
+
+    def text(key: str, value: Any) -> Any:
+        if key.endswith("data.chat_template_kwargs.chat_template"):
+            raise UsageError(f"{key} is no keyword of a template. Write {key.rpartition('_kwargs')[0]}=FILE.jinja.")
+        setting = setting_of(key)
+        if not setting or TEMPLATE not in setting.tags or is_free_text(key, value):
+            return value
+        if not isinstance(value := setting.convert(value), str):
+            return value
+        try:
+            content = Path(value).expanduser().read_text("utf-8-sig")
+        except OSError as error:
+            raise UsageError(f"{key}={value} cannot be read: {error.strerror}. It is true, false or a file.") from None
+        except UnicodeError:
+            raise UsageError(f"{key}={value} is not UTF-8 text. Save it as UTF-8.") from None
+        if not is_free_text(key, content) or Path(value).suffix in (".json", ".yaml", ".yml"):
+            raise UsageError(f"{key}={value} is no Jinja template. Save the template alone, as FILE.jinja.")
+        return content
+
+    return {key: text(key, value) for key, value in settings.items()}
 
 
 def _check_top_level_of_a_mix(settings: Settings, command_line: Level, base: Level | None) -> None:

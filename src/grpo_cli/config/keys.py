@@ -11,9 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from grpo_cli.config.root import Config
 from grpo_cli.redaction import concealed
-from grpo_cli.settings import FREE_TEXT, FUNCTION, HOUSEKEEPING, MAY_CHANGE, Section
+from grpo_cli.settings import FREE_TEXT, FUNCTION, HOUSEKEEPING, MAY_CHANGE, TEMPLATE, Section
+from grpo_cli.system.plugin_settings import Plugin
 from grpo_cli.tasks.settings import TaskSettings
-from grpo_cli.training.settings import Plugin
 
 T = TypeVar("T")
 Settings = dict[str, Any]  # by dotted key
@@ -108,6 +108,11 @@ def has_tag(key: str, tag: Any) -> bool:
     return setting is not None and tag in setting.tags
 
 
+def is_free_text(key: str, value: Any) -> bool:
+    """Whether the value is taken as it is typed. A chat template's text is, and its file's name is not."""
+    return has_tag(key, FREE_TEXT) or (has_tag(key, TEMPLATE) and bool(re.search(r"\{[{%]", str(value))))
+
+
 def names_functions(key: str) -> bool:
     """Whether the key's value is one function's name, or a list of them, that may hold the path of a user's file."""
     return has_tag(key, FUNCTION) or key.endswith("._target_")
@@ -144,7 +149,7 @@ def is_under(key: str, section: str) -> bool:
 def may_hold_a_secret(key: str, value: Any) -> bool:
     """Whether it is an argument of a user's function, a server's address or its command."""
     is_an_argument = REWARD_ARGUMENT.fullmatch(key) or (key.startswith(PLUGIN_KEYS) and not setting_of(key))
-    return bool(is_an_argument) or (not has_tag(key, FREE_TEXT) and bool(re.search("://|mcp:", str(value))))
+    return bool(is_an_argument) or (not is_free_text(key, value) and bool(re.search("://|mcp:", str(value))))
 
 
 def without_secrets(settings: Settings) -> Settings:

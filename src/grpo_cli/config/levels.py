@@ -18,11 +18,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from grpo_cli.config.advice import check_key
-from grpo_cli.config.keys import ARGUMENT, PLUGIN_KEYS, SETTINGS, Settings, flatten, has_tag, is_under, setting_of
+from grpo_cli.config.keys import ARGUMENT, PLUGIN_KEYS, SETTINGS, Settings, flatten, is_free_text, is_under, setting_of
 from grpo_cli.config.presets import CONF, GROUPS, group_of, presets
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import nearest
-from grpo_cli.settings import FREE_TEXT, as_list
+from grpo_cli.settings import as_list
 
 COMMAND_LINE, GLOBAL = "the command line", "_global_"
 _SHORT_FOR = {"model": "name", "data": "train", "reward": "fn"}  # the key that GROUP=VALUE sets, if VALUE is no preset
@@ -175,8 +175,8 @@ def _parse_value(key: str, text: str) -> Any:
         return listed
     if ARGUMENT.fullmatch(key):
         return _parse_argument(key, text)
-    if "," in text and text == _unquote(text) and not has_tag(key, FREE_TEXT) and len(split_commas(text)) != 1:
-        takes_text = setting is not None and setting.takes(str)
+    if "," in text and text == _unquote(text) and not is_free_text(key, text) and len(split_commas(text)) != 1:
+        takes_text = setting is not None and setting.takes(str) and not setting.takes(bool)
         if setting and takes_list and not takes_text:
             raise UsageError(f"Write a list in brackets, as '{key}=[{text}]', or add -m to sweep.")
         if (

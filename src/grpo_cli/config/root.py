@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.engines.settings import SamplerSettings
 from grpo_cli.environments.protocol import PYTHON_TOOL
+from grpo_cli.errors import UsageError
 from grpo_cli.evaluation.settings import EvalSettings
 from grpo_cli.graders.builtin import BUILT_IN
 from grpo_cli.graders.reward_model import RewardModel
@@ -25,6 +26,7 @@ from grpo_cli.settings import (
     as_list,
     with_line_breaks,
 )
+from grpo_cli.system.plugin_settings import Plugin
 from grpo_cli.system.sandbox.running import Sandbox
 from grpo_cli.tasks.settings import TaskSettings, Tools
 from grpo_cli.training.settings import AlgoSettings, TrainSettings
@@ -59,8 +61,8 @@ class Config(Section):
     `calculator`, or the URL of an OpenEnv server."""
     sandbox: Annotated[Sandbox, ReadWhen("reward=code, reward=reasoning_gym or tools=python", _runs_programs)]
     tasks: dict[str, TaskSettings] = field(default_factory=dict)
-    """A mix of tasks, each with `tasks.NAME.weight`, `.data.*`, `.reward.*`, `.tools` and `.env`. The top-level keys
-    are their defaults."""
+    """A mix of tasks, each with `tasks.NAME.weight`, `.data.*`, `.reward.*`, `.eval.*`, `.tools` and `.env`. The
+    top-level keys are their defaults."""
     sampler: Annotated[SamplerSettings, MAY_CHANGE]
     rollout: RolloutSettings
     train: TrainSettings
@@ -71,7 +73,9 @@ class Config(Section):
     def mix(self) -> dict[TaskName, TaskSettings]:
         """The run's tasks in the order of their names, or the one unnamed task that the top-level keys describe."""
         if not self.tasks:
-            return {None: TaskSettings(data=self.data, reward=self.reward, tools=self.tools, env=self.env)}
+            return {
+                None: TaskSettings(data=self.data, reward=self.reward, tools=self.tools, env=self.env, eval=self.eval)
+            }
         return {name: self.tasks[name] for name in sorted(self.tasks)}
 
     @property
@@ -95,16 +99,29 @@ class Config(Section):
     @property
     def has_reference_adapter(self) -> bool:
         """Whether the KL's reference needs an adapter of its own. Otherwise it is the base with the adapter off."""
-        return bool(self.algo.kl.beta and (self.model.adapter or self.algo.kl.refresh_every))
+        may_be_read = self.algo.kl.beta or isinstance(self.algo.objective, Plugin)
+        return bool(may_be_read and (self.model.adapter or (self.algo.kl.beta and self.algo.kl.refresh_every)))
+
+    @property
+    def chat_template(self) -> str | None:
+        """The one that is given in place of the model's. A model has one, so all tasks that use any must share it."""
+        first, *others = {task.data.chat_template for task in self.mix.values()} - {False} or {True}
+        if others:
+            raise UsageError("The tasks have different chat templates. Set one data.chat_template, at the top level.")
+        return first if isinstance(first, str) else None
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return tuple(map(with_line_breaks, self.rollout.stop or ()))
 
-    @property
-    def eval_temperature(self) -> float:
-        default = 0.0 if self.eval.samples == 1 else self.rollout.temperature
-        return default if self.eval.temperature is None else self.eval.temperature
+    def eval_temperature(self, task: TaskName) -> float:
+        """Of a task, or with None of the top level."""
+        own = self.tasks[task].eval if task else self.eval
+        default = self.rollout.temperature if (own.samples or 1) > 1 else 0.0
+        return default if own.temperature is None else own.temperature
+
+    def eval_length_limit(self, task: TaskName) -> int:
+        return self.mix[task].eval.max_new_tokens or self.length_limit(task)
 
     def length_limit(self, task: TaskName) -> int:
         """Of a task's responses in training."""
@@ -117,7 +134,7 @@ class Config(Section):
 
     @property
     def eval_max_new_tokens(self) -> int:
-        return self.eval.max_new_tokens or max(map(self.length_limit, self.mix))
+        return max(map(self.eval_length_limit, self.mix))
 
     @property
     def longest_response(self) -> int:

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from grpo_cli.config.keys import has_tag
+from grpo_cli.config.keys import is_free_text
 from grpo_cli.config.levels import split_argument, split_commas
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.redaction import concealed
 from grpo_cli.seeds import derive_seed
-from grpo_cli.settings import FREE_TEXT
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def expand(arguments: Sequence[str]) -> list[Job]:
 
 
 def _choices(key: str, text: str) -> list[str]:
-    if has_tag(key, FREE_TEXT):
+    if is_free_text(key, text):
         return [text]
     if text.startswith("glob("):
         raise UsageError(f"{key}={text}: glob() is not supported. List the options, as in {key}=a,b")

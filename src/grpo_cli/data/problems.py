@@ -19,6 +19,7 @@ from grpo_cli.data.answers import with_decimal_points
 from grpo_cli.data.arrow import Repeat, RepeatFinder
 from grpo_cli.data.cells import RowReader
 from grpo_cli.data.columns import ColumnFinder, Columns, header_names, several_columns
+from grpo_cli.data.overlap import question_hashes
 from grpo_cli.data.settings import DataSettings
 from grpo_cli.data.sources import parts_of, read_rows, source_name
 from grpo_cli.data.text import DateCell, Rows, SemicolonRow, SheetRow
@@ -46,6 +47,7 @@ class ProblemSet:
     problems: list[Problem] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
     doubts: list[str] = field(default_factory=list)  # where a setting must say what the rows mean, each with its name
+    rows_for_each: int = 1  # of a test that repeats all its problems alike, which it has only once
     _examples: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     @property
@@ -157,7 +159,7 @@ def load_problems(
     """Reads a source. Rows without a prompt, and duplicates unless they are to be kept, are left out and counted."""
 
     def read(source: str | list[str], split: str) -> _Loader:
-        loader = _Loader(ProblemSet(source_name(source)), settings, needs, task)
+        loader = _Loader(ProblemSet(source_name(source)), settings, needs, task, is_a_test=split != "train")
         with collecting_rarely():
             for part in parts_of(source, split):
                 loader.read(part, split)
@@ -205,7 +207,9 @@ class _Loader:
     settings: DataSettings
     needs: Needs
     task: TaskName
-    seen: set[int] = field(default_factory=set)
+    is_a_test: bool
+    seen: Counter[int] = field(default_factory=Counter)  # the rows of each problem
+    further_rows: set[int] = field(default_factory=set)  # the places of the duplicates that were kept
     mangled: list[Problem] = field(default_factory=list)
     with_options: list[tuple[int, options.Options, Any]] = field(default_factory=list)  # place, options, answer's cell
     has_semicolons: bool = False
@@ -230,7 +234,7 @@ class _Loader:
                 "Take it out, or name the real one with data.answer_column. If it is meant, set data.shows_answer=true."
             )
         self.has_semicolons |= isinstance(head[0][1], SemicolonRow)
-        if settings.duplicates == "drop" and not self.needs.whole_rows:
+        if settings.duplicates == "drop" and not (self.needs.whole_rows or self.is_a_test):
             repeats.columns = tuple(path[0] for path in columns.paths)
         self._add(itertools.chain(head, rows), RowReader(file, columns, settings, self.task), finder.row)
 
@@ -269,9 +273,12 @@ class _Loader:
             elif is_a_total(row, problem):
                 loaded.leave_out("total", file, number)
             elif identity in self.seen and self.settings.duplicates == "drop":
+                self.seen[identity] += 1
                 loaded.leave_out("duplicate", file, number)
             else:
-                self.seen.add(identity)
+                if identity in self.seen:
+                    self.further_rows.add(len(loaded.problems))
+                self.seen[identity] = self.seen.get(identity, 0) + 1
                 if columns.options and columns.answer and self._needs_letter(problem, columns):
                     cell = value_at(cells, columns.answer)
                     own = options.read_options(columns.options_in(cells))
@@ -341,6 +348,10 @@ class _Loader:
                 "JSON makes of \\frac or \\times with one backslash. Double it, or set data.lost_backslashes=restore. "
                 "If they are meant, set it to keep."
             )
+        if self.is_a_test and len(self.seen) > 1 and len(counts := set(self.seen.values())) == 1:
+            loaded.rows_for_each = counts.pop()
+            loaded.problems = [each for place, each in enumerate(loaded.problems) if place not in self.further_rows]
+            del loaded.left_out["duplicate"]
         return loaded
 
 
@@ -358,21 +369,57 @@ class StoredSplit:
     tickets: Collection[str]  # of the held-out prompts, where they are known
     rows_if_same_files: Callable[[], Collection[str] | None]  # the held-out rows, unless the files have changed
     in_the_test: Collection[str]  # the questions that it has left out of training, since its test had them
+    is_split_alike: bool  # whether data.holdout and data.seed are as they were
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What a new fork knows of the data of the runs before it, so that it trains on none of their tests."""
+
+    tickets: Collection[str]  # of all prompts that they have held out
+    rows: Collection[str]  # that the parent held out, if these are its files
+    count: int  # of the prompts that the parent held out for this task
+    trained: frozenset[str]  # the hashes of their training questions
+
+    def held_out(self, source: ProblemSet, settings: DataSettings, needs_a_test: bool) -> set[str]:
+        """The tickets of those that the source has. If they are too few for a test, prompts that are new fill it up."""
+        drawn = [ticket(prompt_key(each), settings.seed) for each in source.problems]
+        pairs = list(zip(source.problems, drawn, strict=True))
+        held = {own for each, own in pairs if own in self.tickets or source.row_id(each) in self.rows}
+        if len(held) == len(set(drawn)) > 1:
+            raise UsageError(f"{source.source} has only problems that the fork's parent holds out. Name other data.")
+        if not needs_a_test or 0 < self.count <= len(held):
+            return held
+        hashes = zip(drawn, question_hashes(source.problems), strict=True)
+        unseen = set(drawn) - held - {own for own, questions in hashes if not self.trained.isdisjoint(questions)}
+        return held.union(heapq.nsmallest(held_out_count(settings.holdout, len(set(drawn))) - len(held), unseen))
 
 
 def hold_out(
     problems: list[Problem], share: float, seed: int, tickets: Collection[str] = ()
 ) -> tuple[list[Problem], list[Problem]]:
-    """Training and held-out problems: those with these tickets, or else the lowest. A prompt stays on one side."""
+    """Training and held-out problems: those with these tickets, or else the lowest. A prompt stays on one side.
+
+    Where all rows have one prompt, it is the reward that draws the problem, and the last rows are held out.
+    """
     drawn = [ticket(prompt_key(problem), seed) for problem in problems]
-    if len(prompts := set(drawn)) < 2:
-        raise UsageError(f"{problems[0].file} has one prompt, so none can be held out. Set data.eval, or eval.every=0.")
-    count = min(max(round(share * len(prompts)), 1), MAX_HELD_OUT, len(prompts) - 1)
-    held = set(tickets or heapq.nsmallest(count, prompts))
+    if len(problems) < 2:
+        raise UsageError(
+            f"{problems[0].file} has one prompt, so none can be held out. Set data.eval, or eval.every=0. "
+            "If it is repeated on purpose, set data.duplicates=keep."
+        )
+    if len(prompts := set(drawn)) == 1:
+        count = held_out_count(share, len(problems))
+        return problems[:-count], problems[-count:]
+    held = set(tickets or heapq.nsmallest(held_out_count(share, len(prompts)), prompts))
     sides: tuple[list[Problem], list[Problem]] = [], []
     for problem, own in zip(problems, drawn, strict=True):
         sides[own in held].append(problem)
     return sides
+
+
+def held_out_count(share: float, prompts: int) -> int:
+    return min(max(round(share * prompts), 1), MAX_HELD_OUT, prompts - 1)
 
 
 def subset(problems: list[Problem], limit: int | None, seed: int) -> list[Problem]:

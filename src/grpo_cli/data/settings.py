@@ -3,7 +3,7 @@
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
-from annotated_types import Interval
+from annotated_types import Interval, Predicate
 
 from grpo_cli.settings import (
     AS_LIST,
@@ -11,6 +11,7 @@ from grpo_cli.settings import (
     MAY_CHANGE,
     OWN_TO_A_TASK,
     PATH_OR_HUB_ID,
+    TEMPLATE,
     Names,
     PositiveInt,
     ReadWhen,
@@ -19,6 +20,8 @@ from grpo_cli.settings import (
 )
 
 _WITH_TEMPLATE = ReadWhen("data.chat_template=true", lambda value: value("data.chat_template"))
+
+_FileOrJinja = Annotated[str, Predicate(lambda text: bool(set(text) & set("./{")))]  # so that "false" is no text
 
 
 class DataSettings(Section):
@@ -55,8 +58,9 @@ class DataSettings(Section):
     """The system message, for prompts that have none of their own."""
     instruction: Annotated[str | None, FREE_TEXT] = None
     """Text that is added after each question, such as how to mark the answer."""
-    chat_template: bool = True
-    """Puts prompts into the model's chat template. If false, the model continues their text as it is."""
+    chat_template: Annotated[bool | _FileOrJinja, TEMPLATE] = True
+    """Puts prompts into the model's chat template, or into the one in this `.jinja` file, which checkpoints and exports
+    then have. If false, the model continues their text as it is."""
     chat_template_kwargs: Annotated[dict[str, Any], _WITH_TEMPLATE] = field(default_factory=dict)
     """As `data.chat_template_kwargs.NAME`: a keyword for the chat template, such as `enable_thinking`."""
     describe_tools: bool = False
@@ -69,6 +73,8 @@ class DataSettings(Section):
     """A text file's encoding; null detects UTF-8, UTF-16, UTF-32, Windows-1252 and -1251, GBK and Shift JIS."""
     duplicates: Literal["drop", "keep"] = "drop"
     """What happens to rows that repeat an earlier prompt and answer."""
+    shuffle: bool = True
+    """Draws the training problems in a new random order each epoch. If false, they come in the file's order."""
     max_prompt_tokens: Annotated[PositiveInt, MAY_CHANGE] = 1024
     """Rows of `data.train` whose prompt has more tokens than this, in the chat template, are reported and left out."""
     holdout: Annotated[float, Interval(gt=0, lt=1)] = 0.1

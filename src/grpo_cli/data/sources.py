@@ -20,6 +20,7 @@ from grpo_cli.data.sheets import csv_rows, sheet_rows
 from grpo_cli.data.text import Rows, check_row_sizes, detect_encoding
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line, nearest
+from grpo_cli.system import in_memory
 from grpo_cli.system.files import file_hash
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,8 @@ def read_rows(
     repeats = repeats or RepeatFinder()
     if source in GENERATED:
         return enumerate(GENERATED[source](), 1)
+    if in_memory.is_name(source):
+        return enumerate(in_memory.rows_named(source), 1)
     if source.startswith(PREFIX):
         return enumerate(gym_rows(source, split), 1)
     path, (folder, _, named_split) = Path(source), source.rpartition("@")
@@ -153,7 +156,7 @@ def source_hash(source: str | list[str], split: str) -> str | None:
     hashes = []
     for part in parts_of(source, split):
         file, _, sheet = (part, "", "") if Path(part).is_file() else part.rpartition("@")
-        if not Path(file).is_file():
+        if not (Path(file).is_file() or in_memory.is_name(part)):
             return None
-        hashes.append(file_hash(Path(file)) + sheet)
+        hashes.append(part if in_memory.is_name(part) else file_hash(Path(file)) + sheet)
     return hashlib.sha256(" ".join(hashes).encode()).hexdigest()[:16]

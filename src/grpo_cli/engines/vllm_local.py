@@ -216,7 +216,7 @@ class VllmEngine(SteppedEngine):
         self.loop.close()
         self._remove_adapters_files()
         self._base_files.close()
-        if failed:
+        if failed and not exiting.process_goes_on.is_set():  # a notebook needs its GPU back
             exiting.skip_exit_handlers()  # one of them is that shutdown
         elif not exiting.finishes_within(_SHUTDOWN_SECONDS, self._shut_down):
             exiting.skip_exit_handlers()

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from grpo_cli.data.problems import columns_hash, fingerprint, prompt_key
+from grpo_cli.engines.protocol import Decoding
 from grpo_cli.evaluation.statistics import Estimate, majority_vote, pass_at_k, share
 from grpo_cli.graders.math.equivalence import canonical
 from grpo_cli.graders.math.extraction import final_answer
@@ -24,10 +25,11 @@ _TOO_LONG = Episode(finish="length", score=Score(correct=False, status="too_long
 @dataclass(frozen=True)
 class Evaluator:
     scheduler: "Scheduler"
-    sampling: Sampling
-    samples: int  # for each problem
+    sampling: Mapping[TaskName, Sampling]  # each task's, and under None the top level's
+    samples: Mapping[TaskName, int]  # for each of a task's problems
     seed: int
     facts: Mapping[TaskName, Mapping[str, Any]]  # of each task's problems, for its summary
+    has_own_ways: bool = False  # whether any task has settings under `eval` of its own
 
     def evaluate(self) -> tuple[dict[str, Any], list[Group]]:
         """Samples and scores every task's evaluation problems, with the weights that the engine has.
@@ -42,20 +44,32 @@ class Evaluator:
                 seed = derive_seed(self.seed, "eval", index, *filter(None, [task.name]))
                 env_seed = derive_seed("eval", prompt_key(problem))  # so that every run meets the same test
                 if index in task.too_long:
-                    found[number] = Group(number, problem, (), (_TOO_LONG,) * self.samples)
+                    found[number] = Group(number, problem, (), (_TOO_LONG,) * self.samples[task.name])
                 else:
-                    assignments.append(Assignment(number, problem, self.samples, seed, env_seed=env_seed))
-        found |= {group.id: group for group in self.scheduler.groups(assignments, self.sampling)}
+                    assignments.append(Assignment(number, problem, self.samples[task.name], seed, env_seed=env_seed))
+        found |= self._sampled(assignments)
         ungraded = [each for each in assignments if any(one.score.is_ungraded for one in found[each.group].episodes)]
         again = [each.regrading(found[each.group].episodes) for each in ungraded]  # an outage may be over by now
-        found |= {group.id: group for group in self.scheduler.groups(again, self.sampling)} if again else {}
+        found |= self._sampled(again)
         groups = self.scheduler.with_peers([found[number] for number in sorted(found)])
         self.scheduler.watch.observe(groups)
         summary = summarise(groups, {name: task.scorer for name, task in self.scheduler.tasks.items()}, self.facts)
         for name, own in [(None, summary), *summary.get("tasks", {}).items()]:
-            own["sampling"] = asdict(self.sampling.decoding) | {"max_new_tokens": self.sampling.of(name).max_new_tokens}
-            own["sampling"] |= {"stop": list(self.sampling.stop)} if self.sampling.stop else {}
+            sampling = self.sampling[name].of(name)
+            own["sampling"] = asdict(sampling.decoding) | {"max_new_tokens": sampling.max_new_tokens}
+            own["sampling"] |= {"stop": list(sampling.stop)} if sampling.stop else {}
+        ways = {name: own["sampling"] | {"samples": own["samples"]} for name, own in summary.get("tasks", {}).items()}
+        if self.has_own_ways:
+            summary["sampling"]["tasks"] = ways
         return summary, groups
+
+    def _sampled(self, assignments: list[Assignment]) -> dict[int, Group]:
+        """Tasks that decode alike share the engine's passes."""
+        alike: dict[Decoding, list[Assignment]] = defaultdict(list)
+        for assignment in assignments:
+            alike[self.sampling[assignment.problem.task].decoding].append(assignment)
+        groups = (self.scheduler.groups(own, self.sampling[own[0].problem.task]) for own in alike.values())
+        return {group.id: group for own in groups for group in own}
 
 
 def summarise(

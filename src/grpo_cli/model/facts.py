@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
@@ -20,7 +21,7 @@ from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.model.families import auto_class, is_multimodal, plain_attention
 from grpo_cli.model.quantisation import check_quantisation
-from grpo_cli.model.replies import ReplyForm
+from grpo_cli.model.replies import ASKED, QUESTION, ReplyForm
 from grpo_cli.model.settings import ModelSettings
 from grpo_cli.model.tokens import Markers
 from grpo_cli.system.files import file_hash
@@ -41,6 +42,7 @@ class ModelFacts:
     revision: str | None = None  # the hub's commit
     has_adapters_tokenizer: bool = False
     trust_remote_code: bool = False
+    has_given_template: bool = False  # by data.chat_template, in place of its own
 
     @property
     def embeddings(self) -> int:
@@ -53,10 +55,11 @@ class ModelFacts:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
 
-def read_model_facts(settings: ModelSettings, revision: str | None = None) -> ModelFacts:
+def read_model_facts(settings: ModelSettings, revision: str | None = None, template: str | None = None) -> ModelFacts:
     """Reads the model's config, with dropout turned off, its tokenizer and the ids that end a response.
 
-    `revision` is the one that a stored run began with.
+    `revision` is the one that a stored run began with. With a `template` the tokenizer is the adapter's own, and is
+    saved with it.
     """
     name, trusts = settings.name, settings.trust_remote_code
     if Path(name).is_absolute() and not (Path(name) / "config.json").is_file():
@@ -89,7 +92,22 @@ def read_model_facts(settings: ModelSettings, revision: str | None = None) -> Mo
         tokenizer = own
         stops += [own.eos_token_id, declared_stops(str(settings.adapter))]
     declared = {token for stop in stops if stop is not None for token in (stop if isinstance(stop, list) else [stop])}
-    return ModelFacts(name, config, tokenizer, stop_ids(tokenizer, declared), folder, revision, own is not None, trusts)
+    if template:
+        _use_template(tokenizer, template)
+    is_own, ends = own is not None or bool(template), stop_ids(tokenizer, declared)
+    return ModelFacts(name, config, tokenizer, ends, folder, revision, is_own, trusts, bool(template))
+
+
+def _use_template(tokenizer: Any, template: str) -> None:
+    tokenizer.chat_template = template
+    try:
+        is_shown = QUESTION in tokenizer.apply_chat_template([ASKED], tokenize=False, add_generation_prompt=True)
+    except TemplateSyntaxError as error:
+        raise UsageError(f"data.chat_template is not valid Jinja, at its line {error.lineno}: {error}") from None
+    except Exception:
+        return  # it may need a system turn or a keyword, which the prompts themselves will show
+    if not is_shown:
+        raise UsageError("data.chat_template does not show the user's message. It must write each of `messages`.")
 
 
 def stop_ids(tokenizer: Any, declared: set[int]) -> list[int]:
@@ -214,7 +232,7 @@ def identity(facts: ModelFacts) -> dict[str, str | None]:
         "weights": _hash_of_weights_in(facts.folder),
         "config": _short_hash({key: value for key, value in config.items() if key not in _SAYS_NOTHING_OF_THE_MODEL}),
         "tokenizer": _short_hash([tokenizer.get_vocab(), tokenizer.encode(_PROBE), tokenizer.eos_token, stops]),
-        "chat_template": _short_hash(tokenizer.chat_template),
+        "chat_template": None if facts.has_given_template else _short_hash(tokenizer.chat_template),
     }
 
 

@@ -37,7 +37,7 @@ class Model:
         self.sharded = self.compiles = False
         self.value_head: nn.Linear | None = None
         if self.has("critic"):
-            self.value_head = nn.Linear(self.head.in_features, 1, device=device)
+            self.value_head = nn.utils.skip_init(nn.Linear, self.head.in_features, 1, device=device)
             for parameter in self.value_head.parameters():
                 nn.init.zeros_(parameter)
         self._plain_attention = self.base.config._attn_implementation
@@ -112,19 +112,19 @@ class Model:
 
     def logprobs(self, sequences: list[TokenSequence], entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy at each target of the sequences, end to end."""
-        return self.forward.logprobs(sequences, self._target_ids(sequences), entropy_gradient)
+        return self.forward.logprobs(sequences, self.target_ids(sequences), entropy_gradient)
 
     @torch.no_grad()
     def fixed_logprobs(self, sequences: list[TokenSequence]) -> Tensor:
         """The log-probs alone, without a gradient: those of the old policy, or of the reference."""
-        return self.forward.fixed_logprobs(sequences, self._target_ids(sequences))
+        return self.forward.fixed_logprobs(sequences, self.target_ids(sequences))
 
     def values(self, sequences: list[TokenSequence]) -> Tensor:
         """The value of the prefix before each target of the sequences. Call it as the critic."""
         assert self.value_head is not None
         return self.value_head(self.forward.states(sequences).float())[:, 0]
 
-    def _target_ids(self, sequences: list[TokenSequence]) -> Tensor:
+    def target_ids(self, sequences: list[TokenSequence]) -> Tensor:
         return to_device(target_ids(sequences), self.device)
 
 

@@ -1,12 +1,14 @@
 """Rank 0's record of a run: metrics, samples, evaluations and checkpoints, a whole step at a time."""
 
+import json
 import logging
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from grpo_cli.errors import RunError
 from grpo_cli.model.facts import ModelFacts
-from grpo_cli.records import Batch, Group, Metrics, TaskName
+from grpo_cli.records import LOGGED, Batch, Group, Metrics, TaskName
 from grpo_cli.reporting.console import StepLines, show_evaluation
 from grpo_cli.reporting.dashboards import Dashboard
 from grpo_cli.reporting.health import Health
@@ -23,6 +25,7 @@ from grpo_cli.training.settings import TrainSettings
 from grpo_cli.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+OnStep = Callable[[Metrics], object]
 
 
 class Recorder:
@@ -39,10 +42,12 @@ class Recorder:
         scorers: Mapping[TaskName, Scorer],
         facts: ModelFacts,
         sample_groups: int | None = None,
+        listeners: Sequence[OnStep] = (),
     ) -> None:
         self.folder, self.settings, self.evaluates_at, self.trainer = folder, settings, evaluates_at, trainer
         self.health, self.dashboard, self.lines = health, dashboard, StepLines(settings.steps)
         self.scorers, self.facts, self.sample_groups = scorers, facts, sample_groups
+        self.listeners, self._own_metrics = listeners, set[str]()
         self._unsaved: Snapshot | None = None
         self._doubts: dict[str, str] = {}
 
@@ -68,6 +73,7 @@ class Recorder:
         timed.split("sample", "grade", batch.metrics["time/grade"] or 0.0)
         metrics = {"step": step, "num_tokens": progress.num_tokens} | batch_metrics(batch, self.scorers) | metrics
         with signals.held():
+            metrics = self._with_own_names(metrics)
             self._keep_doubts(step)
             write_samples(self.folder.samples_file(step), sample_rows(self._logged(batch), updates.advantages))
             self._unsaved = None  # freed first, so that two copies never exist
@@ -82,6 +88,19 @@ class Recorder:
                 history.prune(self.folder, train.keep_checkpoints)
         self.health.observe(metrics, batch)
         self.dashboard.log(step, metrics, sample_rows(batch.sampled, updates.advantages))
+        for listener in self.listeners:
+            listener(json.loads(files.json_line(metrics)))  # its own copy of the row, as the file has it
+
+    def _with_own_names(self, metrics: Metrics) -> Metrics:
+        """What an objective has logged gets the name that it gave, unless one of our metrics has that."""
+        plain = {name: name.removeprefix(LOGGED) for name in metrics if name.startswith(LOGGED)}
+        names = {
+            name: own for name, own in plain.items() if own not in metrics and not re.match("step_time$|time/", own)
+        }
+        if not (found := {names.get(name, name) for name in plain}) <= self._own_metrics:
+            self._own_metrics |= found.union(self.folder.info().get("own_metrics", ()))
+            self.folder.update_info(own_metrics=sorted(self._own_metrics))
+        return {names.get(name, name): value for name, value in metrics.items()}
 
     def _logged(self, batch: Batch) -> list[Group]:
         """The groups whose responses are kept: the first ones, whatever their rewards."""
@@ -90,8 +109,7 @@ class Recorder:
     def evaluation(self, step: int, summary: dict[str, Any], groups: list[Group]) -> None:
         with signals.held():
             self._keep_doubts(step)
-            write_samples(self.folder.eval_file(step, ".jsonl"), sample_rows(groups, {}))
-            files.write_json(self.folder.eval_file(step), summary)
+            self.folder.write_evaluation(step, summary, sample_rows(groups, {}))
             history.prune(self.folder, self.settings.keep_checkpoints)
         show_evaluation(step, summary)
         self.dashboard.log_evaluation(step, summary)

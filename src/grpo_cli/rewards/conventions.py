@@ -61,7 +61,7 @@ class LoadedFunction:
 
     def __init__(self, reward: UsersReward) -> None:
         self.form, self.arguments = reward.completions, reward.arguments
-        self.function = load_function(reward.target)
+        self.function = reward.sent.load() if reward.sent else load_function(reward.target)
         self.signature = Signature(self.function)
         self._check_arguments(reward.target)
         if self._is_factory():
@@ -71,10 +71,11 @@ class LoadedFunction:
             self.signature = Signature(self.function)
         self.convention = _convention(reward.target, self.signature.named)
         own_answer = ["labels"] if self.convention == "openrlhf" else []
-        # verifiers gives messages unless told otherwise, and its users write functions for either.
-        self._reads_messages = self.convention == "verifiers" and "content" in quoted_names(
-            inspect.getmodule(self.function) or self.function
+        self._quoted = (
+            reward.sent.quoted if reward.sent else quoted_names(inspect.getmodule(self.function) or self.function)
         )
+        # verifiers gives messages unless told otherwise, and its users write functions for either.
+        self._reads_messages = self.convention == "verifiers" and "content" in self._quoted
         self.traits = Traits(
             needs_answer=any(
                 keyword in self.signature.named for keyword in (*_ANSWER_KEYWORDS, "ground_truths", *own_answer)
@@ -93,7 +94,7 @@ class LoadedFunction:
             names |= {"extra_info" for name in names if name.startswith("extra_info")}
             names |= {own for name in names if name.startswith("data_source") for own in SOURCE_NAMES}
         if self.signature.takes_any or names & {"extra_info", "info", "state"}:
-            names.update(quoted_names(inspect.getmodule(self.function) or self.function))
+            names.update(self._quoted)
         return frozenset(names)
 
     def _check_arguments(self, target: str) -> None:

@@ -13,6 +13,7 @@ from grpo_cli.rewards.scorer import Limits, Scorer
 from grpo_cli.rewards.settings import ENV, RewardSettings, labels_of
 from grpo_cli.rewards.workers import RewardWorkers, UsersReward
 from grpo_cli.settings import build_part
+from grpo_cli.system import in_memory
 from grpo_cli.system.sandbox.running import Sandbox
 
 
@@ -40,7 +41,12 @@ class ScorerBuilder:
         rewards: list[BuiltIn | UsersReward] = [
             build_part(BUILT_IN[name], settings)
             if name in BUILT_IN
-            else UsersReward(name, settings.args.get(label, {}), settings.completions)
+            else UsersReward(
+                name,
+                settings.args.get(label, {}),
+                settings.completions,
+                in_memory.function_named(name) if in_memory.is_name(name) else None,
+            )
             for name, label in zip(settings.fn, labels_of(settings.fn), strict=True)
         ]
         self.workers.append(workers := RewardWorkers(rewards, settings.workers, bounds))

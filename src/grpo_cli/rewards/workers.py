@@ -8,6 +8,7 @@ from typing import Any, Literal
 from grpo_cli.blame import Failure
 from grpo_cli.errors import RunError, UsageError
 from grpo_cli.graders.base import Bounds, BuiltIn, Response, Traits, Verdict
+from grpo_cli.system.in_memory import SentFunction
 from grpo_cli.system.worker import Worker, WorkerLost
 
 CompletionsForm = Literal["auto", "text", "chat", "with_prompt"]
@@ -22,6 +23,7 @@ class UsersReward:
     target: str
     arguments: dict[str, Any]
     completions: CompletionsForm
+    sent: SentFunction | None = None  # where it has no file
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,7 @@ class BatchFeed:
     def next_batch(self, step: int) -> Batch:
         scheduler = self.scheduler
         batch = self._ahead.result() if self._ahead else scheduler.batch(self.rule, self.sampling, step)
+        self.selector.observe(batch.sampled)
         self._state = self.selector.state() | self.rule.state()
         if self.staleness and is_all_stale(batch, step):
             batch = scheduler.engine.loop.run(scheduler.with_probe(batch, self.sampling))
@@ -211,6 +212,7 @@ class PoolFeed:
 
     async def _hand_over(self, batch: Batch, step: int) -> None:
         self.scheduler.watch.observe(batch.sampled)
+        self.prompts.selector.observe(batch.sampled)
         if self.engine.has_own_devices and is_all_stale(batch, step):
             batch = await self.scheduler.with_probe(batch, self.sampling)
         self._batch.set_result(replace(batch, metrics=await self.scheduler.metrics(self.own)))

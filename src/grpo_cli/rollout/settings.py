@@ -19,6 +19,7 @@ from grpo_cli.settings import (
     Section,
     Share,
 )
+from grpo_cli.system.plugin_settings import Plugin
 
 
 class Rounds(Section):
@@ -48,6 +49,8 @@ class RolloutSettings(Section):
     """How many prompts each step samples responses for, over all GPUs together."""
     group_size: PositiveInt = 8
     """How many responses are sampled for each prompt. They make a group, within which rewards are compared."""
+    selector: Plugin | None = None
+    """Your own class that chooses the prompts, as `rollout.selector._target_`. Null takes each once an epoch."""
     max_new_tokens: PositiveInt = 512
     """The length limit: a response is cut off at this many tokens. In an episode it bounds all that the model writes,
     and not what it is told."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,10 +66,7 @@ def save(snapshot: Snapshot, target: Path, model: Model, facts: ModelFacts | Non
             facts.tokenizer.save_pretrained(partial)
             GenerationConfig(eos_token_id=facts.stop_ids).save_pretrained(partial)
         write_checksums(partial)
-        for path in [*partial.rglob("*"), partial]:
-            files.sync(path)
-        partial.rename(target)
-        files.sync(target.parent)
+        files.publish(partial, target)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
         way_out = "Free some disk space" if files.is_out_of_space(error) else "Check the file system"
@@ -78,13 +76,13 @@ def save(snapshot: Snapshot, target: Path, model: Model, facts: ModelFacts | Non
         ) from None
 
 
-def restore(source: Path, trainer: Trainer) -> Progress:
-    """Loads a checkpoint into the adapters and the optimisers."""
+def restore(source: Path, trainer: Trainer, may_lack: Collection[Role] = ()) -> Progress:
+    """Loads a checkpoint into the adapters and the optimisers. A role that it may lack then stays as it began."""
     model = trainer.actor.batcher.model
     try:
         progress = migrate.progress(json.loads((source / PROGRESS).read_text()), source)
         for role, file in _FILES.items():
-            if model.has(role):
+            if model.has(role) and (role not in may_lack or (source / file).exists()):
                 model.load_weights(role, migrate.tensors(load_file(source / file), model.weights(role)))
         states: dict[tuple[str, str], dict[str, Tensor]] = {}
         for key, tensor in renamed_for(model.weights("policy"), load_file(source / OPTIMIZER)).items():
@@ -110,7 +108,21 @@ def read_critic(checkpoint: str, adapter: Shapes) -> dict[str, Tensor]:
         )
     if damage := damage_to(Path(checkpoint), CRITIC):
         raise UsageError(f"algo.critic.init: {damage}.")
+    return _fitting(file, adapter, f"algo.critic.init={checkpoint}")
+
+
+def check_fits(checkpoint: Path, adapter: Shapes) -> None:
+    """Refuses to fork a checkpoint onto a model of another shape."""
+    _fitting(checkpoint / ADAPTER, adapter, f"--from {checkpoint}")
+
+
+def _fitting(file: Path, adapter: Shapes, name: str) -> dict[str, Tensor]:
     tensors = migrate.tensors(load_file(file), adapter)
-    if fault := shape_mismatch({name: tuple(each.shape) for name, each in tensors.items() if "lora_" in name}, adapter):
-        raise UsageError(f"algo.critic.init={checkpoint} does not fit: {fault}.")
+    if fault := shape_mismatch({key: tuple(each.shape) for key, each in tensors.items() if "lora_" in key}, adapter):
+        raise UsageError(f"{name} does not fit: {fault}.")
     return tensors
+
+
+def load_policy(source: Path, model: Model) -> None:
+    """Puts a checkpoint's adapter in place of another of the same run."""
+    model.load_weights("policy", migrate.tensors(load_file(source / ADAPTER), model.weights("policy")))

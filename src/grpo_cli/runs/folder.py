@@ -78,7 +78,9 @@ class RunFolder:
         folder = cls(Path(os.path.abspath(path.expanduser())))
         if not folder.last_step() and folder.info().get("command") != "train":
             inside = sorted(str(run.parent) for run in path.glob("*/run.json"))
-            advice = f"Did you mean {inside[-1]}?" if inside else "Name the run.dir of a `grpo train`."
+            advice = f"Did you mean {inside[0]}?" if inside else "Name the run.dir of a `grpo train`."
+            if len(inside) > 1:
+                advice = f"It holds {len(inside)} runs. `grpo report {path}` ranks them, so that you can name one."
             if path.suffix in (".yaml", ".yml"):
                 advice = f"For a file of settings, write --config {path}"
             for file, key in ("config.json", "model.name"), ("adapter_config.json", "model.adapter"):
@@ -194,10 +196,23 @@ class RunFolder:
             raise
         self.update_info(status="finished")
 
+    def clear_result(self) -> None:
+        """Removes the curve of an earlier `eval --checkpoint all`, which would mix with this folder's next result."""
+        if self.info().get("evaluated_run"):
+            for suffix in ".json", ".jsonl":
+                for step in self.steps_in("eval", suffix):
+                    self.eval_file(step, suffix).unlink()
+            self.report_file.unlink(missing_ok=True)
+            self.update_info(evaluated_run=None)
+
     def write_result(self, summary: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
         """Writes what `rollout` or `eval` found."""
         write_samples(self.path / "samples.jsonl", samples)
         files.write_json(self.path / "summary.json", summary)
+
+    def write_evaluation(self, step: int, summary: dict[str, Any], samples: Iterable[dict[str, Any]]) -> None:
+        write_samples(self.eval_file(step, ".jsonl"), samples)
+        files.write_json(self.eval_file(step), summary)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"

@@ -30,6 +30,11 @@ def _recorded_metrics(folder: RunFolder) -> list[dict[str, Any]]:
     return files.read_rows(folder.metrics_file, ("step", "num_tokens", "step_time", "reward"))
 
 
+def forked_at(folder: RunFolder) -> int:
+    """The step that a fork has from its parent, after which its own begin. It is 0 for any other run."""
+    return (folder.info_as_stored().get("forked_from") or {}).get("step", 0)
+
+
 def metrics(folder: RunFolder) -> list[dict[str, Any]]:
     """A row for each step, without the accuracies that have since turned out to be a guess."""
     rows = _recorded_metrics(folder)
@@ -65,10 +70,15 @@ def verdicts_at(folder: RunFolder, step: int) -> list[dict[str, Any]]:
     """The rows of a step's evaluation, or none unless they are all there."""
     file, summary = folder.eval_file(step, ".jsonl"), summary_at(folder, step)
     rows = files.read_rows(file, ("prompt", "answer", "correct"))
-    if summary and len(rows) != summary["problems"] * summary["samples"]:
+    if summary and len(rows) != sum(own["problems"] * own["samples"] for own in _parts(summary)):
         warn_once(log, f"{file} is missing or incomplete, so that evaluation's problems are not compared.")
         return []
     return rows
+
+
+def _parts(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """The summary of each task, in the order of its rows. Each may have its own number of samples."""
+    return list(summary.get("tasks", {}).values()) or [summary]
 
 
 def is_evaluated(folder: RunFolder, step: int) -> bool:
@@ -152,8 +162,9 @@ def collapse(folder: RunFolder) -> str | None:
     name, column = ("reward", "reward") if series[last]["accuracy"] is None else ("accuracy", "correct")
 
     def by_problem(step: int) -> list[float]:
-        values, samples = [float(row.get(column) or 0) for row in verdicts_at(folder, step)], series[step]["samples"]
-        return [fmean(values[start : start + samples]) for start in range(0, len(values), samples)]
+        values = [float(row.get(column) or 0) for row in verdicts_at(folder, step)]
+        sizes = [own["samples"] for own in _parts(series[step]) for _ in range(own["problems"])] if values else []
+        return [fmean(values[end - size : end]) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
     before, after = by_problem(best), by_problem(last)
     if len(before) != len(after) or not is_clearly_lower(before, after):
@@ -227,12 +238,13 @@ def _set_aside(folder: RunFolder, later: list[Path], step: int) -> None:
 
 def _name_gaps(folder: RunFolder, step: int, metrics: dict[int, dict[str, Any]]) -> None:
     """Training does not read these files, so it goes on without them."""
-    if lost := [number for number in range(1, step + 1) if number not in metrics]:
+    own = range(forked_at(folder) + 1, step + 1)
+    if lost := [number for number in own if number not in metrics]:
         log.warning(
             "%s lacks %d steps (first, step %d). Training is not affected.", folder.metrics_file, len(lost), lost[0]
         )
     # A step of T-PPO may finish no response.
-    with_samples = (n for n in range(1, step + 1) if metrics.get(n, {}).get("completions/mean_length", 1))
+    with_samples = (n for n in own if metrics.get(n, {}).get("completions/mean_length", 1))
     samples = map(folder.samples_file, with_samples)
     if damaged := [file for file in samples if not files.ends_on_a_whole_line(file)]:
         log.warning(
@@ -245,12 +257,15 @@ def is_out_of_patience(folder: RunFolder, step: int, settings: EvalSettings, pre
 
     It reads the run folder, so that a resumed run stops where an unbroken one does. Evaluations of a policy that
     still waits for its critic do not count, nor does the closing one of a shorter run that this one extends.
+    A fork that trains otherwise than its parent begins with all of its patience.
     """
     if not settings.patience:
         return False
     regular = {at: each for at, each in evaluations(folder).items() if at % settings.every == 0}
     if step not in regular:
         return False
+    origin = folder.info().get("forked_from")
+    uncounted = max(pretrain_steps, origin["step"] if origin and origin["changed"] else 0)
     best, without_gain = None, 0
     for at, summary in sorted(regular.items()):
         score = score_of(summary)
@@ -258,6 +273,6 @@ def is_out_of_patience(folder: RunFolder, step: int, settings: EvalSettings, pre
             continue
         if best is None or score > best:
             best, without_gain = score, 0
-        elif at > pretrain_steps:
+        elif at > uncounted:
             without_gain += 1
     return without_gain >= settings.patience

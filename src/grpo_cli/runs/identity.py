@@ -25,10 +25,10 @@ from grpo_cli.tasks.loading import LoadedTask
 log = logging.getLogger(__name__)
 
 
-def facts_for(settings: ModelSettings, run: dict[str, Any]) -> ModelFacts:
+def facts_for(settings: ModelSettings, run: dict[str, Any], template: str | None = None) -> ModelFacts:
     """The model's facts, at the hub's revision that a run began with if it is that run's model."""
     stored = run.get("base_model", {})
-    return read_model_facts(settings, stored.get("revision") if stored.get("name") == settings.name else None)
+    return read_model_facts(settings, stored.get("revision") if stored.get("name") == settings.name else None, template)
 
 
 def base_record(facts: ModelFacts) -> dict[str, Any]:

@@ -19,7 +19,7 @@ IN_USE = "state/in-use"  # an empty file in a checkpoint that another run has be
 
 
 def write_checksums(checkpoint: Path) -> None:
-    paths = sorted(path for path in checkpoint.rglob("*") if path.is_file())
+    paths = sorted(path for path in checkpoint.rglob("*") if path.is_file() and path != checkpoint / CHECKSUMS)
     files.write_json(checkpoint / CHECKSUMS, {str(path.relative_to(checkpoint)): _checksum(path) for path in paths})
 
 

@@ -78,6 +78,8 @@ def info(stored: dict[str, Any], place: Path) -> dict[str, Any]:
 def run_settings(stored: Settings, stored_info: dict[str, Any], adapter: Path | None) -> Settings:
     """A run's config.yaml. `stored_info` is its run.json as it stands, and `adapter` the file of a checkpoint's."""
     settings = _without_format_1_keys(stored) if _OVERLAP in stored else dict(stored)
+    for key in [key for key in settings if key.endswith("data.chat_template_kwargs.chat_template")]:
+        settings[key.removesuffix("_kwargs.chat_template")] = settings.pop(key) or True  # which it did replace
     if _is_early(stored_info):
         if settings.get("algo.critic.head_lr", "auto") is None:
             settings["algo.critic.head_lr"] = "auto"  # which now means the rate in run.json

@@ -21,13 +21,14 @@ from grpo_cli.config.root import Config
 from grpo_cli.data.problems import StoredSplit
 from grpo_cli.data.sources import source_hash
 from grpo_cli.errors import UsageError
-from grpo_cli.messages import warn_once
+from grpo_cli.messages import shorten, warn_once
 from grpo_cli.records import TaskName
 from grpo_cli.redaction import is_secret_name
 from grpo_cli.runs import history, migrate
 from grpo_cli.runs.folder import RunFolder, choose_run_dir
 from grpo_cli.runs.integrity import check_checkpoint, damage_in
 from grpo_cli.settings import PATH, PATH_OR_HUB_ID, as_list
+from grpo_cli.system import in_memory
 
 log = logging.getLogger(__name__)
 _NOT_SET = "(not set)"
@@ -46,16 +47,20 @@ def stored_split(folder: RunFolder, name: TaskName, config: Config) -> StoredSpl
 
     def rows_if_same_files() -> Collection[str] | None:
         """Other settings, or less room for a prompt, would also give other problems."""
-        if changed - {"train", "eval"} or before["eval.max_new_tokens"] != now["eval.max_new_tokens"]:
+        limits = [key for key in now if key.endswith("eval.max_new_tokens")]
+        if changed - {"train", "eval"} or any(before.get(key) != now[key] for key in limits):
             return None
         if record.get("data_hash"):
             return rows if source_hash(data.train or [], "train") == record["data_hash"] else None
         sampled = [folder.samples_file(step) for step in folder.steps_in("samples", ".jsonl")]
         return migrate.held_out_rows(folder.info_as_stored(), folder.eval_file(0, ".jsonl"), sampled, data)
 
-    tickets = () if changed & {"holdout", "seed"} else set(rows.values())
+    is_split_alike = not changed & {"holdout", "seed"}
+    tickets = set(rows.values()) if is_split_alike else ()
     is_of = partial(migrate.is_same_fingerprint, folder.info_as_stored(), record["data_fingerprint"])
-    return StoredSplit(is_of, record["held_out"], tickets, rows_if_same_files, set(record.get("in_the_test", ())))
+    return StoredSplit(
+        is_of, record["held_out"], tickets, rows_if_same_files, set(record.get("in_the_test", ())), is_split_alike
+    )
 
 
 def accepted_splits(folder: RunFolder, name: TaskName, config: Config) -> list[str]:
@@ -110,7 +115,10 @@ def _check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any]
         if before.get(key) and settings.get(key) and _is_gone_to(before[key], settings[key]):
             before[key] = settings[key]
     differences = [
-        *_changed_settings(before, settings),
+        *(
+            f"{key}: {shorten(str(old), 200)} -> {shorten(str(new), 200)}"
+            for key, (old, new) in changed_settings(before, settings).items()
+        ),
         *changed_base(base, facts["base_model"]),
         *_changed_teacher(stored.get("teacher"), facts.get("teacher")),
         *_changed_data(stored, facts, reread, partial(migrate.is_same_fingerprint, as_stored)),
@@ -119,12 +127,13 @@ def _check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any]
             for name, then in stored.get("reward_models", {}).items()
             if (now := facts["reward_models"].get(name, then)) != then
         ),
-        *_changed_code(stored, facts),
+        *changed_code(stored, facts),
     ]
     if differences:
         raise UsageError(
             f"{folder.path} holds a run with other settings:\n  " + "\n  ".join(dict.fromkeys(differences)) + "\n"
-            f"To resume, undo that (--config {folder.config_file} has the settings). Or choose another run.dir."
+            f"To resume, undo that (--config {folder.config_file} has the settings). Or choose another run.dir.\n"
+            f"To go on under the new ones, fork it there with --from {folder.checkpoint(folder.last_step())}"
         )
 
 
@@ -162,7 +171,9 @@ def _is_gone_to(old: str, new: str) -> bool:
     return Path(old).is_absolute() and not Path(old).exists() and Path(old).name == Path(new).name
 
 
-def _changed_settings(stored: Settings, settings: Settings) -> Iterator[str]:
+def changed_settings(stored: Settings, settings: Settings) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each setting that shapes training, and differs."""
+    changed = {}
     before, now = _shaping_training(DEFAULTS | stored), _shaping_training(DEFAULTS | settings)
     for key in before | now:
         old, new = before.get(key, _NOT_SET), now.get(key, _NOT_SET)
@@ -171,7 +182,8 @@ def _changed_settings(stored: Settings, settings: Settings) -> Iterator[str]:
         if key != weight and (weight not in before or weight not in now):
             continue  # a whole task was added or taken away, which its weight shows
         if _comparable(key, old) != _comparable(key, new):
-            yield f"{key}: {old} -> {new}"
+            changed[key] = old, new
+    return changed
 
 
 def _shaping_training(settings: Settings) -> Settings:
@@ -199,16 +211,21 @@ def _comparable(key: str, value: Any) -> Any:
     return value
 
 
+def data_records(info: dict[str, Any]) -> dict[TaskName, dict[str, Any]]:
+    """What a run.json has of each trained task's data."""
+    return info.get("tasks", {None: info})
+
+
 def _changed_data(
     stored: dict[str, Any], facts: dict[str, Any], reread: Collection[TaskName], is_same: Callable[[str, str], bool]
 ) -> Iterator[str]:
-    before, now = (each.get("tasks", {None: each}) for each in (stored, facts))
-    for name in sorted(before.keys() & now.keys() - set(reread)):
+    before, now = data_records(stored), data_records(facts)
+    for name in sorted(before.keys() & now.keys() - set(reread), key=str):
         if not is_same(old := before[name]["data_fingerprint"], new := now[name]["data_fingerprint"]):
             yield f"{f'tasks.{name}.' if name else ''}data.train: its problems differ ({old} -> {new})"
 
 
-def _changed_code(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str]:
+def changed_code(stored: dict[str, Any], facts: dict[str, Any]) -> Iterator[str]:
     """The files that the settings name are matched by their order, and those that they import by their names."""
     for old, new in zip(stored.get("code", []), facts["code"], strict=False):
         if old["sha256"] != new["sha256"]:
@@ -226,8 +243,18 @@ def adapter_of_resumed(settings: Settings) -> tuple[str | None, Path] | None:
 
 
 def stored_level(folder: RunFolder) -> Level:
-    """A run's config.yaml as a level of settings."""
+    """A run's config.yaml as a level of settings. Rows that it was given in Python are at hand again."""
+    in_memory.restore_rows(folder.path / "data")
     return Level(str(folder.config_file), _with_moved_paths(folder.settings(), folder, folder.info_if_readable()))
+
+
+def checkpoint_level(run: RunFolder, checkpoint: str | None) -> Level:
+    """A stored run's settings, with one of its checkpoints as the adapter."""
+    level = stored_level(run)
+    level.values["model.adapter"] = str(history.find_checkpoint(run, checkpoint or "last"))
+    # How the run sampled and logged belongs to the machine that it ran on.
+    level.values = {key: value for key, value in level.values.items() if not key.startswith(("sampler.", "logger."))}
+    return level
 
 
 def _with_moved_paths(settings: Settings, folder: RunFolder, info: dict[str, Any]) -> Settings:

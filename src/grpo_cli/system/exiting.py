@@ -17,7 +17,7 @@ from grpo_cli.system.concurrency import in_daemon_thread
 EXIT_SECONDS = 10  # for a process that has failed or was stopped
 CLEAN_EXIT_SECONDS = 120  # for one whose work is done
 
-_skips_exit_handlers = threading.Event()
+_skips_exit_handlers, process_goes_on = threading.Event(), threading.Event()
 _reporters: list[Callable[[BaseException], int]] = []
 
 
@@ -38,6 +38,21 @@ def reporting_with(reporter: Callable[[BaseException], int]) -> Iterator[None]:
         yield
     finally:
         _reporters.pop()
+
+
+def is_reported() -> bool:
+    """Whether a command is under way."""
+    return bool(_reporters)
+
+
+@contextlib.contextmanager
+def within_a_program() -> Iterator[None]:
+    """Marks a command that a Python program has called, whose end is not that of the process."""
+    process_goes_on.set()
+    try:
+        yield
+    finally:
+        process_goes_on.clear()
 
 
 def abandon(error: BaseException) -> None:

@@ -79,6 +79,14 @@ def write_rows(path: Path, rows: Iterable[Any]) -> None:
     write_text(path, map(json_line, rows))
 
 
+def publish(partial: Path, target: Path) -> None:
+    """Gives a folder its name once all of it is on disk."""
+    for path in [*partial.rglob("*"), partial]:
+        sync(path)
+    partial.rename(target)
+    sync(target.parent)
+
+
 def append_row(path: Path, row: Any) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(json_line(row))

@@ -11,21 +11,24 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-from grpo_cli.errors import UsageError
+from grpo_cli.errors import RunError, UsageError
 from grpo_cli.messages import nearest
 from grpo_cli.redaction import scrubbed
 from grpo_cli.seeds import derive_seed
 from grpo_cli.system.files import file_hash
 
+T = TypeVar("T")
 _OUR_PACKAGE = Path(__file__).parents[1]
 _CLOCK_TICK = 0.02  # seconds by which a file's time may lag the clock
 _loaded_modules: list[ModuleType] = []  # those that hold the user's functions
+_added_to_path: set[str] = set()
+_the_programs: set[str] = set()  # the modules that a calling program had imported, perhaps before their files changed
 
 
 def split_target(target: str) -> tuple[str, str]:
@@ -71,6 +74,14 @@ def user_traceback(error: BaseException) -> str:
     return "".join(traceback.format_list(frames) + traceback.format_exception_only(error)).rstrip()
 
 
+def call_users(target: str, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
+    """Calls a user's code in this process. Its failure ends the command, with its own frames."""
+    try:
+        return function(*arguments, **keywords)
+    except Exception as error:
+        raise RunError(f"{target} failed:\n{user_traceback(error)}") from None
+
+
 def described(error: BaseException) -> str:
     """An error that users' code caused, as they should see it: our own message, or else their traceback."""
     return scrubbed(str(error) if isinstance(error, UsageError) else user_traceback(error))
@@ -90,6 +101,26 @@ def uses_name(function: Any, name: str) -> bool:
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     loaded = [each.argval for each in dis.get_instructions(code) if "LOAD" in each.opname] if code else []
     return any(name in (each if isinstance(each, tuple) else [each]) for each in loaded)
+
+
+@contextlib.contextmanager
+def forgetting_users_modules() -> Iterator[None]:
+    """Unloads the user's files that the block imports, so that the next run reads them anew, and shares no state."""
+    path = list(sys.path)
+    _the_programs.update(sys.modules)
+    try:
+        yield
+    finally:
+        roots = [_import_root(module) for module in _loaded_modules if getattr(module, "__file__", None)]
+        for name in set(sys.modules) - _the_programs:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if isinstance(file, str) and any(map(Path(file).is_relative_to, roots)) and not is_installed(Path(file)):
+                del sys.modules[name]
+        sys.path[:] = [folder for folder in sys.path if folder in path or folder not in _added_to_path]
+        _loaded_modules.clear()
+        _the_programs.clear()
+        _import.cache_clear()
+        _import_under_a_free_name.cache_clear()
 
 
 class ImportedFiles:
@@ -112,14 +143,14 @@ class ImportedFiles:
         return {
             str(file): file_hash(file)
             for file in (Path(name) for name in names if isinstance(name, str))
-            if any(map(file.is_relative_to, roots)) and not _is_installed(file) and self._was_there(file)
+            if any(map(file.is_relative_to, roots)) and not is_installed(file) and self._was_there(file)
         }
 
     def _was_there(self, file: Path) -> bool:
         return file.is_file() and not self._began < file.stat().st_mtime <= time.time()
 
 
-def _is_installed(file: Path) -> bool:
+def is_installed(file: Path) -> bool:
     in_library = file.is_relative_to(_OUR_PACKAGE) or file.is_relative_to(Path(ast.__file__).parent)
     return in_library or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
 
@@ -135,6 +166,7 @@ def _make_importable(folder: Path) -> None:
     """Last on the path, so that a user's file called math.py shadows nothing."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+        _added_to_path.add(str(folder))
 
 
 def _file_of(module: str) -> Path | None:
@@ -157,7 +189,7 @@ def _import(location: str) -> ModuleType:
     _make_importable(root)
     importlib.invalidate_caches()
     name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    if "." not in file.stem and _file_of(name) == file:
+    if "." not in file.stem and name not in _the_programs and _file_of(name) == file:
         return importlib.import_module(name)
     if root == file.parent:
         return _import_under_a_free_name(file)

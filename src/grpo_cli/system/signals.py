@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -59,6 +60,22 @@ def interruptible() -> Iterator[None]:
         if _state.received is None and not _state.ignoring:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+@contextmanager
+def borrowed() -> Iterator[None]:
+    """As `interruptible`, in a program that goes on after a stop. Only the main thread can have signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        with interruptible():
+            yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        _state.received, _state.ignoring = None, False
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class Chat:
     ) -> None:
         self.tokenizer, self.settings, self.markers = tokenizer, settings, Markers.of(tokenizer)
         self.controls = ControlTokens(tokenizer, self.markers.controls)
-        self.reader = Reader(tokenizer, self.markers, stop_ids, settings.chat_template)
+        self.reader = Reader(tokenizer, self.markers, stop_ids, bool(settings.chat_template))
         self.toolset = Toolset.of(self.reader, list(tools), settings.describe_tools)
         added = tokenizer.added_tokens_decoder
         self.without_embedding = {
@@ -74,7 +74,7 @@ class Chat:
         return text.startswith(starts) and len(self.controls.pattern.findall(text)) > 1
 
     def uses_template(self, problem: Problem) -> bool:
-        return self.settings.chat_template and not self.was_templated(problem)
+        return bool(self.settings.chat_template) and not self.was_templated(problem)
 
     def template_arguments(self, problem: Problem) -> dict[str, Any]:
         """The template's keywords. A row's own win over the settings'."""

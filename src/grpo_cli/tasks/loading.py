@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from grpo_cli.data.overlap import Hashes, question_hashes
 from grpo_cli.data.problems import (
+    Inheritance,
     Needs,
     ProblemSet,
     StoredSplit,
@@ -35,7 +36,7 @@ from grpo_cli.system.sandbox.running import Sandbox
 from grpo_cli.tasks.chat import Chat
 from grpo_cli.tasks.dialogue import Dialogue
 from grpo_cli.tasks.screening import check_no_images, screen, unread_parts
-from grpo_cli.tasks.settings import TaskSettings
+from grpo_cli.tasks.settings import EvalSampling, TaskSettings
 from grpo_cli.tasks.task import MultiTurn, Task
 from grpo_cli.tasks.trials import Trial, try_environment, try_rewards
 
@@ -69,8 +70,6 @@ class Purpose:
     holds_out: bool  # whether a new run would keep problems from training, if it has no others to evaluate on
     has_teacher: bool
     group_size: int
-    eval_samples: int
-    eval_limit: int | None
     longest_response: int
     episodes: EpisodeLimits
     model: Callable[[], "ModelFacts"]  # called late, so that a fault in the data waits for no download
@@ -87,6 +86,7 @@ class LoadedTask(Task):
     held_out: dict[str, str] | None  # each row that is kept from training, with its ticket; None if none is
     is_reread: bool  # whether a stored run had other problems from the same files
     trial: Trial
+    eval_samples: int = 1  # for each problem
     longest_test: int = 0  # in tokens, of the evaluation's prompts that are over data.max_prompt_tokens
     in_the_test: frozenset[str] = frozenset()  # the questions that have left its training problems for that reason
     unread: list[str]  # what its rows hold that neither the prompt nor a reward reads
@@ -146,10 +146,12 @@ def load_task(
     purpose: Purpose,
     stored: StoredSplit | None = None,
     accepted: Collection[str] = (),
+    inheritance: Inheritance | None = None,
 ) -> LoadedTask:
     """Refuses whatever would stop a run on this task later.
 
     `stored` is what a run that is taken up has kept of it, and `accepted` the splits whose doubts it has passed over.
+    A new fork has an `inheritance` too, which holds where its problems are not the stored ones.
     """
     data, trains, background = settings.data, purpose.trains and settings.weight > 0, purpose.background
     environment = _open_environment(settings, purpose) if settings.has_turns else None
@@ -173,28 +175,33 @@ def load_task(
 
     main = next(iter(loaded.values()))
     content = "-".join(filter(None, [fingerprint(main.problems), columns_hash(main.problems, scorer.reads)]))
-    tickets, is_reread = _stored_tickets(stored, main, content, data) if "train" in loaded else ((), False)
-    holds_out = stored.held_out if stored else purpose.holds_out and data.eval is None
+    wants_a_test = purpose.holds_out and data.eval is None
+    tickets: Collection[str]
+    if inheritance and "train" in loaded and not (stored and stored.is_of(content) and stored.is_split_alike):
+        tickets, is_reread = inheritance.held_out(main, data, wants_a_test), False
+        holds_out = wants_a_test or bool(tickets)
+    else:
+        tickets, is_reread = _stored_tickets(stored, main, content, data) if "train" in loaded else ((), False)
+        holds_out = stored.held_out if stored else wants_a_test
     train, test = (loaded[split].problems if split in loaded else [] for split in ("train", "test"))
     held: list[Problem] = []
     if train and (holds_out or (purpose.evaluates and not test)):
         rest, held = hold_out(train, data.holdout, data.seed, tickets)
         train = rest if holds_out else train
-    test = subset(test or held, purpose.eval_limit, data.seed) if purpose.evaluates else []
+    test = subset(test or held, settings.eval.limit, data.seed) if purpose.evaluates else []
     lengths = {place: len(chat.ids(each)) for place, each in enumerate(test) if chat.longer_than(each, prompt_limit)}
     too_long = frozenset(place for place, length in lengths.items() if length >= model.context)
     longest_test = max((length for length in lengths.values() if length < model.context), default=0)
     if test and len(too_long) == len(test):
         raise UsageError(f"No prompt of {data.eval} fits the model's {model.context} tokens.")
 
+    samples = _eval_samples(settings.eval, loaded.get("test"))
     multi_turn, tried, outcome = None, main.problems, None
     if environment:
         multi_turn = _multi_turn(environment, chat, scorer, max(prompt_limit, longest_test), purpose)
         problem, outcome = try_environment(multi_turn, tried, settings.reward.max_failure_rate < 1, background)
         tried = [problem] if environment.description.has_state else tried
-    trial = try_rewards(
-        tried, purpose.group_size if trains else purpose.eval_samples, chat, scorer, background, outcome
-    )
+    trial = try_rewards(tried, purpose.group_size if trains else samples, chat, scorer, background, outcome)
     return LoadedTask(
         name,
         settings.weight,
@@ -205,6 +212,8 @@ def load_task(
         multi_turn,
         too_long,
         model.context,
+        is_shuffled=data.shuffle,
+        eval_samples=samples,
         longest_test=longest_test,
         sources=list(loaded.values()),
         fingerprint=content,
@@ -213,6 +222,16 @@ def load_task(
         trial=trial,
         unread=unread,
     )
+
+
+def _eval_samples(settings: EvalSampling, test: ProblemSet | None) -> int:
+    """A test file that repeats every problem, as DAPO's AIME does, means so many samples of each."""
+    rows = test.rows_for_each if test else 1
+    samples = settings.samples or (1 if settings.temperature == 0 else rows)
+    if test and rows > 1:
+        said = f"{test.source} has each problem {rows} times, which means eval.samples={rows}"
+        log.log(*((logging.INFO, f"{said}.") if samples == rows else (logging.WARNING, f"{said}. It gets {samples}.")))
+    return samples
 
 
 def _open_environment(settings: TaskSettings, purpose: Purpose) -> Environment:

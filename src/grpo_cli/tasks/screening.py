@@ -33,7 +33,7 @@ ADVICE = {
     "no_rubric": "Set reward.rubric, or give each row a rubric column.",
     "no_gym_task": "reward=reasoning_gym scores the rows of data=reasoning_gym:TASK.",
     "total": "A row that is labelled as a total is no problem.",
-    "duplicate": "data.duplicates=keep keeps them.",
+    "duplicate": "data.duplicates=keep keeps them. For several responses to a test's problems, set eval.samples.",
     "overlong_prompt": "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is full.",
     "unreadable_answer": "The answer is empty (or a formula that was never computed), or the reward cannot match it."
     " Check data.answer_column and reward.",

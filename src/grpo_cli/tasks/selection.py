@@ -3,12 +3,24 @@
 import heapq
 import itertools
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypedDict
 
-from grpo_cli.records import Problem, TaskName
+from grpo_cli.records import Group, Problem, TaskName
 from grpo_cli.seeds import derive_seed
 from grpo_cli.tasks.task import Task
+
+
+class Origin(TypedDict):
+    """Where a mix begins. A fork with other weights or data begins a new one."""
+
+    position: int
+    draws: dict[str, int]  # that each task has had before
+    names: dict[str, TaskName]  # that renamed tasks had at first, by which they are still shuffled
+
+
+_START = Origin(position=0, draws={}, names={})
 
 
 class Mix:
@@ -30,7 +42,7 @@ class Mix:
 
 
 class Selector:
-    """Goes through each task's problems in a new random order each epoch, whatever their outcomes.
+    """Goes through each task's problems once an epoch, in a new random order or the file's, whatever their outcomes.
 
     Every rank runs its own.
     """
@@ -39,6 +51,7 @@ class Selector:
         self.tasks, self.seed = {task.name: task for task in tasks}, seed
         self.mix = Mix({name: task.weight for name, task in self.tasks.items()})
         self.position: int = saved.get("position", 0)
+        self.origin: Origin = saved.get("origin", _START)
         self._orders: dict[TaskName, tuple[int, list[int]]] = {}  # each task's latest epoch, with its order
 
     def next(self) -> int:
@@ -47,17 +60,30 @@ class Selector:
         return self.position - 1
 
     def problem(self, group: int) -> Problem:
-        name, draw = self.mix[group]
+        name, draw = self.mix[group - self.origin["position"]]
         problems = self.tasks[name].train
-        epoch, place = divmod(draw, len(problems))
+        epoch, place = divmod(self.origin["draws"].get(name or "", 0) + draw, len(problems))
+        if not self.tasks[name].is_shuffled:
+            return problems[place]
         if name not in self._orders or self._orders[name][0] != epoch:
             order = list(range(len(problems)))
-            random.Random(derive_seed(self.seed, "order", epoch, *filter(None, [name]))).shuffle(order)
+            first_name = self.origin["names"].get(name or "", name)
+            random.Random(derive_seed(self.seed, "order", epoch, *filter(None, [first_name]))).shuffle(order)
             self._orders[name] = epoch, order
         return problems[self._orders[name][1][place]]
 
+    def observe(self, groups: Iterable[Group]) -> None:
+        """Is shown each step's scored groups, for a selector that goes by them."""
+
     def state(self) -> dict[str, Any]:
-        return {"position": self.position}
+        return {"position": self.position} | ({"origin": self.origin} if self.origin != _START else {})
+
+
+def origin_after(saved: dict[str, Any], weights: dict[TaskName, float]) -> Origin:
+    """Where a selector with this state stands, for one that goes on under other weights."""
+    origin, mix = saved.get("origin", _START), Mix(weights)
+    drawn = Counter(mix[place][0] or "" for place in range(saved["position"] - origin["position"]))
+    return Origin(position=saved["position"], draws=dict(drawn + Counter(origin["draws"])), names=dict(origin["names"]))
 
 
 def _draws(task: TaskName, weight: float) -> Iterator[tuple[float, TaskName, int]]:

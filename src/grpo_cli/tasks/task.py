@@ -46,3 +46,4 @@ class Task:
     multi_turn: MultiTurn | None = None  # None where one question gets one response
     too_long: frozenset[int] = frozenset()  # the places in `eval` of the prompts that do not fit the model
     context: int = sys.maxsize  # the model's, in tokens
+    is_shuffled: bool = True  # or else `train` is drawn in its own order

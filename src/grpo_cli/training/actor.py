@@ -56,8 +56,8 @@ class Actor:
 
     def _backward(self, examples: list[Example], tally: Tally, is_first: bool) -> None:
         """Adds one micro-batch's gradient. Its graph ends with this call, or it would fragment the next one's heap."""
-        model, joined = self.batcher.model, self.batcher.joined
-        logprobs, entropy = model.logprobs([each.sequence for each in examples], bool(self.loss.entropy_weight))
+        model, joined, sequences = self.batcher.model, self.batcher.joined, [each.sequence for each in examples]
+        logprobs, entropy = model.logprobs(sequences, self.loss.needs_entropy_gradient)
         lengths = [len(each.sequence) for each in examples]
         response = to_device(np.repeat(np.arange(len(lengths)), lengths), model.device)
         sampled = joined([each.sampler_logprobs for each in examples])
@@ -65,13 +65,21 @@ class Actor:
         reference = [each.reference_logprobs for each in examples if each.reference_logprobs is not None]
         old = joined(fixed_old) if fixed_old else logprobs.detach()
         advantages = joined([each.advantages for each in examples])
+        tokens = Tokens(
+            logprobs,
+            old,
+            advantages,
+            response,
+            to_device(lengths, model.device),
+            ids=model.target_ids(sequences) if "ids" in self.loss.objective.reads else None,
+            entropy=entropy,
+            reference_logprobs=joined(reference) if reference else None,
+        )
         inputs = LossInputs(
-            Tokens(logprobs, old, advantages, response, to_device(lengths, model.device)),
+            tokens,
             weights=to_device([each.weight for each in examples], model.device)[response],
             nll_weights=to_device([each.nll_weight for each in examples], model.device)[response],
             sampler_logprobs=sampled,
-            reference_logprobs=joined(reference) if reference else None,
-            entropy=entropy,
         )
         loss, figures = self.loss(inputs)
         loss.backward()

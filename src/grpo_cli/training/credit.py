@@ -49,12 +49,14 @@ class GroupBaseline:
         """The advantages of the group's scored episodes: from their summed rewards, or from each reward by itself."""
         scored = group.scored
         if self.reward_weights is None:
-            return self.advantage(torch.tensor([each.reward for each in scored], dtype=torch.float64))
+            return self.advantage.of(
+                torch.tensor([each.reward for each in scored], dtype=torch.float64), scored, group.problem
+            )
         weights = self.reward_weights[group.problem.task]
         parts = [[each.score.parts.get(label) for each in scored] for label in weights]
         parts.append([each.penalty if self.penalty_weight else None for each in scored])
         rewards = torch.from_numpy(np.array(parts, dtype=np.float64))  # in which None is NaN
-        return per_reward(self.advantage, rewards, [*weights.values(), self.penalty_weight])
+        return per_reward(self.advantage, rewards, [*weights.values(), self.penalty_weight], scored, group.problem)
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,17 @@ class Schedule:
     shape: Literal["constant", "linear", "cosine"]
     warmup_steps: int
     steps: int
+    floor: float = 0.0  # of the decay, as a share of the peak
 
     def share_at(self, step: int) -> float:
-        """The share of the peak rate. Steps count from 1, and a decay would reach 0 one step after the last."""
+        """The share of the peak rate. Steps count from 1, and a decay would reach its floor one step after the last."""
         if step <= self.warmup_steps:
             return max(step, 0) / max(self.warmup_steps, 1)
         if self.shape == "constant":
             return 1.0
         done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
-        return 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2
+        left = 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.floor + (1 - self.floor) * left
 
 
 class Optimiser:
@@ -52,7 +54,8 @@ class Optimiser:
         weights = model.weights(role)
         self.parameters = list(weights.values())
         self.idle_steps = idle_steps
-        self.schedule = Schedule(settings.schedule, settings.warmup_steps, settings.steps - idle_steps)
+        steps = settings.steps - idle_steps
+        self.schedule = Schedule(settings.schedule, settings.warmup_in(steps), steps, settings.min_lr / settings.lr)
         groups = [
             {"params": [each for name, each in weights.items() if not name.startswith("value_head")], "factor": 1.0},
             {
@@ -61,7 +64,11 @@ class Optimiser:
             },
         ]
         self.adamw = torch.optim.AdamW(
-            [group for group in groups if group["params"]], weight_decay=settings.weight_decay, fused=True
+            [group for group in groups if group["params"]],
+            betas=(settings.betas[0], settings.betas[1]),
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
         )
 
     @property

@@ -1,9 +1,11 @@
 """The settings under `algo` and `train`. Objectives, advantages and batch rules declare their own, joined in here."""
 
+import math
+from dataclasses import field
+from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from annotated_types import Interval
-from pydantic import BaseModel, ConfigDict, Field
+from annotated_types import Interval, Len
 
 from grpo_cli.algorithms.advantages import GroupAdvantage
 from grpo_cli.algorithms.gae import Gae
@@ -24,9 +26,11 @@ from grpo_cli.settings import (
     ReadBy,
     ReplacedBy,
     Section,
+    Share,
     parts_by_name,
     with_settings_of,
 )
+from grpo_cli.system.plugin_settings import Plugin
 
 OBJECTIVES, GROUP_ADVANTAGES = parts_by_name(Objective), parts_by_name(GroupAdvantage)
 if TYPE_CHECKING:
@@ -35,13 +39,6 @@ if TYPE_CHECKING:
 else:
     ObjectiveName, AdvantageName = Literal[*OBJECTIVES], Literal[*GROUP_ADVANTAGES, "gae", "teacher"]
 _WITH_CRITIC = ReadBy("algo.advantage", ("gae",))
-
-
-class Plugin(BaseModel):
-    """A user's function. Its other keys are passed to it by name."""
-
-    model_config = ConfigDict(extra="allow", frozen=True, serialize_by_alias=True)
-    target: str = Field(alias="_target_")
 
 
 class CriticSettings(Section):
@@ -135,12 +132,24 @@ class TrainSettings(Section):
     """The run's length in passes over the training problems, in place of `train.steps`."""
     updates: PositiveInt | None = None
     """How many optimiser updates a step takes, each on its own share of the groups. Null is the algorithm's default."""
+    passes: PositiveInt = 1
+    """How many times a step goes through its updates, with the same old log-probs: PPO's epochs, and GRPO's mu."""
     lr: PositiveFloat = 1e-5
     """The learning rate of AdamW, at its peak."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """What the learning rate does after the warm-up. `linear` and `cosine` fall to 0 at the run's end."""
-    warmup_steps: NonNegativeInt = 5
+    """What the learning rate does after the warm-up. `linear` and `cosine` fall to `train.min_lr` at the run's end."""
+    min_lr: Annotated[NonNegativeFloat, ReadBy("train.schedule", ("linear", "cosine"))] = 0.0
+    """The floor of the decay. A critic's rate falls to the same share of its own peak."""
+    warmup_steps: Annotated[NonNegativeInt, ReplacedBy("train.warmup_ratio", unless=None)] = 5
     """The number of steps over which the learning rate rises to its peak."""
+    warmup_ratio: Share | None = None
+    """The warm-up as a share of the run's steps, rounded up, in place of `train.warmup_steps`."""
+    betas: Annotated[list[Annotated[float, Interval(ge=0, lt=1)]], Len(2, 2)] = field(
+        default_factory=lambda: [0.9, 0.999]
+    )
+    """How slowly AdamW forgets the gradient and its square."""
+    eps: PositiveFloat = 1e-8
+    """What AdamW adds to the root of the squared gradient, before it divides by it."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
@@ -158,3 +167,7 @@ class TrainSettings(Section):
     """A checkpoint is saved every so many steps, and also at each evaluation and at the end."""
     keep_checkpoints: Annotated[PositiveInt, HOUSEKEEPING] = 3
     """How many of the latest checkpoints are kept. The best one is kept too."""
+
+    def warmup_in(self, steps: int) -> int:
+        """The steps of warm-up in a schedule of this length."""
+        return self.warmup_steps if self.warmup_ratio is None else math.ceil(Fraction(str(self.warmup_ratio)) * steps)

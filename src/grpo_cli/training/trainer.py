@@ -32,6 +32,7 @@ class Trainer:
     max_new_tokens: int
     seed: int
     window: int = 0  # the tokens that an episode grows by in a step, under T-PPO
+    passes: int = 1  # through the updates
 
     @property
     def optimisers(self) -> list[Optimiser]:
@@ -47,7 +48,7 @@ class Trainer:
         if self.window and isinstance(self.baseline, Critic):
             backlog = 0 if self.baseline.judges_windows(for_critic, step) else backlog + self.window
             metrics |= {"critic/judged_windows": float(not backlog)}
-        critic_updates = split_by_group(for_critic, batch, self.updates_per_step)
+        critic_updates = split_by_group(for_critic, batch, self.updates_per_step) * self.passes
         probe = fresh_example(batch)
         if step <= algo.pretrain_steps:
             return Updates([], critic_updates, probe, {}, metrics, backlog)
@@ -63,10 +64,10 @@ class Trainer:
         updates = [weighed(update, algo.reduction, algo.nll, self.max_new_tokens, budget) for update in updates]
         updates = [affecting_loss(update, loss) for update in updates]
         # Update by update, so that these passes have the update's own micro-batches, and round as it does.
-        first = next(filter(None, updates), None)
+        first = next(filter(None, updates), None) if self.passes == 1 else None
         updates = [with_fixed_logprobs(update, loss, self.actor.batcher, update is first) for update in updates]
         advantages = {each.key: float(each.advantages.mean()) for each in examples}
-        return Updates(updates, critic_updates, probe, advantages, metrics, backlog)
+        return Updates(updates * self.passes, critic_updates, probe, advantages, metrics, backlog)
 
     def _with_advantages(
         self, batch: Batch, step: int, backlog: int
@@ -165,10 +166,10 @@ def affecting_loss(update: list[Example], loss: PolicyLoss) -> list[Example]:
 def with_fixed_logprobs(
     examples: list[Example], loss: PolicyLoss, batcher: MicroBatcher, is_first: bool
 ) -> list[Example]:
-    """Adds the log-probs that stay fixed during a step: the old policy's, and the reference's if there is a KL term.
+    """Adds the log-probs that stay fixed during a step: the old policy's, and the reference's if the loss reads them.
 
     The old ones are the sampler's where those are reused. Otherwise they take a pass, except for the examples of the
-    step's first update: its own pass runs on the old policy.
+    step's first update, if it is taken once: its own pass runs on the old policy.
     """
     if not examples:
         return []
@@ -178,7 +179,7 @@ def with_fixed_logprobs(
     elif not is_first and examples[0].old_logprobs is None:
         old = batcher.logprobs("policy", sequences)
         examples = [replace(each, old_logprobs=logprobs) for each, logprobs in zip(examples, old, strict=True)]
-    if loss.kl.beta and examples[0].reference_logprobs is None:
+    if loss.needs_reference and examples[0].reference_logprobs is None:
         reference = batcher.logprobs("reference", sequences)
         examples = [replace(each, reference_logprobs=own) for each, own in zip(examples, reference, strict=True)]
     return examples
