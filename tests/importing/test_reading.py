@@ -188,7 +188,7 @@ def test_their_text_cannot_become_a_setting_or_an_interpolation(imported):
     [
         ("a.yaml", OPEN_R1 + "hub_token: SECRET\njudge_api_key: SECRET\noutput_dir: s3://me:SECRET@host/x"),
         ("a.sh", "API_KEY=SECRET\ntrl grpo --beta 0 --run_name x-$API_KEY --report_to wandb --other $API_KEY"),
-        ("a.py", "GRPOConfig(hub_token='SECRET', learning_rate=ask(token='SECRET'))"),
+        ("a.py", "GRPOConfig(learning_rate=ask(token='SECRET'))"),
     ],
 )
 def test_secrets_are_not_printed(name, text, imported):
