@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+from safetensors.torch import load_file
 
 from grpo_cli.records import GAP
 from support import processes
@@ -50,6 +51,29 @@ ENGINE = "sampler=vllm", "sampler.vllm.max_num_seqs=32", "sampler.vllm.kv_cache_
 def test_each_published_adapter_is_the_one_that_samples(runner, tiny):
     script = [sys.executable, TESTS / "support/vllm_swaps.py", tiny, runner]
     assert "matched" in processes.run(script, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}).stdout
+
+
+SEVERAL_RUNS = """
+import sys, grpo_cli
+def stop(row):
+    raise KeyboardInterrupt
+options = *sys.argv[2:], "run.dir=run", "train.save_every=1", "train.lr=0.05"
+try:
+    grpo_cli.train(*options, config=sys.argv[1], on_step=stop)
+except KeyboardInterrupt:
+    grpo_cli.train(*options, config=sys.argv[1])
+grpo_cli.evaluate("run", *sys.argv[2:], "run.dir=curve", "eval.samples=2", checkpoint="all")
+"""
+
+
+def test_one_python_process_starts_vllm_again_after_a_stop_and_swaps_checkpoints_in_it(tiny, models):
+    processes.run([sys.executable, "-c", SEVERAL_RUNS, tiny, *ENGINE])
+    assert [row[GAP] < 1e-3 for row in read_jsonl("run/metrics.jsonl")] == [True, True]
+    for step in 1, 2:
+        plain = PlainModel(models["qwen2"], load_file(f"run/checkpoints/step-{step}/adapter_model.safetensors"))
+        for row in read_jsonl(f"curve/eval/step-{step}.jsonl"):
+            expected = plain.logprobs(row["prompt_ids"], row["completion_ids"])[0].tolist()
+            assert row["logprobs"] == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_widest_pass_gets_a_graph_and_a_small_engine_holds_its_warm_up(tiny):

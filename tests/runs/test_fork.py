@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from support.plain import PlainModel
+from support.processes import run_forked
 from support.runs import POOL
 from support.tiny import read_jsonl, two_tasks, write_jsonl
 
@@ -190,6 +191,16 @@ def test_what_cannot_be_forked_is_refused_before_anything_is_written(parent, for
     Path(f"{STEP_2}/state/optimizer.safetensors").write_text("")
     fork().refused("is damaged", code=1)
     assert not Path("fork").exists()
+
+
+@pytest.mark.parametrize("hook", ["grpo_cli.runs.forking.write_checksums", "grpo_cli.commands.train.build_trainer"])
+def test_a_fork_that_is_killed_as_it_begins_is_made_by_the_same_command(parent, fork, hook):
+    parent("eval.every=2")
+    assert run_forked(["train", "--from", STEP_2, "run.dir=fork"], hook) == -9
+    fork().ok()
+    assert contents("fork", "checkpoints/step-4/**/*", "eval/*") == contents(
+        "parent", "checkpoints/step-4/**/*", "eval/*"
+    )
 
 
 def test_only_a_fork_that_trains_otherwise_has_its_patience_back(parent, fork):

@@ -51,8 +51,13 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, t
     on_two.append(["eval", "mix-one", *evaluation[2:], "run.dir=eval-mix-two"])
     on_two += [[*evaluation, "run.dir=eval-two"], ["train", "--config", str(tiny), "logger=wandb", "run.dir=logged"]]
     pooled = ["train", "--config", str(tiny), *POOL, "algo=dapo", "rollout.prompts=3"]
+    pooled.append(f"rollout.selector._target_={TESTS.parent}/examples/methods/pass_rate.py:PassRate")
     for folder, last in ("pool-whole", 5), ("pool-resumed", 2), ("pool-resumed", 5):
         on_two.append([*pooled, f"train.steps={last}", f"run.dir={folder}"])
+    on_two.append(["train", "--from", "pool-resumed/checkpoints/step-2", "run.dir=pool-forked"])
+    curve = ["eval", "grpo-one", "--checkpoint=all", "eval.samples=4", "logger.report=false"]
+    grpo(*curve, "run.dir=curve-one").ok()
+    on_two.append([*curve, "run.dir=curve-two"])
     processes.run([*TORCHRUN, TESTS / "support/many_on_ranks.py", json.dumps(on_two)])
 
     for name in cases:
@@ -60,10 +65,12 @@ def test_two_ranks_give_the_ids_and_gradients_of_one_for_every_algorithm(grpo, t
         assert_same_step(f"{name}-one", f"{name}-two", steps[name], roles)
     assert_sound_episodes("gspo+game-two")
     assert_identical("pool-whole", "pool-resumed", 5)
+    ends = [Path(f"pool-{run}/checkpoints/step-5/state/checksums.json").read_text() for run in ("whole", "forked")]
+    assert ends[0] == ends[1]
     grpo(*pooled, "train.steps=7", "run.dir=pool-resumed").ok()  # on one rank
     assert_pool_was_sound("pool-resumed", 7)
     assert len(list(Path("logged/wandb").glob("offline-run-*/*.wandb"))) == 1
-    for name in ("eval", "eval-mix"):
+    for name in ("eval", "eval-mix", "curve"):
         assert Path(f"{name}-one/summary.json").read_text() == Path(f"{name}-two/summary.json").read_text()
 
 
