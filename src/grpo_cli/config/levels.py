@@ -80,7 +80,7 @@ def from_file(path: Path, is_preset: bool = False) -> Level:
         content = path.read_bytes()
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    if not isinstance(tree := _load_yaml(content, str(path)) or {}, dict):
+    if not isinstance(tree := load_yaml(content, str(path)) or {}, dict):
         raise UsageError(f"{path} must be a mapping of settings, such as 'algo: dapo'.")
     header = _PACKAGE_HEADER.match(content.decode(yaml.reader.Reader(content).encoding).lstrip("\ufeff"))
     level = Level(str(path), package=header[1] if header else None, is_preset=is_preset)
@@ -168,7 +168,7 @@ def _parse_value(key: str, text: str) -> Any:
         with contextlib.suppress(HydraException):
             return OverridesParser.create().parse_override(f"key={text}").value()
         with contextlib.suppress(UsageError):  # JSON has its keys in quotes, which Hydra refuses
-            return _load_yaml(text, key)
+            return load_yaml(text, key)
     is_a_plugins = not setting and key.startswith(PLUGIN_KEYS)  # which has no schema to convert it
     takes_list = setting.takes(list) if setting else group == "data"
     if takes_list and (listed := _typed_list(text)) is not None:
@@ -186,7 +186,7 @@ def _parse_value(key: str, text: str) -> Any:
             and not os.path.exists(text)
         ):
             raise _several_values(key, text)
-    return _load_yaml(text, key) if is_a_plugins else _unquote(text)
+    return load_yaml(text, key) if is_a_plugins else _unquote(text)
 
 
 def _parse_argument(key: str, text: str) -> Any:
@@ -195,7 +195,7 @@ def _parse_argument(key: str, text: str) -> Any:
         raise _several_values(key, text)
     if re.fullmatch(rf"{_NUMBER}|(?i:true|false)|\[.*\]", text, re.DOTALL):
         with contextlib.suppress(UsageError):  # prose may begin and end with brackets
-            return _load_yaml(text, key)
+            return load_yaml(text, key)
     return _unquote(text)
 
 
@@ -254,7 +254,7 @@ def as_yaml(tree: dict[str, Any], allow_unicode: bool = True) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=allow_unicode)
 
 
-def _load_yaml(source: str | bytes, origin: str) -> Any:
+def load_yaml(source: str | bytes, origin: str) -> Any:
     """From bytes, YAML reads UTF-8 and UTF-16, with or without UTF-8's byte-order mark."""
     try:
         return yaml.load(source, _Loader)
