@@ -118,6 +118,24 @@ print(add_function(reward))
     assert len({name("1", *values) for values in ("x23", "y23", "x43", "x24")}) == 4
 
 
+def test_a_reward_has_its_helper_modules_as_they_are_in_memory(run, monkeypatch):
+    Path("scoring_helper.py").write_text("BONUS = 1.0\ndef score(text):\n    return BONUS + text.count('1')")
+    Path("late_helper.py").write_text("NOTHING = 0")
+    monkeypatch.syspath_prepend(Path.cwd())
+    cells = {"__name__": "__main__"}
+    source = "import scoring_helper as helper\ndef reward(completions):\n    from late_helper import NOTHING\n"
+    exec(source + "    return [helper.score(text.strip()) + NOTHING for text in completions]", cells)
+    cells["helper"].BONUS = 5.0
+    run("run", "train.steps=1", reward=cells["reward"])
+    assert min(row["reward"] for row in read_jsonl("run/samples/step-1.jsonl")) == 5
+    cells["strip"] = "a variable that the reward does not read"
+    run("run", reward=cells["reward"])
+    for change in "helper.BONUS = 6.0", "helper.BONUS = 5.0; open('late_helper.py', 'w').write('NOTHING = 10')":
+        exec(change, cells)
+        with pytest.raises(grpo_cli.UsageError, match="other settings"):
+            run("run", "train.steps=3", reward=cells["reward"])
+
+
 def test_two_runs_in_one_process_do_not_disturb_each_other(run, tiny):
     def objective(file, factor):
         Path(file).write_text(

@@ -137,11 +137,53 @@ def test_a_curriculum_begins_new_data_at_its_start_and_never_trains_on_an_earlie
     assert evaluated("third", 8) == first_test | second_test and "overlap" not in last.ok().err
 
 
+@pytest.mark.parametrize("change", ["data.seed=5", "data.prompt_template=Now {question}"])
+def test_no_later_fork_trains_on_an_ancestors_test_under_another_seed_or_prompt(parent, fork, change):
+    parent(f"data.train={questions('a.jsonl', range(12))}", "data.holdout=0.4", "eval.every=9", "train.steps=2")
+    fork(f"data.train={questions('b.jsonl', range(20, 30))}", "train.steps=3").ok()
+    more = f"data.train={questions('c.jsonl', range(13))}", f"data.eval={questions('d.jsonl', [50])}"
+    fork(*more, change, "train.steps=5", at="fork", to="third").ok()
+    trained = {each.removeprefix("Now ") for step in (4, 5) for each in prompts("third", step)}
+    assert trained == {f"N{n}" for n in range(13)} - evaluated("parent", 0)
+
+
+def test_a_parent_that_kept_no_hashes_of_its_test_shows_them_in_its_evaluations(parent, fork):
+    parent(f"data.train={questions('a.jsonl', range(12))}", "data.holdout=0.4", "eval.every=9", "train.steps=2")
+    info = json.loads(Path("parent/run.json").read_text())
+    Path("parent/run.json").write_text(json.dumps({key: info[key] for key in info if not key.startswith("held_out_")}))
+    fork(f"data.train={questions('c.jsonl', range(13))}", "eval.every=0", "train.steps=4").ok()
+    assert {*prompts("fork", 3), *prompts("fork", 4)} == {f"N{n}" for n in range(13)} - evaluated("parent", 0)
+
+
+def test_a_reference_that_has_moved_outlasts_a_fork_without_kl_and_a_lost_one_is_not_made_up(train, parent, fork):
+    parent("algo.kl.beta=0.1", "algo.kl.refresh_every=2", "train.steps=2")
+    fork("algo.kl.beta=0", "train.steps=3").ok()
+    kept = Path("fork/checkpoints/step-3/state/reference.safetensors")
+    assert kept.read_bytes() == Path(STEP_2, "state/reference.safetensors").read_bytes()
+    train(f"model.adapter={STEP_2}", "run.dir=begun").ok()
+    shutil.rmtree("parent")
+    objective = f"algo.objective._target_={METHODS}/high_entropy.py:high_entropy"
+    fork(objective, "train.steps=3", at="begun", to="own").ok()
+    fork("algo.kl.beta=0.1", "train.steps=4", at="own", to="last").refused("The reference is the adapter")
+
+
+def test_a_selector_starts_anew_on_another_list_and_a_warm_up_does_not(parent, fork):
+    selector = f"rollout.selector._target_={METHODS}/pass_rate.py:PassRate"
+    parent(selector, "~train.warmup_steps", "train.warmup_ratio=0.9", "train.steps=2")
+    fork("eval.every=9", "data.holdout=0.5", "train.steps=4").ok()
+    [saved] = read_jsonl("fork/checkpoints/step-4/state/progress.json")
+    tried = saved["collector"]["selectors"][""]["tried"]
+    assert (len(tried), sum(tried)) == (7, 2 * 32)
+    assert [row["learning_rate"] for row in read_jsonl("fork/metrics.jsonl")] == [5e-3] * 2
+
+
 def test_under_new_weights_each_task_goes_on_where_it_was(parent, fork, tiny):
     parent(*two_tasks(tiny), "~data.train", "data.shuffle=false")
     fork("tasks.ones.weight=1", "train.steps=3").ok()
     assert prompts("fork", 3, "twos") == ["Two 2", "Two 3"]
     assert prompts("fork", 3, "ones") == prompts("parent", 3, "ones")[:2]
+    for steps in 3, 4:  # the same command resumes it
+        fork("~tasks.twos", f"train.steps={steps}", to="alone").ok()
 
 
 def test_a_lone_task_keeps_its_place_and_its_test_in_a_mix(parent, fork, tiny):

@@ -13,7 +13,7 @@ from grpo_cli.model.model import Model
 from grpo_cli.training.micro_batches import MicroBatcher
 from support import plain
 from support.runs import POOL, assert_identical
-from support.tiny import CPU, load, read_jsonl, two_tasks
+from support.tiny import CPU, load, read_jsonl, two_tasks, write_jsonl
 
 METHODS = Path(__file__).parents[2] / "examples/methods"
 PASS_RATE = f"rollout.selector._target_={METHODS}/pass_rate.py:PassRate"
@@ -23,6 +23,7 @@ import json, torch
 def everything(tokens):
     tokens.log("even", tokens.ids % 2 == 0)
     tokens.log("loss", tokens.ids)
+    tokens.log("kl", tokens.ids)
     drift = (tokens.logprobs - tokens.reference_logprobs) ** 2
     return tokens.ratio * tokens.advantages * (tokens.ids % 2) + 0.3 * tokens.entropy - 0.2 * drift
 
@@ -125,7 +126,7 @@ def test_what_an_objective_logs_is_a_metric_and_replaces_none_of_ours(train):
     ids = [token for row in read_jsonl("run/samples/step-1.jsonl") for token in row["completion_ids"]]
     row = read_jsonl("run/metrics.jsonl")[0]
     assert row["even"] == pytest.approx(np.mean(np.array(ids) % 2 == 0))
-    assert row["objective/loss"] == pytest.approx(np.mean(ids)) != row["loss"]
+    assert row["objective/loss"] == pytest.approx(np.mean(ids)) != row["loss"] and "kl" not in row
 
 
 def test_nothing_is_computed_that_no_part_asks_for(train, monkeypatch):
@@ -154,6 +155,18 @@ def test_an_advantage_gets_what_it_names(train, tiny, per_reward):
         own = [row for row in rows if row["group"] == group]
         parts = {label: [row["rewards"][label] for row in own] for label in own[0]["rewards"]}
         assert [own[0]["prompt"], [len(row["completion_ids"]) for row in own], parts] in seen
+
+
+def test_a_resume_refuses_other_columns_where_an_advantage_gets_them(train):
+    def with_level(level, steps):
+        data = write_jsonl("levels.jsonl", [{"question": f"Q{n}", "level": level} for n in range(4)])
+        return train(
+            "algo.advantage._target_=own.py:no_column", f"data.train={data}", f"train.steps={steps}", "run.dir=run"
+        )
+
+    with_level(1, 1).ok()
+    with_level(-1, 2).refused("its columns differ")
+    with_level(1, 2).ok()
 
 
 def test_the_example_of_a_length_weighted_baseline_equals_its_formula(train):

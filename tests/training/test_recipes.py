@@ -127,6 +127,8 @@ def test_a_template_from_a_file_prompts_stops_and_exports_a_base_model(train, gr
     Path("own.jinja").write_text(TEMPLATE + "!")
     train(*command, "train.steps=3").refused("data.chat_template: ")
     grpo("train", "--from=run", "data.chat_template=own.jinja", "train.steps=3", "run.dir=fork").ok()
+    grpo("train", "--from=run", "data.chat_template=true", "train.steps=3", IDLE, "run.dir=plain").ok()
+    assert grpo("eval", "plain", "--checkpoint=2", "--json").ok().json["first_prompt"].startswith("User: ")
     Path("own.jinja").unlink()
     assert "«user, ${x}»" in grpo("eval", "run", "--json").ok().json["first_prompt"]
     assert (
@@ -190,3 +192,13 @@ def test_a_test_that_repeats_each_problem_means_so_many_samples(grpo, tiny, suff
         evaluated(uneven),
     )
     assert [(each["problems"], each["samples"]) for each in others] == [(3, 2), (3, 1), (3, 1)]
+
+
+def test_repeats_decide_the_samples_of_their_own_file_alone_and_only_if_they_are_copies(train, grpo):
+    rows = [{"question": f"T{n}", "answer": "1", "cap": cap} for n in range(2) for cap in (1, 3, 9)]
+    many, once = write_jsonl("many.jsonl", rows), write_jsonl("once.jsonl", rows[::3])
+    assert train(f"data.eval={many}", "eval.every=2", "run.dir=run", "--json").ok().json["eval_after"]["samples"] == 3
+    assert grpo("eval", "run", f"data.eval={once}", "--json").ok().json["samples"] == 1
+    Path("own.py").write_text("def capped(completions, cap):\n    return [each / 10 for each in cap]")
+    result = grpo("eval", "run", "reward=own.py:capped", "data.duplicates=keep", "--json").ok().json
+    assert (result["problems"], result["reward"]) == (6, pytest.approx(1.3 / 3))

@@ -43,12 +43,14 @@ from grpo_cli.training.trainer import Trainer
 from grpo_cli.training.user_code import UsersAdvantage, UsersFunction, UsersObjective
 
 
-def build_model(config: Config, facts: ModelFacts, ranks: Ranks, training: bool = True) -> Model:
+def build_model(
+    config: Config, facts: ModelFacts, ranks: Ranks, training: bool = True, has_reference: bool | None = None
+) -> Model:
     """Loads the base with the adapters that the algorithm needs. Sampling alone needs only the policy's."""
     if not training:
         return load_model(config.model, facts, ModelOptions(config.seed, config.rollout.temperature), ranks)
     roles: list[Role] = ["policy"]
-    if config.has_reference_adapter:
+    if config.has_reference_adapter if has_reference is None else has_reference:
         roles.append("reference")
     if config.algo.has_critic:
         roles.append("critic")

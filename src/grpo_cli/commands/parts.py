@@ -55,6 +55,14 @@ def _call_users_parts(config: Config, prepared: Prepared) -> None:
         selector.try_out({task.name: bool(task.scorer.correctness.order) for task in trained})
 
 
+def reads_rows(config: Config) -> bool:
+    """Whether a user's advantage or selector gets whole rows, any column of which may then shape training."""
+    advantage = build_group_advantage(config.algo)
+    return bool(config.rollout.selector) or (
+        isinstance(advantage, UsersAdvantage) and "columns" in advantage.function.named
+    )
+
+
 def check_length(config: Config, stored: dict[str, Any], parent: Parent | None) -> None:
     """Refuses a run that would end before its policy trains."""
     algo, train = config.algo, config.train

@@ -20,7 +20,7 @@ from grpo_cli.records import Metrics
 from grpo_cli.redaction import is_masked
 from grpo_cli.runs import migrate
 from grpo_cli.runs.folder import RunFolder, choose_run_dir, copy_of
-from grpo_cli.runs.forking import Parent, is_fork_of, settings_to_fork
+from grpo_cli.runs.forking import Parent, is_fork_of, settings_forked_from, settings_to_fork
 from grpo_cli.runs.resuming import adapter_of_resumed, checkpoint_level, stored_level
 
 Result = dict[str, Any]  # what --json prints
@@ -62,7 +62,7 @@ class Request:
 
     def compose(self) -> Config:
         """The config, before the checks of what the command would do with it."""
-        run, base, forked = self._run_folder, None, self._forked()
+        run, (forked, base) = self._run_folder, self._forked()
         if self.checkpoint and not run:
             raise UsageError("--checkpoint picks one of a run's checkpoints. Name the run folder first.")
         if self.checkpoint == "all" and (self.command != "eval" or self.completions or self.min_accuracy is not None):
@@ -70,8 +70,6 @@ class Request:
         if run:
             which = None if self.checkpoint == "all" else self.checkpoint
             base = stored_level(run) if self.completions else checkpoint_level(run, which)
-        elif forked:
-            base = settings_to_fork(forked.folder)
 
         def resumed(settings: Settings) -> tuple[str | None, Path] | None:
             if forked:
@@ -84,18 +82,19 @@ class Request:
             self.overrides, files, self.config_dirs, base, self.config_name, migrate.level, only_evaluates, resumed
         )
 
-    def _forked(self) -> Parent | None:
-        """The run whose settings a fork starts from. Once it has begun that is itself, since its parent may be gone."""
+    def _forked(self) -> tuple[Parent | None, Level | None]:
+        """The checkpoint that a fork goes on from, and the settings below its own. Once begun it has both itself."""
         if not self.from_checkpoint:
-            return None
+            return None, None
         in_files = [(each if isinstance(each, Level) else from_file(each.expanduser())).values for each in self.files]
         named = [level.get("run.dir") for level in (*in_files, dict(map(split_argument, self.overrides)))]
         place = choose_run_dir(next(filter(None, reversed(named)), None), "train").expanduser().absolute()
         begun = (RunFolder(path) for path in (place, *sorted(place.glob("*=*"))))  # a sweep's jobs are inside
         own = next((folder for folder in begun if is_fork_of(folder, self.from_checkpoint)), None)
         if own and (own.path == place or not self.from_checkpoint.expanduser().exists()):
-            return Parent(own, own.last_step())
-        return Parent.named(self.from_checkpoint)
+            return Parent(own, own.last_step()), settings_forked_from(own)
+        parent = Parent.named(self.from_checkpoint)
+        return parent, settings_to_fork(parent.folder)
 
     def checked_config(self) -> Config:
         config = self.compose()

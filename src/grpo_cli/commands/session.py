@@ -53,6 +53,7 @@ class Session:
     scorers: dict[TaskName, Scorer]
     folder: RunFolder
     cleanup: ExitStack
+    has_reference: bool | None = None  # where a checkpoint decides that, and not the config
 
     def prepare(self, run: RunFolder | None, parent: Parent | None = None) -> Prepared:
         """Loads the tasks, and adds to the config what they decide. `run` is the stored run that is taken up."""
@@ -105,7 +106,7 @@ class Session:
             log.info("%s", describe(plan))
         elif self.command == "train" and config.has_pool and plan.engine == "transformers":
             log.info("pace=fast saves passes and not tokens. On a CPU, pace=exact is the faster.")
-        model = build_model(config, prepared.facts, ranks, self.command == "train")
+        model = build_model(config, prepared.facts, ranks, self.command == "train", self.has_reference)
         if self.command == "train":
             log.info("%s", targets.describe(model.weights("policy"), prepared.facts.config))
         engine = build_engine(config, prepared.facts, plan, model, ranks, self.folder.path)

@@ -19,7 +19,7 @@ from grpo_cli.commands.build import (
     build_trainer,
     critic_head_rate,
 )
-from grpo_cli.commands.parts import check_length, check_parts, refuse
+from grpo_cli.commands.parts import check_length, check_parts, reads_rows, refuse
 from grpo_cli.commands.planning import plan_command
 from grpo_cli.commands.preflight import Prepared
 from grpo_cli.commands.request import DryRun
@@ -28,6 +28,7 @@ from grpo_cli.commands.teacher import FoundTeacher, find_teacher
 from grpo_cli.config.checks import warn_of_too_few_steps
 from grpo_cli.config.compose import resolved_settings
 from grpo_cli.config.root import Config
+from grpo_cli.data.problems import columns_hash
 from grpo_cli.environments.protocol import is_users_code
 from grpo_cli.errors import Interrupted, RunError, UsageError
 from grpo_cli.graders.builtin import BUILT_IN
@@ -35,7 +36,6 @@ from grpo_cli.memory.plan import MemoryPlan
 from grpo_cli.messages import counted, first_line
 from grpo_cli.model.facts import ModelFacts, weights_hash
 from grpo_cli.model.model import Role
-from grpo_cli.model.settings import ModelSettings
 from grpo_cli.records import Metrics
 from grpo_cli.reporting.dashboards import Dashboard, TensorBoardLog, WandbLog
 from grpo_cli.reporting.health import Circumstances, Health
@@ -50,6 +50,7 @@ from grpo_cli.runs.resuming import ResumePoint, resume_point
 from grpo_cli.system.plugin_settings import Plugin
 from grpo_cli.system.signals import stop_before_errors
 from grpo_cli.training.loop import Loop, Progress
+from grpo_cli.training.settings import TrainSettings
 from grpo_cli.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -74,8 +75,10 @@ def train(
         facts = ranks.on_main(lambda: _identity(config, prepared, teacher)) if stored or not dry else {}
         fork = Fork(parent, config, facts) if parent else None
         inherited = ranks.on_main(fork.record) if fork else {"forked_from": stored.get("forked_from")}
-        config = _with_steps_of_epochs(prepared.with_eval_samples(config), prepared, inherited["forked_from"])
-        session.config = replace(config, model=_with_its_reference(config, session.config.model, run, step))
+        config = _with_steps_of_epochs(config, prepared, inherited["forked_from"])
+        schedule = _with_its_warm_up(config, stored)
+        session.config = replace(session.config, train=schedule)
+        session.has_reference = _has_reference(config, run.checkpoint(step) if step else None)
         check_length(config, stored, parent)
         session.lock_folder(dry)
         start = ranks.on_main(lambda: resume_point(folder, config, facts, reread))
@@ -93,6 +96,7 @@ def train(
             ranks.on_main(lambda: roll_back(folder, start.step))
             stored = (inherited if fork else stored) | ({"reread_at": begin} if reread else {})
             facts = facts | inherited | {"planned_steps": config.train.steps, "reread_at": stored.get("reread_at")}
+            facts["warm_up"] = {"ratio": config.train.warmup_ratio, "steps": schedule.warmup_steps}
             with session.running(config, **facts):
                 ranks.on_main(lambda: _keep_origins(config, prepared, folder, fork))
                 _run(session, prepared, plan, teacher, begin, stored, on_step)
@@ -114,16 +118,23 @@ def _is_gone(adapter: str | None) -> bool:
     return bool(adapter and os.path.isabs(adapter) and not os.path.exists(adapter))
 
 
-def _with_its_reference(config: Config, model: ModelSettings, run: RunFolder, step: int) -> ModelSettings:
-    """The model to load, so that a run which goes on from this step has the reference that it had."""
-    checkpoint = run.checkpoint(step)
-    if not step or not (config.algo.kl.beta or "reference_logprobs" in build_objective(config.algo).reads):
-        return model
-    if (checkpoint / REFERENCE).exists():  # which needs an adapter to be loaded into
-        return model if config.has_reference_adapter else replace(model, adapter=str(checkpoint))
-    if _is_gone(config.model.adapter):
+def _has_reference(config: Config, checkpoint: Path | None) -> bool:
+    """Whether the run holds a reference adapter. A checkpoint's is kept even without a KL term, for later forks."""
+    if checkpoint and (checkpoint / REFERENCE).exists():
+        return True
+    if not (checkpoint and _is_gone(config.model.adapter)):
+        return config.has_reference_adapter
+    if config.algo.kl.beta or "reference_logprobs" in build_objective(config.algo).reads:
         raise UsageError(f"The reference is the adapter that the run began with. Restore {config.model.adapter}")
-    return model
+    return False
+
+
+def _with_its_warm_up(config: Config, stored: dict[str, Any]) -> TrainSettings:
+    """A share is of the length that the run first had, or one that is extended would warm up again."""
+    train, first = config.train, stored.get("warm_up") or {}
+    steps = train.warmup_in(train.steps - config.algo.pretrain_steps)
+    is_settled = train.warmup_ratio is not None and first.get("ratio") == train.warmup_ratio
+    return replace(train, warmup_ratio=None, warmup_steps=first["steps"] if is_settled else steps)
 
 
 def _identity(config: Config, prepared: Prepared, teacher: FoundTeacher | None) -> dict[str, Any]:
@@ -136,7 +147,9 @@ def _identity(config: Config, prepared: Prepared, teacher: FoundTeacher | None) 
         part.target for part in (algo.advantage, algo.objective, config.rollout.selector) if isinstance(part, Plugin)
     ]
     tools = [each for task in trained.values() for each in (*(task.tools or ()), task.env) if each]
+    rows = [problem for name in trained for problem in prepared.tasks[name].train] if reads_rows(config) else []
     return {
+        "rows_hash": columns_hash(rows, {name for problem in rows for name in problem.columns}),
         **(whole | {"tasks": data} if config.tasks else data[None]),
         **code_record([*rewards, *plugins, *filter(is_users_code, tools)], [prepared.tasks[name] for name in trained]),
         **({"teacher": teacher.record()} if teacher else {}),

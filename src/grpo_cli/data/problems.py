@@ -151,6 +151,7 @@ class Needs:
     answer: bool = True
     letters: bool | None = None  # in place of answers that are indices; None for where we have lettered the options
     whole_rows: bool = False  # for an environment's reset, which may also stand in for the prompt
+    columns: Collection[str] = ()  # that they may read
 
 
 def load_problems(
@@ -209,6 +210,9 @@ class _Loader:
     task: TaskName
     is_a_test: bool
     seen: Counter[int] = field(default_factory=Counter)  # the rows of each problem
+    variants: set[tuple[int, str | None]] = field(
+        default_factory=set
+    )  # of a test's problems, in the columns that are read
     further_rows: set[int] = field(default_factory=set)  # the places of the duplicates that were kept
     mangled: list[Problem] = field(default_factory=list)
     with_options: list[tuple[int, options.Options, Any]] = field(default_factory=list)  # place, options, answer's cell
@@ -266,6 +270,8 @@ class _Loader:
             # Without an answer, other columns may be what sets two rows apart.
             is_known = problem.answer is not None or problem.setup
             identity = hash(content if is_known else json.dumps(row, sort_keys=True, default=str))
+            if self.is_a_test:
+                self.variants.add((identity, columns_hash([problem], self.needs.columns)))
             if not problem.prompt or problem.answer is None:
                 incomplete.add(number)
             if not (problem.prompt or problem.setup):
@@ -348,7 +354,8 @@ class _Loader:
                 "JSON makes of \\frac or \\times with one backslash. Double it, or set data.lost_backslashes=restore. "
                 "If they are meant, set it to keep."
             )
-        if self.is_a_test and len(self.seen) > 1 and len(counts := set(self.seen.values())) == 1:
+        are_copies = sum(identity in self.seen for identity, _ in self.variants) == len(self.seen)
+        if self.is_a_test and are_copies and len(self.seen) > 1 and len(counts := set(self.seen.values())) == 1:
             loaded.rows_for_each = counts.pop()
             loaded.problems = [each for place, each in enumerate(loaded.problems) if place not in self.further_rows]
             del loaded.left_out["duplicate"]
@@ -376,7 +383,7 @@ class StoredSplit:
 class Inheritance:
     """What a new fork knows of the data of the runs before it, so that it trains on none of their tests."""
 
-    tickets: Collection[str]  # of all prompts that they have held out
+    questions: set[str]  # the hashes of all that they have held out
     rows: Collection[str]  # that the parent held out, if these are its files
     count: int  # of the prompts that the parent held out for this task
     trained: frozenset[str]  # the hashes of their training questions
@@ -384,14 +391,13 @@ class Inheritance:
     def held_out(self, source: ProblemSet, settings: DataSettings, needs_a_test: bool) -> set[str]:
         """The tickets of those that the source has. If they are too few for a test, prompts that are new fill it up."""
         drawn = [ticket(prompt_key(each), settings.seed) for each in source.problems]
-        pairs = list(zip(source.problems, drawn, strict=True))
-        held = {own for each, own in pairs if own in self.tickets or source.row_id(each) in self.rows}
+        rows = list(zip(drawn, question_hashes(source.problems), map(source.row_id, source.problems), strict=True))
+        held = {own for own, hashes, row in rows if row in self.rows or not self.questions.isdisjoint(hashes)}
         if len(held) == len(set(drawn)) > 1:
             raise UsageError(f"{source.source} has only problems that the fork's parent holds out. Name other data.")
         if not needs_a_test or 0 < self.count <= len(held):
             return held
-        hashes = zip(drawn, question_hashes(source.problems), strict=True)
-        unseen = set(drawn) - held - {own for own, questions in hashes if not self.trained.isdisjoint(questions)}
+        unseen = set(drawn) - held - {own for own, hashes, _ in rows if not self.trained.isdisjoint(hashes)}
         return held.union(heapq.nsmallest(held_out_count(settings.holdout, len(set(drawn))) - len(held), unseen))
 
 

@@ -25,6 +25,10 @@ from grpo_cli.training.settings import TrainSettings
 from grpo_cli.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+# The names of metrics that not every row has yet, or that not every run has.
+_OURS_AT_TIMES = re.compile(
+    r"(kl|step_time)$|(budget|completions|critic|episodes|eval|logged|memory|rewards|tasks|teacher|time|tools)/"
+)
 OnStep = Callable[[Metrics], object]
 
 
@@ -94,9 +98,7 @@ class Recorder:
     def _with_own_names(self, metrics: Metrics) -> Metrics:
         """What an objective has logged gets the name that it gave, unless one of our metrics has that."""
         plain = {name: name.removeprefix(LOGGED) for name in metrics if name.startswith(LOGGED)}
-        names = {
-            name: own for name, own in plain.items() if own not in metrics and not re.match("step_time$|time/", own)
-        }
+        names = {name: own for name, own in plain.items() if own not in metrics and not _OURS_AT_TIMES.match(own)}
         if not (found := {names.get(name, name) for name in plain}) <= self._own_metrics:
             self._own_metrics |= found.union(self.folder.info().get("own_metrics", ()))
             self.folder.update_info(own_metrics=sorted(self._own_metrics))

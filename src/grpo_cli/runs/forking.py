@@ -27,7 +27,7 @@ from grpo_cli.records import TaskName
 from grpo_cli.runs import history, migrate
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.integrity import CRITIC, IN_USE, PROGRESS, damage_in, foreign_files, write_checksums
-from grpo_cli.runs.resuming import changed_code, changed_settings, data_records, stored_level
+from grpo_cli.runs.resuming import changed_code, changed_settings, data_records, stored_level, with_moved_paths
 from grpo_cli.system import files
 from grpo_cli.tasks.selection import Origin, origin_after
 
@@ -53,6 +53,12 @@ def settings_to_fork(folder: RunFolder) -> Level:
     if values.get("train.updates") == min(values.get("algo.default_updates", 0), values["rollout.prompts"]):
         del values["train.updates"]
     return level
+
+
+def settings_forked_from(fork: RunFolder) -> Level:
+    """Those that a begun fork had of its parent, to which the same command applies as it did then."""
+    info, own = fork.info(), stored_level(fork)
+    return Level(own.origin, with_moved_paths(info["forked_from"]["settings"], fork, info))
 
 
 @dataclass(frozen=True)
@@ -123,11 +129,12 @@ class Parent:
     def has_critic(self) -> bool:
         return (self.checkpoint / CRITIC).is_file()
 
-    @property
+    @cached_property
     def held_out(self) -> set[str]:
-        """The tickets of the prompts that it, or any run before it, has held out."""
-        own = (record.get("held_out_rows", {}).values() for record in data_records(self.info).values())
-        return set(self.origin.get("held_out", ())).union(*own)
+        """The hashes of the questions that it, or any run before it, has held out."""
+        evaluations = [self.folder.eval_file(step, ".jsonl") for step in self.folder.steps_in("eval", ".jsonl")]
+        own = (migrate.held_out_questions(each, evaluations, name) for name, each in data_records(self.info).items())
+        return set(self.origin.get("held_out", "").split()).union(*own)
 
     def inheritance(self, name: TaskName, config: Config) -> Inheritance:
         """What decides a task's held-out problems, where its data is not read as the parent's was."""
@@ -203,7 +210,8 @@ class Fork:
                 (row for row in rows if row["step"] == parent.step), None if rows else earlier.get("metrics")
             ),
             "prompts": drawn if self._goes_on_in_its_data else 0,  # that count toward train.epochs
-            "held_out": sorted(parent.held_out),
+            "held_out": " ".join(sorted(parent.held_out)),
+            "settings": settings_to_fork(parent.folder).values,
         }
         return {key: parent.info[key] for key in kept if key in parent.info} | {"forked_from": origin}
 
@@ -224,6 +232,11 @@ class Fork:
                 raise RunError(f"{parent.checkpoint} was pruned or changed as it was copied. Fork from another.")
             progress = migrate.progress(json.loads((partial / PROGRESS).read_bytes()), parent.checkpoint)
             files.write_rows(partial / PROGRESS, [self._adapted(progress)])
+            if "data.chat_template" in map(_within_its_task, self.changed) and not self.config.model.adapter:
+                for file in (
+                    file for file in partial.iterdir() if file.is_file() and not file.name.startswith("adapter_")
+                ):
+                    file.unlink()  # the tokenizer, with the parent's template
             write_checksums(partial)
             files.publish(partial, target)
         except OSError as error:
@@ -237,12 +250,12 @@ class Fork:
         if any(map(_SIZES_A_BUDGET.match, keys)):
             state.pop("token_budget", None)
         if "selectors" in state:
-            is_same = not any(key.startswith("rollout.selector._target_") for key in keys)
-            state["selectors"] = {
-                name: own
-                for name, own in state["selectors"].items()
-                if is_same and (f"tasks.{name}.data.train" if name else "data.train") not in self.changed
-            }
+            before, now = data_records(self.parent.info), data_records(self.facts)
+            same_rows = [
+                name or "" for name in before.keys() & now.keys() if _rows_of(before[name]) == _rows_of(now[name])
+            ]
+            kept = () if "rollout.selector._target_" in keys else same_rows
+            state["selectors"] = {name: own for name, own in state["selectors"].items() if name in kept}
         if not self._goes_on_in_its_data:
             state["origin"] = self._origin(state)
         return progress | {"collector": state}
@@ -263,6 +276,11 @@ class Fork:
             elif name in data_records(self.parent.info):
                 draws[name or ""] = 0
         return Origin(position=before["position"], draws=draws, names=names)
+
+
+def _rows_of(record: dict[str, Any]) -> list[Any]:
+    """What decides the list of a task's training problems."""
+    return [record.get(name) for name in ("data_fingerprint", "in_the_test")] + [set(record["held_out_rows"])]
 
 
 def _within_its_task(key: str) -> str:

@@ -44,6 +44,7 @@ def data_record(task: LoadedTask, settings: DataSettings) -> dict[str, Any]:
         "data_hash": source_hash(settings.train or [], "train"),
         "held_out": task.held_out is not None,
         "held_out_rows": task.held_out or {},
+        "held_out_questions": " ".join(sorted({each for own in task.held_out_questions for each in own})),
         "in_the_test": sorted(task.in_the_test),
         "tools": [*task.multi_turn.environment.schemas.values()] if task.multi_turn else [],
     }

@@ -204,6 +204,15 @@ def trained_questions(samples: list[Path]) -> frozenset[str]:
     return frozenset(each for own in question_hashes([*problems.values()]) for each in own) or frozenset([UNKNOWN])
 
 
+def held_out_questions(record: dict[str, Any], evaluations: list[Path], task: TaskName) -> set[str]:
+    """The hashes of what a task has held out. A run that kept none shows them in its evaluations."""
+    if "held_out_questions" in record or not record["held_out"]:
+        return set(record.get("held_out_questions", "").split())
+    rows = (row for file in evaluations for row in files.read_rows(file, ["prompt"]) if row.get("task") == task)
+    problems = {str(row["prompt"]): Problem(row["prompt"], row.get("answer"), {}, "", 0) for row in rows}
+    return {each for own in question_hashes([*problems.values()]) for each in own}
+
+
 def _kinds_of_layers(adapter: Path) -> list[str]:
     with contextlib.suppress(OSError, SafetensorError), safe_open(adapter, "numpy") as file:
         names = tensors(dict.fromkeys(file.keys()), ())

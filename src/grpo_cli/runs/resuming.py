@@ -129,6 +129,8 @@ def _check_same_run(folder: RunFolder, settings: Settings, facts: dict[str, Any]
         ),
         *changed_code(stored, facts),
     ]
+    if not differences and not reread and stored.get("rows_hash") not in (None, facts["rows_hash"]):
+        differences.append("data.train: its columns differ, which your advantage or selector gets")
     if differences:
         raise UsageError(
             f"{folder.path} holds a run with other settings:\n  " + "\n  ".join(dict.fromkeys(differences)) + "\n"
@@ -245,7 +247,7 @@ def adapter_of_resumed(settings: Settings) -> tuple[str | None, Path] | None:
 def stored_level(folder: RunFolder) -> Level:
     """A run's config.yaml as a level of settings. Rows that it was given in Python are at hand again."""
     in_memory.restore_rows(folder.path / "data")
-    return Level(str(folder.config_file), _with_moved_paths(folder.settings(), folder, folder.info_if_readable()))
+    return Level(str(folder.config_file), with_moved_paths(folder.settings(), folder, folder.info_if_readable()))
 
 
 def checkpoint_level(run: RunFolder, checkpoint: str | None) -> Level:
@@ -257,7 +259,7 @@ def checkpoint_level(run: RunFolder, checkpoint: str | None) -> Level:
     return level
 
 
-def _with_moved_paths(settings: Settings, folder: RunFolder, info: dict[str, Any]) -> Settings:
+def with_moved_paths(settings: Settings, folder: RunFolder, info: dict[str, Any]) -> Settings:
     """The stored settings, where each path that is gone is replaced by the one that lies as it did from the run."""
     origin = info.get("folder")
     if not origin or origin == str(folder.path):

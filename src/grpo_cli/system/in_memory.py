@@ -5,9 +5,11 @@ change. Rows are stored with each run that reads them. A function is not, since 
 """
 
 import contextlib
+import dis
 import hashlib
 import inspect
 import json
+import os
 import pickle
 import re
 import sys
@@ -23,7 +25,7 @@ import cloudpickle
 from grpo_cli.errors import UsageError
 from grpo_cli.messages import first_line
 from grpo_cli.system import files
-from grpo_cli.system.plugins import is_installed
+from grpo_cli.system.plugins import follow_imports_from, is_installed
 
 _NAME = re.compile(r"in-memory-[0-9a-f]{12}(?::\w+)?")
 _IN_A_FILE = "Put it in a file, and name it as file.py:name."
@@ -39,6 +41,7 @@ class SentFunction:
 
     def load(self) -> Callable[..., Any]:
         sys.path += [folder for folder in self.import_path if folder not in sys.path]
+        follow_imports_from(map(Path, self.import_path))  # which the function may make as it runs
         try:
             return pickle.loads(self.pickled)
         except Exception as error:
@@ -60,18 +63,24 @@ def _name_of(content: str) -> str:
 def add_function(function: Callable[..., Any]) -> str:
     """Takes the function as it is now, with the values that it refers to, and gives its name."""
     inner = getattr(function, "func", function)
-    label, module = getattr(inner, "__name__", type(inner).__name__), inspect.getmodule(inner)
+    label, reached = getattr(inner, "__name__", type(inner).__name__), dict[int, Any]()
     label = label if label.isidentifier() else "reward"  # a lambda
     try:
+        parts = list(_parts(function, reached))
         with contextlib.ExitStack() as undo:
-            if module and _is_users(module):  # or a worker would import its file, and miss what has changed since
+            # Or a worker would import their files, and miss what the program has changed since.
+            for module in {
+                module for each in reached.values() if (module := inspect.getmodule(each)) and _is_users(module)
+            }:
                 cloudpickle.register_pickle_by_value(module)
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
-            pickled, parts = cloudpickle.dumps(function), list(_parts(function, {}))
+            pickled = cloudpickle.dumps(function)
     except Exception as error:
         raise UsageError(f"{label} cannot be sent to a worker process: {first_line(error)}. {_IN_A_FILE}") from None
     name = f"{_name_of(repr(parts))}:{label}"
-    _functions[name] = SentFunction(pickled, list(sys.path), [part for part in parts if isinstance(part, str)])
+    _functions[name] = SentFunction(
+        pickled, list(map(os.path.abspath, sys.path)), [part for part in parts if isinstance(part, str)]
+    )
     return name
 
 
@@ -105,13 +114,14 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
 def _inside(value: Any) -> Iterable[Any]:
     match value:
         case list() | tuple():
-            return value
+            return len(value), *value
         case Mapping():
-            return value.items()
+            return len(value), *value.items()
         case CodeType():
             return value.co_code, value.co_names, value.co_varnames, *value.co_consts
         case ModuleType():
-            return [value.__name__]
+            items = vars(value).items() if _is_users(value) else ()
+            return value.__name__, *(item for item in items if not item[0].startswith("__"))
         case partial():
             return value.func, value.args, value.keywords
         case MethodType():
@@ -135,7 +145,8 @@ def _inside(value: Any) -> Iterable[Any]:
 
 
 def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))]
+    own = (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    return [*own, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))]
 
 
 def add_rows(rows: Iterable[Mapping[str, Any]]) -> str:

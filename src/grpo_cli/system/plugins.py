@@ -11,7 +11,7 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -26,7 +26,7 @@ from grpo_cli.system.files import file_hash
 T = TypeVar("T")
 _OUR_PACKAGE = Path(__file__).parents[1]
 _CLOCK_TICK = 0.02  # seconds by which a file's time may lag the clock
-_loaded_modules: list[ModuleType] = []  # those that hold the user's functions
+_users_roots: set[Path] = set()  # the folders from which the user's functions were imported
 _added_to_path: set[str] = set()
 _the_programs: set[str] = set()  # the modules that a calling program had imported, perhaps before their files changed
 
@@ -57,7 +57,7 @@ def load_function(target: str) -> Callable[..., Any]:
         module = _import(location)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{location} could not be imported:\n{user_traceback(error)}") from None
-    _loaded_modules.append(module)
+    follow_imports_from([_import_root(module)] if getattr(module, "__file__", None) else [])
     function = getattr(module, name, None)
     if isinstance(function, list | tuple):
         raise UsageError(f"{target} is a list. Name each of its items: '[{location}:first,{location}:second]'.")
@@ -65,6 +65,11 @@ def load_function(target: str) -> Callable[..., Any]:
         functions = [key for key, value in vars(module).items() if callable(value)]
         raise UsageError(f"{location} has no function {name}. {nearest(name, functions)}")
     return function
+
+
+def follow_imports_from(folders: Iterable[Path]) -> None:
+    """Counts what is imported from these folders as the user's code."""
+    _users_roots.update(folders)
 
 
 def user_traceback(error: BaseException) -> str:
@@ -111,13 +116,16 @@ def forgetting_users_modules() -> Iterator[None]:
     try:
         yield
     finally:
-        roots = [_import_root(module) for module in _loaded_modules if getattr(module, "__file__", None)]
         for name in set(sys.modules) - _the_programs:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if isinstance(file, str) and any(map(Path(file).is_relative_to, roots)) and not is_installed(Path(file)):
+            if (
+                isinstance(file, str)
+                and any(map(Path(file).is_relative_to, _users_roots))
+                and not is_installed(Path(file))
+            ):
                 del sys.modules[name]
         sys.path[:] = [folder for folder in sys.path if folder in path or folder not in _added_to_path]
-        _loaded_modules.clear()
+        _users_roots.clear()
         _the_programs.clear()
         _import.cache_clear()
         _import_under_a_free_name.cache_clear()
@@ -138,12 +146,11 @@ class ImportedFiles:
         if len(sys.modules) == len(self._seen):
             return {}
         new, self._seen = sorted(set(sys.modules) - self._seen), set(sys.modules)
-        roots = [_import_root(module) for module in _loaded_modules if getattr(module, "__file__", None)]
         names = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in new)
         return {
             str(file): file_hash(file)
             for file in (Path(name) for name in names if isinstance(name, str))
-            if any(map(file.is_relative_to, roots)) and not is_installed(file) and self._was_there(file)
+            if any(map(file.is_relative_to, _users_roots)) and not is_installed(file) and self._was_there(file)
         }
 
     def _was_there(self, file: Path) -> bool:

@@ -84,6 +84,7 @@ class LoadedTask(Task):
     sources: list[ProblemSet]  # the first is the command's main one
     fingerprint: str  # of that source
     held_out: dict[str, str] | None  # each row that is kept from training, with its ticket; None if none is
+    held_out_questions: list[Hashes]
     is_reread: bool  # whether a stored run had other problems from the same files
     trial: Trial
     eval_samples: int = 1  # for each problem
@@ -156,7 +157,13 @@ def load_task(
     data, trains, background = settings.data, purpose.trains and settings.weight > 0, purpose.background
     environment = _open_environment(settings, purpose) if settings.has_turns else None
     has_reset = bool(environment and environment.description.has_reset)
-    loaded = _load(name, data, Needs(scorer.needs_answer, _wants_letters(scorer), has_reset), trains, purpose.evaluates)
+    loaded = _load(
+        name,
+        data,
+        Needs(scorer.needs_answer, _wants_letters(scorer), has_reset, scorer.reads),
+        trains,
+        purpose.evaluates,
+    )
 
     model = purpose.model()
     if (room := model.context - purpose.longest_response) < 1:
@@ -218,6 +225,7 @@ def load_task(
         sources=list(loaded.values()),
         fingerprint=content,
         held_out={main.row_id(each): ticket(prompt_key(each), data.seed) for each in held} if holds_out else None,
+        held_out_questions=question_hashes(held) if holds_out else [],
         is_reread=is_reread,
         trial=trial,
         unread=unread,
