@@ -41,6 +41,7 @@ def test_every_checkpoint_scores_as_it_does_alone_and_the_model_loads_once(train
         name: (own["problems"], own["samples"], *own["sampling"].values()) for name, own in summary["tasks"].items()
     }
     assert ways == {"aime": (4, 5, 1.0, 0.9, 0, 6), "math": (3, 1, 0.0, 1.0, 0, 3)}
+    assert summary["reward"] == pytest.approx(summary["accuracy"]) and summary["tasks"]["aime"]["reward"]
     only_math = grpo("eval", "run", benchmarks[1], *benchmarks[-2:], "--json").ok().json
     assert only_math["tasks"]["math"] == summary["tasks"]["math"]
 

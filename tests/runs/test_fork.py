@@ -190,6 +190,8 @@ def test_a_lone_task_keeps_its_place_and_its_test_in_a_mix(parent, fork, tiny):
     parent("eval.every=9")
     fork(*two_tasks(tiny), "train.steps=3").ok()
     assert prompts("fork", 3, "ones") == prompts("parent", 3)[:3]
+    changed = json.loads(Path("fork/run.json").read_text())["forked_from"]["changed"]
+    assert [key for key in changed if not key.startswith("tasks")] == []
     assert {each for each in evaluated("fork", 3) if each.startswith("Q")} == evaluated("parent", 0)
 
 
@@ -243,6 +245,12 @@ def test_a_fork_that_is_killed_as_it_begins_is_made_by_the_same_command(parent, 
     assert contents("fork", "checkpoints/step-4/**/*", "eval/*") == contents(
         "parent", "checkpoints/step-4/**/*", "eval/*"
     )
+
+
+def test_a_fork_that_learns_nothing_says_so_and_other_weights_are_not_dropped_in_silence(parent, fork):
+    parent("reward.weights=[2]", "train.steps=2")
+    ran = fork("reward.fn=[regex]", "reward.pattern=never", "train.steps=3").ok()
+    assert "has not updated its parent's policy" in ran.err and "discards reward.weights=[2" in ran.err
 
 
 def test_only_a_fork_that_trains_otherwise_has_its_patience_back(parent, fork):

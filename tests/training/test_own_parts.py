@@ -229,5 +229,19 @@ def test_the_dry_run_calls_each_part(train, part, phrase):
     train(part, "--dry-run").refused(phrase)
 
 
+def test_a_report_names_the_parts(train, grpo):
+    parts = {
+        "a": f"advantage._target_={METHODS}/length_weighted.py:length_weighted",
+        "b": "objective._target_=own.py:usual",
+    }
+    for name, part in parts.items():
+        train(f"algo.{part}", "train.steps=1", f"run.dir={name}").ok()
+    labels = [row["label"] for row in grpo("report", *parts, "--json").ok().json["runs"]]
+    assert labels == [
+        "algo.advantage=length_weighted,algo.objective=clipped",
+        "algo.advantage=standardised,algo.objective=usual",
+    ]
+
+
 def test_each_example_is_under_40_lines():
     assert [len(file.read_text().splitlines()) < 40 for file in METHODS.glob("*.py")] == [True] * 3

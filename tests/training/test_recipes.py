@@ -150,6 +150,11 @@ def test_a_template_from_a_file_prompts_stops_and_exports_a_base_model(train, gr
         assert theirs.eos_token_id in json.loads(Path(to, "generation_config.json").read_text())["eos_token_id"]
 
 
+def test_an_end_of_turn_that_is_no_token_draws_a_warning(train):
+    assert "set rollout.stop" in train(f"data.chat_template={TEMPLATE.replace('im_end', 'end')}", "--dry-run").ok().err
+    assert "rollout.stop" not in train(f"data.chat_template={TEMPLATE}", "--dry-run").ok().err
+
+
 def test_a_stored_run_that_had_its_template_as_a_keyword_exports_it(train, grpo):
     train("run.dir=run").ok()
     stored = yaml.safe_load(Path("run/config.yaml").read_text())

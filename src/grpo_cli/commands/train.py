@@ -309,6 +309,8 @@ def _conclusion(folder: RunFolder, config: Config, start: ResumePoint) -> dict[s
         write_report_of(folder)
     if collapse := history.collapse(folder):
         log.warning("The run ends worse than it has been. %s", collapse)
+    if history.forked_at(folder) and (rows := history.metrics(folder)) and not any(row["grad_norm"] for row in rows):
+        log.warning("The fork has not updated its parent's policy once. `grpo rollout` shows whether rewards vary.")
     step, evaluations = folder.last_step(), history.evaluations(folder)
     result = {
         "status": "finished",

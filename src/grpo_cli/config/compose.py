@@ -201,7 +201,10 @@ def _apply_values(levels: list[Level]) -> dict[str, str]:
             if key.endswith("reward.fn") and functions != below.get(key, functions):
                 void += [key.removesuffix("fn") + name for name in left_behind(below[key], functions)]
         for section, lower in itertools.product(void, levels[1:place]):
-            _discard(section, lower)
+            discarded = {key: lower.values[key] for key in lower.values if key.endswith("reward.weights")}
+            for key in discarded.keys() & set(_discard(section, lower)):
+                if discarded[key] and not lower.is_preset and key not in values:
+                    log.warning("Another list of rewards discards %s=%s of %s.", key, discarded[key], lower.origin)
         if not level.is_preset:
             read = only_read(_merged(levels[: place + 1]))
             for key in values.keys() - read.keys():

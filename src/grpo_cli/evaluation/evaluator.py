@@ -83,7 +83,10 @@ def summarise(
         return _summary(own, scorers) | (_added([facts[task] for task in by_task(own)]) if facts else {})
 
     tasks = {task: of(own) for task, own in by_task(groups).items() if task}
-    return of(groups) | ({"tasks": tasks} if tasks else {})
+    whole, rewarded = of(groups), [own for own in tasks.values() if own["reward"] is not None]
+    if len({own["samples"] for own in rewarded}) > 1:  # each problem counts alike, as in the accuracy
+        whole["reward"] = fmean([own["reward"] for own in rewarded], [own["problems"] for own in rewarded])
+    return whole | ({"tasks": tasks} if tasks else {})
 
 
 def _added(facts: list[Mapping[str, Any]]) -> dict[str, Any]:

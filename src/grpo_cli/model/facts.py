@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import re
 import tempfile
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
 from grpo_cli.errors import UsageError
-from grpo_cli.messages import first_line
+from grpo_cli.messages import first_line, warn_once
 from grpo_cli.model.families import auto_class, is_multimodal, plain_attention
 from grpo_cli.model.quantisation import check_quantisation
 from grpo_cli.model.replies import ASKED, QUESTION, ReplyForm
@@ -26,6 +27,7 @@ from grpo_cli.model.settings import ModelSettings
 from grpo_cli.model.tokens import Markers
 from grpo_cli.system.files import file_hash
 
+log = logging.getLogger(__name__)
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _PROBE = " The café's  12345 Pears,\n\tｆ(x) = 3.5"  # shows a change in how text is normalised or split
@@ -106,6 +108,10 @@ def _use_template(tokenizer: Any, template: str) -> None:
         raise UsageError(f"data.chat_template is not valid Jinja, at its line {error.lineno}: {error}") from None
     except Exception:
         return  # it may need a system turn or a keyword, which the prompts themselves will show
+    ending = ReplyForm.of(tokenizer).ending.strip()
+    if ending and not any(token in ending for token in tokenizer.get_added_vocab()):
+        said = f"data.chat_template ends a reply with {ending!r}, which is no token of the model."
+        warn_once(log, f"{said} To stop there, set rollout.stop.")
     if not is_shown:
         raise UsageError("data.chat_template does not show the user's message. It must write each of `messages`.")
 

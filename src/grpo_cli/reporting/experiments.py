@@ -129,13 +129,20 @@ def shown(value: Any) -> str:
 
 
 def _values(run: StoredRun, keys: list[str]) -> str:
-    return ",".join(f"{key.removesuffix('.name')}={shown(run.settings.get(key))}" for key in keys)
+    return ",".join(f"{key.removesuffix('.name')}={shown(_value(run, key))}" for key in keys)
+
+
+def _value(run: StoredRun, key: str) -> Any:
+    """A part of the user's own goes by its function's or its class's name."""
+    target = run.settings.get(f"{key}._target_")
+    return str(target).rpartition(":")[2] if target else run.settings.get(key)
 
 
 def _telling_apart(runs: list[StoredRun], counts: Callable[[str], bool] = defines_an_experiment) -> list[str]:
-    """The fewest keys that still tell the runs apart."""
-    naming: list[str] = []
-    for key in differing_settings([run.settings for run in runs], counts):
+    """The parts of the user's own that differ, and the fewest further keys that tell the runs apart."""
+    differing = differing_settings([run.settings for run in runs], counts)
+    naming = [key.removesuffix("._target_") for key in differing if key.endswith("._target_")]
+    for key in differing:
         if len({_values(run, [*naming, key]) for run in runs}) > len({_values(run, naming) for run in runs}):
             naming.append(key)
     return naming
@@ -163,7 +170,8 @@ def _labels(groups: list[list[StoredRun]]) -> list[str]:
 
 def _changes(fork: Fork, settings: Settings) -> list[str]:
     """The keys that a fork has changed. Another algorithm's name stands for all of its keys."""
-    keys = list(filter(defines_an_experiment, fork.changed))
+    keys = [key.removesuffix("._target_") for key in fork.changed if defines_an_experiment(key) and key != "tasks"]
+    keys = list(dict.fromkeys(keys))
     if fork.parent_algo in (None, settings["algo.name"]):
         return keys
     return ["algo.name", *(key for key in keys if not key.startswith("algo."))]

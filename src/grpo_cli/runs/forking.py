@@ -156,7 +156,7 @@ class Fork:
 
     @cached_property
     def changed(self) -> list[str]:
-        """The keys that differ, and `code` if a file of the user's does."""
+        """The keys that differ, and `code` if a file of the user's does, and `tasks` if data has another task."""
         before, now = data_records(self.parent.info), data_records(self.facts)
         data = (
             f"tasks.{name}.data.train" if name else "data.train"
@@ -164,7 +164,8 @@ class Fork:
             if self._heirs.get(name) is None or not self._reads_alike(before[self._heirs[name][0]], now[name])
         )
         code = ["code"] if any(changed_code(self.parent.info, self.facts)) else []
-        return [*self.parent.changes(self.config), *data, *code]
+        renamed = ["tasks"] if any(olds[0] != name for name, olds in self._heirs.items()) else []
+        return [*self.parent.changes(self.config), *data, *code, *renamed]
 
     def _reads_alike(self, before: dict[str, Any], now: dict[str, Any]) -> bool:
         stored = self.parent.folder.info_as_stored()

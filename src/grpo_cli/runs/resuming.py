@@ -32,6 +32,7 @@ from grpo_cli.system import in_memory
 
 log = logging.getLogger(__name__)
 _NOT_SET = "(not set)"
+_OF_THE_ONE_TASK = "data.", "reward.", "tools", "env"
 
 
 def stored_split(folder: RunFolder, name: TaskName, config: Config) -> StoredSplit | None:
@@ -183,9 +184,15 @@ def changed_settings(stored: Settings, settings: Settings) -> dict[str, tuple[An
         weight = f"tasks.{of_task['task']}.weight" if of_task else key
         if key != weight and (weight not in before or weight not in now):
             continue  # a whole task was added or taken away, which its weight shows
+        if not of_task and key.startswith(_OF_THE_ONE_TASK) and (_is_a_mix(stored) or _is_a_mix(settings)):
+            continue  # and so was the one task of a run without a mix
         if _comparable(key, old) != _comparable(key, new):
             changed[key] = old, new
     return changed
+
+
+def _is_a_mix(settings: Settings) -> bool:
+    return any(map(TASK_KEY.fullmatch, settings))
 
 
 def _shaping_training(settings: Settings) -> Settings:
@@ -193,7 +200,7 @@ def _shaping_training(settings: Settings) -> Settings:
     own = tasks.own_settings(settings)
     idle = tuple(f"tasks.{name}." for name, task in own.items() if task["weight"] == 0)
     if own:
-        idle += ("data.", "reward.", "tools", "env")
+        idle += _OF_THE_ONE_TASK
     return {
         key: value
         for key, value in tasks.expanded(settings).items()
