@@ -173,3 +173,63 @@ def test_the_table_promises_only_what_the_importer_does():
             ending = re.sub(r".*\.(lora_)?", "", name)
             assert setting.how != "convert" or re.search(rf'{ending}"', code) or name in elsewhere, name
     assert all(entry["ours"] in SETTINGS for entry in other_trainers()["equivalents"] if entry["how"] == "copy")
+
+
+OLD_VERL = "A.actor.fsdp_config.grad_offload=False", "data.val_batch_size=64", "+trainer.val_before_train=False"
+
+
+@pytest.mark.parametrize("sign", OLD_VERL)
+def test_an_old_verl_script_gets_the_defaults_of_its_time(sign, verl):
+    ours = verl(f"{sign} algorithm.adv_estimator=gae algorithm.kl_ctrl.kl_coef=0.02 A.actor.clip_ratio=0.3")
+    ours.has({"algo.kl.beta": 0.02, "algo.kl.placement": "reward", "algo.entropy": 0.001, "algo.clip.dual": "absent"})
+    ours.has({"algo.clip.low": 0.3, "algo.clip.high": 0.3}).says("differs", sign.partition("=")[0].removeprefix("A."))
+    assert not ours.result["without_effect"]
+    check_training(ours.composed())
+    in_loss = verl(f"{sign} A.actor.use_kl_loss=True").has({"algo.kl.beta": 0.001, "algo.kl.placement": "loss"})
+    assert "as well as" not in in_loss.result["yaml"]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "A.actor.megatron.grad_offload=True",
+        "trainer.val_before_train=False",
+        "++trainer.val_before_train=False",
+        "data.val_batch_size=64 algorithm.use_kl_in_reward=False",
+        "data.val_batch_size=64 A.model.lora_rank=8",
+    ],
+)
+def test_a_recent_verl_script_is_not_taken_for_old(overrides, verl):
+    verl(overrides).has({"algo.kl.beta": 0, "algo.entropy": "absent", "algo.clip.dual": 3})
+
+
+def test_what_only_old_verl_read_is_told_with_its_override(verl):
+    ours = verl("A.actor.clip_ratio=0.3 algorithm.kl_ctrl.kl_coef=0.02").has({"algo.clip.low": 0.2, "algo.kl.beta": 0})
+    ours.says("differs", "algo.clip.low=0.3 algo.clip.high=0.3", "algo.kl.beta=0.02")
+    assert not ours.result["without_effect"]
+
+
+@pytest.mark.parametrize("flags", ["--max_prompt_length 64", "--max_prompt_length 64 --loss_type grpo"])
+def test_an_old_trl_recipe_keeps_its_own_penalty(flags, trl):
+    assert "0.04" not in trl(f"{flags} --beta 0.002").has({"algo.kl.estimator": "k3"}).result["yaml"]
+    trl(flags).has({"algo.kl.beta": 0}).says("differs", "algo.kl.beta=0.04 algo.kl.estimator=k3")
+
+
+def test_a_script_reads_the_column_that_trl_reads(imported):
+    script = "GRPOTrainer('org/base', [solves], GRPOConfig(%s), rows)"
+    imported(script % "", "a.py").has({"data.prompt_column": "prompt"})
+    imported(script % "dataset_prompt_column='problem'", "a.py").has({"data.prompt_column": "problem"})
+
+
+def test_a_reward_that_we_lack_keeps_its_place_and_its_weight(trl):
+    ours = trl("--system_prompt Think --reward_funcs format cosine length --reward_weights 1 2 0")
+    ours.has({"reward.fn": ["think_format", "rewards.py:cosine"], "reward.weights": [1, 2]})
+    ours.says("to_give", "define cosine", "reward.weights too").says("no_equivalent", "length")
+    assert ours.composed().reward.completions == "chat"
+    ours = trl("--reward_funcs cosine mine.scores.brevity").says("to_give", "reward.completions=chat")
+    ours.has({"reward.fn": ["rewards.py:cosine", "mine.scores:brevity"], "reward.completions": "absent"})
+
+
+def test_a_value_that_cannot_be_printed_is_left_to_the_user(verl):
+    ours = verl("A.model.path=$ROOT/base data.train_files=[a.parquet,$ROOT/b]", "WANDB_API_KEY=FILL_ME; ROOT=FILL_ME")
+    ours.has({"model.name": "???", "data.train": "???"}).says("to_give", "model.name", "data.train")

@@ -131,10 +131,10 @@ def test_a_launchers_gpus_count_and_a_config_lies_below_the_flags(imported):
 
 
 def test_a_yaml_recipe_keeps_its_text_and_its_weights(imported):
-    ours = imported(OPEN_R1, "recipe.yaml").says("no_equivalent", "tag_count")
+    ours = imported(OPEN_R1, "recipe.yaml").says("to_give", "tag_count")
     config, theirs = ours.composed(), yaml.safe_load(OPEN_R1)
     assert (config.data.system_prompt, config.data.chat_template) == (theirs["system_prompt"], theirs["chat_template"])
-    assert (config.reward.fn, config.reward.weights) == (["math", "think_format"], [1, 0.2])
+    ours.has({"reward.fn": ["math", "rewards.py:tag_count", "think_format"], "reward.weights": [1, 0.5, 0.2]})
     assert (config.model.revision, config.rollout.prompts) == (None, 2)
     assert (config.train.min_lr, config.train.warmup_ratio, config.eval.every) == (5e-7, 0.1, 0)
     assert yaml.safe_load(ours.result["yaml"]) == ours.result["config"]

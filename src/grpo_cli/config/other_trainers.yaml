@@ -268,8 +268,13 @@ machinery:
     trainer.use_legacy_worker_impl, actor.calculate_entropy, actor.optim.override_optimizer_config.overlap_*,
     actor.optim.override_optimizer_config.use_precision_aware_optimizer]
 
-# Defaults that take the place of TRL's above: RLOOConfig's, those of TRL's command line, PEFT's and Unsloth's.
+# Defaults that take the place of those above: RLOOConfig's, those of TRL's command line, a script's, PEFT's and
+# Unsloth's. The `old_` ones are those of TRL while it had max_prompt_length, and of verl in early 2025.
 layers:
+  old_verl: {actor.entropy_coeff: 0.001, actor.clip_ratio_low: null, actor.clip_ratio_high: null,
+    actor.clip_ratio_c: null}
+  old_trl: {use_bias_correction_kl: false}
+  script: {dataset_prompt_column: prompt}
   rloo: {num_generations: 2, beta: 0.05}
   model_config: {lora_dropout: 0.05}
   lora_config: {lora_r: 8, lora_alpha: 8}

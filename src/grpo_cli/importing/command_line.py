@@ -69,6 +69,7 @@ def _verl(words: list[str]) -> Source:
     arguments = iter(words[start + 1 :])
     for word in arguments:
         if found := _OVERRIDE.fullmatch(word):
+            source.added += [verl_name(found[2])] if found[1] == "+" else []
             for key, value in flatten({verl_name(found[2]): _hydra_value(found[3])}).items():
                 source.values[key] = None if found[1] == "~" else value
         elif re.match(r"--config[-_]|-c[npd]$", word):

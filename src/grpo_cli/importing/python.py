@@ -211,6 +211,7 @@ def _source(statements: Sequence[ast.stmt], usage: str, origin: str) -> Source |
         source.values = dict(zip(["output_dir"], config.positional, strict=False)) | config.keywords
     elif config is not None:
         source = _from_usage(usage, origin)
+    source.layers.append("script")
     if reader.options:
         source.remarks.append("The script has flags of its own. Their defaults were taken.")
     if "RLOO" in (trainer or config).name:

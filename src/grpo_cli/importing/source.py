@@ -25,6 +25,7 @@ class Source:
     layers: list[str] = field(default_factory=list)  # the table's `layers` of defaults that apply, such as Unsloth's
     gpus: int | None = None  # as the launcher is told
     idle: list[str] = field(default_factory=list)  # names that are given, at values which do nothing
+    added: list[str] = field(default_factory=list)  # names given with one `+`, which their verl did not have
     remarks: list[str] = field(default_factory=list)
 
 

@@ -178,9 +178,12 @@ class Translation:
 
     def _mask_secrets(self) -> None:
         for key, value in self.result.settings.items():
-            if (masked := concealed(key.rpartition(".")[2], value)) != value:
-                self.result.settings[key] = masked
-                self.result.to_give.append(f"{key} holds a secret, which is masked. Give it as ${{oc.env:NAME}}.")
+            if concealed(key.rpartition(".")[2], value) != value:
+                self.result.settings[key] = MISSING
+                self.result.to_give.append(
+                    f"{key}: {shown(key, value)} holds a secret, or the same text as one, and so is not printed. "
+                    "Give a secret as ${oc.env:NAME}."
+                )
 
     def _list(self, name: str, value: Any) -> None:
         known, result = their_setting(name, self.source.trainer), self.result

@@ -1,6 +1,7 @@
 """Converts TRL's settings where a value does not simply carry over, with what Unsloth and open-r1 add to them."""
 
 import math
+import re
 from typing import Any
 
 from grpo_cli.config.advice import other_trainers
@@ -28,17 +29,23 @@ _SCHEDULES = {
 _SCALES = {"group": "group", "true": "group", "batch": "batch", "none": "none", "false": "none"}
 _CISPO_CAP = 5.0
 _REWARDS_FILE = "rewards.py"
+_IN_TRL_0_18 = {
+    "loss_type": "loss_type is bnpo",
+    "beta": "beta is 0.04: for that penalty add algo.kl.beta=0.04 algo.kl.estimator=k3",
+}
 
 
 def from_trl(source: Source) -> Imported:
     _unfold_model_arguments(source.values)
+    is_old = "max_prompt_length" in source.values and not {"unsloth", "rloo"} & set(source.layers)
+    source.layers += ["old_trl"] if is_old else []
     run = Translation(source)
     if "unsloth" in source.layers:
         _as_unsloth_overrides(run)
-    elif "max_prompt_length" in run.given and not {"beta", "loss_type"} <= run.given.keys():
+    elif is_old and (then := [text for name, text in _IN_TRL_0_18.items() if name not in run.given]):
         run.differs(
-            "max_prompt_length shows that the file is for an earlier TRL, and the defaults here are TRL 1.21's. "
-            "In 0.18, which open-r1 pins, beta is 0.04 and loss_type is bnpo. For that penalty add algo.kl.beta=0.04."
+            "max_prompt_length shows that the file is for an earlier TRL. The defaults here are TRL 1.21's, but for "
+            f"the KL estimator. In 0.18, which open-r1 pins, {', and '.join(then)}."
         )
     for convert in _model, _adapter, _data, _rewards, _sampling:
         convert(run)
@@ -121,11 +128,16 @@ def _data(run: Translation) -> None:
         run.mention("max_prompt_length")
         theirs = f"Their max_prompt_length is {shown('', limit)}" if limit else "They keep prompts of any length"
         run.differs(f"{theirs}. We leave out those over data.max_prompt_tokens, and say how many.")
-    if not {"dataset_prompt_column", "system_prompt"} & run.given.keys():  # with which open-r1 makes messages
+    if not _is_open_r1(run):
         run.differs(
             "If the prompts are plain text and not messages, they use no template: add data.chat_template=false."
         )
     run.template_arguments("chat_template_kwargs")
+
+
+def _is_open_r1(run: Translation) -> bool:
+    """By the settings with which it makes messages of the prompts."""
+    return bool({"dataset_prompt_column", "system_prompt"} & run.given.keys())
 
 
 def _data_set(run: Translation, argument: str, split: str) -> str:
@@ -147,9 +159,10 @@ def _rewards(run: Translation) -> None:
     with run.making("reward.fn"):
         model = run.get("reward_model_name_or_path")
         theirs = [str(each) for each in ([model] if model else []) + as_list(run.get("reward_funcs") or [])]
-        if not theirs and {"dataset_prompt_column", "system_prompt"} & run.given.keys():
+        if not theirs and _is_open_r1(run):
             theirs = ["accuracy", "format", "tag_count"]  # open-r1's default
-        ours = [_reward(run, name) for name in theirs]
+        weights = as_list(run.peek("reward_weights") or [])
+        ours = [_reward(run, name, weights[at : at + 1] != [0]) for at, name in enumerate(theirs)]
         if not any(ours):
             raise Undetermined("the file has no reward that we have too. Name yours as file.py:name")
         run.set("reward.fn", [each for each in ours if each])
@@ -157,10 +170,19 @@ def _rewards(run: Translation) -> None:
             run.set("reward.model", theirs[ours.index("model")])
         if "math" in ours:
             run.set("reward.require_stop", False, "they grade a response that was cut off")
-        if own := [each.partition(":")[2] for each in ours if each and each.startswith(_REWARDS_FILE)]:
+        if own := [name[1:] for name in theirs if name.startswith(":")]:
             run.result.to_give.append(
                 f"{_REWARDS_FILE}: copy {', '.join(own)} there unchanged, with what they call. "
                 "For an accuracy, name the one that says what is right as reward.correct."
+            )
+        in_file = [each.partition(":")[2] for each in ours if each and each.startswith(f"{_REWARDS_FILE}:")]
+        if lacking := [name for name in in_file if name not in own]:
+            if _is_open_r1(run):
+                run.set("reward.completions", "chat", "open-r1's rewards read messages")
+            run.result.to_give.append(
+                f"{_REWARDS_FILE}: define {', '.join(lacking)} there, which we do not have. open-r1's are in its "
+                "rewards.py, where get_reward_funcs shows how each is made, and need reward.completions=chat. "
+                "If you give reward.fn on the command line instead, give reward.weights too: this file's are discarded."
             )
     with run.making("reward.weights"):
         if (weights := run.get("reward_weights")) and run.result.settings["reward.fn"] != MISSING:
@@ -171,7 +193,7 @@ def _rewards(run: Translation) -> None:
             run.differs(f"Give your rewards their weights, as reward.weights: {shown('', weights)}.")
 
 
-def _reward(run: Translation, name: str) -> str | None:
+def _reward(run: Translation, name: str, has_weight: bool) -> str | None:
     """Ours for a recipe's reward. A script's own function comes as `:name`, and an imported one as `module:name`."""
     module, colon, function = name.rpartition(":")
     if (not colon or module.startswith("trl.")) and (ours := other_trainers()["rewards"].get(function)):
@@ -182,10 +204,11 @@ def _reward(run: Translation, name: str) -> str | None:
         return f"{module or _REWARDS_FILE}:{function}"
     if "/" in name:
         return "model"
-    run.result.no_equivalent.append(
-        f"The reward {shown('', name)} is left out, with its weight. Add its function to reward.fn as file.py:name or "
-        "module:name; it needs no change."
-    )
+    if re.fullmatch(r"\w+(\.\w+)+", name):  # TRL's command line imports it
+        return ":".join(name.rsplit(".", 1))
+    if has_weight:  # without it the run would train for something else
+        return f"{_REWARDS_FILE}:" + re.sub(r"\W", "_", name)
+    run.result.no_equivalent.append(f"The reward {shown('', name)}, whose weight is 0.")
     return None
 
 

@@ -38,10 +38,21 @@ _ESTIMATORS = {"low_var_kl": "k3", "k3": "k3", "mse": "k2", "k2": "k2"} | {
 }
 _ROUNDS_FOR_NO_LIMIT = 100
 _INTERPOLATION = re.compile(r"\$\{([^${}]*)\}")
+# verl gained these with the defaults that it has now, or later. So a file with one is not for the verl before.
+_RECENT = re.compile(
+    r"use_kl_in_reward|clip_ratio_|loss_agg_mode|norm_adv_by_std|policy_loss|rollout_correction|model\.lora|multi_turn"
+)
 
 
 def from_verl(source: Source) -> Imported:
     source.values = {name: _interpolated(value, source.values) for name, value in source.values.items()}
+    if sign := _sign_of_age(source):
+        source.layers.append("old_verl")
+        source.remarks.append(
+            f"{sign} shows that the file is for the verl of early 2025, whose defaults were taken: a KL penalty in the "
+            "reward unless use_kl_loss is on, entropy_coeff 0.001, clip_ratio on both sides and no dual clip. "
+            "If it is for today's, add algorithm.use_kl_in_reward=False to it and import it again."
+        )
     run = Translation(source)
     for convert in (
         *(_adapter, _data, _reward, _batch, _length, _schedule, _evaluation),
@@ -50,6 +61,13 @@ def from_verl(source: Source) -> Imported:
         convert(run)
     run.logger("trainer.logger")
     return run.finished()
+
+
+def _sign_of_age(source: Source) -> str | None:
+    """A setting that shows the file to be for the verl that TinyZero and its like were forked from."""
+    signs = [name for name in source.values if name.endswith(("fsdp_config.grad_offload", "data.val_batch_size"))]
+    signs += [f"+{name}" for name in source.added if name == "trainer.val_before_train"]
+    return signs[0] if signs and not any(map(_RECENT.search, source.values.keys() - source.added)) else None
 
 
 def _interpolated(value: Any, given: dict[str, Any]) -> Any:
@@ -237,12 +255,14 @@ def _objective(run: Translation) -> None:
         with run.making("algo.clip.low", "algo.clip.high"):
             run.set("algo.clip.low", min(bound("low"), 1.0))  # no ratio is below 0
             run.set("algo.clip.high", bound("high"))
-    if objective == "clipped":
+            _unused_clip_ratio(run, {"low": "algo.clip.low", "high": "algo.clip.high"})
+    if objective == "clipped" and run.peek("actor.clip_ratio_c") is not None:
         with run.making("algo.clip.dual"):
             run.set("algo.clip.dual", run.number("actor.clip_ratio_c"))
     if objective == "shift_masked":
         with run.making("algo.max_shift"):
             run.set("algo.max_shift", bound("high"))
+            _unused_clip_ratio(run, {"high": "algo.max_shift"})
             run.differs(
                 "Their DPPO caps the ratio at clip_ratio_c, and bounds a fall by clip_ratio_low. Ours has neither."
             )
@@ -251,11 +271,31 @@ def _objective(run: Translation) -> None:
         run.differs("They take several updates a batch with a loss that has no ratio. We take one.")
 
 
+def _unused_clip_ratio(run: Translation, sides: dict[str, str]) -> None:
+    unset = [key for side, key in sides.items() if f"actor.clip_ratio_{side}" not in run.given]
+    if not (unset and "actor.clip_ratio" in run.given) or "old_verl" in run.source.layers:
+        return
+    if (ratio := run.number("actor.clip_ratio")) != run.result.settings[unset[0]]:
+        run.differs(
+            f"Today's verl ignores actor.clip_ratio={ratio}, as clip_ratio_low and clip_ratio_high have defaults. "
+            f"That of early 2025 used it. For that add {' '.join(f'{key}={ratio}' for key in unset)}."
+        )
+
+
 def _kl(run: Translation) -> None:
     with run.making("algo.kl.beta", "algo.kl.estimator"):
         in_loss = run.number("actor.kl_loss_coef") if run.flag("actor.use_kl_loss") else 0
+        if "old_verl" in run.source.layers:
+            run.defaults["algorithm.use_kl_in_reward"] = not run.flag("actor.use_kl_loss")
         in_reward = run.number("algorithm.kl_ctrl.kl_coef") if run.flag("algorithm.use_kl_in_reward") else 0
         run.set("algo.kl.beta", in_loss or in_reward)
+        is_undecided = not (in_reward or run.peek("actor.use_kl_loss") or "algorithm.use_kl_in_reward" in run.given)
+        if is_undecided and (coefficient := shown("", run.given.get("algorithm.kl_ctrl.kl_coef") or "")):
+            run.mention("algorithm.kl_ctrl.kl_coef")
+            run.differs(
+                f"Today's verl ignores kl_ctrl.kl_coef={coefficient} without use_kl_in_reward. That of early 2025 "
+                f"took that penalty from the reward. For a penalty add algo.kl.beta={coefficient}."
+            )
         if in_loss:
             run.set("algo.kl.placement", "loss")
             if in_reward:
