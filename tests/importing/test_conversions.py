@@ -137,6 +137,7 @@ def test_trls_defaults_are_filled_in(trl):
         ("--warmup_steps 0.05", {"train.warmup_ratio": 0.05, "train.warmup_steps": "absent"}),
         ("--warmup_steps 20 --lr_scheduler_type constant", {"train.warmup_steps": 0}),
         ("""--lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs '{"min_lr": 2e-7}'""", {"train.min_lr": 2e-7}),
+        ("""--lr_scheduler_kwargs '{"min_lr_rate": "0.1"}'""", {"train.min_lr": 1e-7}),
         ("--adam_beta2 0.99 --adam_epsilon 1e-15", {"train.betas": [0.9, 0.99], "train.eps": 1e-15}),
         ("--loss_type dr_grpo --scale_rewards none", {"algo.reduction": "constant", "algo.advantage": "centred"}),
         ("--loss_type cispo", {"algo.objective": "clipped_weight", "algo.clip.low": 1, "algo.clip.high": 4}),

@@ -28,6 +28,15 @@ class Undetermined(Exception):
     """One of their values is not known, or is of no use to us. The message says which, and why."""
 
 
+def as_number(name: str, value: Any) -> float:
+    if isinstance(value, str):  # TRL reads a number in quotes too
+        with suppress(ValueError):
+            value = int(value) if value.isdecimal() else float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 2**63:
+        raise Undetermined(f"{name} is {shown(name, value)}, which is no number")
+    return value
+
+
 @dataclass
 class Imported:
     """Our settings, and all that the user must know about them."""
@@ -83,14 +92,7 @@ class Translation:
 
     def number(self, name: str, otherwise: float | None = None) -> float:
         value = self.get(name)
-        if value is None and otherwise is not None:
-            return otherwise
-        if isinstance(value, str):  # TRL reads a number in quotes too
-            with suppress(ValueError):
-                value = int(value) if value.isdecimal() else float(value)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 2**63:
-            raise Undetermined(f"{name} is {shown(name, value)}, which is no number")
-        return value
+        return otherwise if value is None and otherwise is not None else as_number(name, value)
 
     def count(self, name: str) -> int:
         if (value := self.number(name)) < 1 or value % 1:

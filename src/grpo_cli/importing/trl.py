@@ -6,7 +6,7 @@ from typing import Any
 
 from grpo_cli.config.advice import other_trainers
 from grpo_cli.importing.source import Source, Unknown, shown
-from grpo_cli.importing.translation import MISSING, Imported, Translation, Undetermined
+from grpo_cli.importing.translation import MISSING, Imported, Translation, Undetermined, as_number
 from grpo_cli.settings import as_list
 
 _LOSSES = {  # our objective and our reduction
@@ -279,8 +279,8 @@ def _schedule(run: Translation, updates_per_step: int | None) -> None:
         run.set("train.schedule", shape := run.choice("lr_scheduler_type", _SCHEDULES))
         arguments = dict(run.mapping("lr_scheduler_kwargs"))
         floor, share = arguments.pop("min_lr", None), arguments.pop("min_lr_rate", None)
-        if floor or isinstance(share, int | float):
-            run.set("train.min_lr", floor or share * run.number("learning_rate"))
+        if floor or share:
+            run.set("train.min_lr", floor or as_number("min_lr_rate", share) * run.number("learning_rate"))
         if arguments:
             run.result.no_equivalent.append(f"lr_scheduler_kwargs has {shown('', arguments)}.")
         if shape != "constant" and (updates_per_step or 1) > 1:
