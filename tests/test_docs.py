@@ -218,6 +218,7 @@ def test_documented_keys_exist(page):
                     "data.unread",
                     "algo.objective.",
                     "algo.advantage.",
+                    "rollout.selector.",
                     "data.fingerprint",
                 )
             ), key

@@ -183,7 +183,7 @@ def objective(tokens):
     # As under NCCL when the other ranks do not come. vLLM's exit handler has bound the first, and calls the second.
     EngineCore.shutdown = UniProcExecutor.shutdown = lambda self: time.sleep(3600)
     calls.append(1)
-    assert os.environ["RANK"] == "0" or len(calls) < 3, "rank one is unwell"
+    assert os.environ["RANK"] == "0" or len(calls) < 2 + 3, "rank one is unwell"  # it is tried twice at the start
     return tokens.ratio * tokens.advantages
 """
 

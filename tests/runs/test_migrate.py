@@ -189,6 +189,8 @@ def test_presets_examples_and_the_manuals_configs_resolve_as_they_did(released, 
             assert now.pop("tasks.2b.max_new_tokens") == 2048
         if now.get("reward.judge_url") == "${oc.env:JUDGE_URL}":
             now["reward.judge_url"] = CASES["environment"]["JUDGE_URL"]
+        if (now["eval.samples"], then["eval.samples"]) == (None, 1):  # which is 1 unless a test repeats its problems
+            now["eval.samples"] = 1
         if "own-task" in command:
             now["reward.correct"] = "auto"  # the example now names its first reward
         assert {key: value for key, value in now.items() if key in then or value != DEFAULTS.get(key)} == then, command
