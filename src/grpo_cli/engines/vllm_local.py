@@ -217,9 +217,9 @@ class VllmEngine(SteppedEngine):
         self._remove_adapters_files()
         self._base_files.close()
         if failed and not exiting.process_goes_on.is_set():  # a notebook needs its GPU back
-            exiting.skip_exit_handlers()  # one of them is that shutdown
+            exiting.skip_exit_handlers(self)  # one of them is that shutdown
         elif not exiting.finishes_within(_SHUTDOWN_SECONDS, self._shut_down):
-            exiting.skip_exit_handlers()
+            exiting.skip_exit_handlers(self)
             log.warning("vLLM did not shut down within %d s. All results are written.", _SHUTDOWN_SECONDS)
 
     def _shut_down(self) -> None:

@@ -18,6 +18,7 @@ EXIT_SECONDS = 10  # for a process that has failed or was stopped
 CLEAN_EXIT_SECONDS = 120  # for one whose work is done
 
 _skips_exit_handlers, process_goes_on = threading.Event(), threading.Event()
+_kept_alive: list[object] = []
 _reporters: list[Callable[[BaseException], int]] = []
 
 
@@ -78,8 +79,12 @@ def deadline(seconds: float, error: BaseException) -> Iterator[None]:
         timer.cancel()
 
 
-def skip_exit_handlers() -> None:
-    """Makes `leave` end the process at once, since a library's exit handler is known to be unsafe."""
+def skip_exit_handlers(owner: object = None) -> None:
+    """Makes `leave` end the process at once, since a library's exit handler is known to be unsafe.
+
+    Their `owner` is kept alive until then, since freeing it may run them too.
+    """
+    _kept_alive.append(owner)
     _skips_exit_handlers.set()
 
 
