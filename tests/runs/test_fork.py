@@ -228,6 +228,7 @@ def test_what_cannot_be_forked_is_refused_before_anything_is_written(parent, for
     fork(f"model.name={models['gpt2']}").refused("does not fit")
     fork(at="parent/checkpoints/step-4").refused("Set train.steps above 4")
     fork(at="parent/checkpoints/step-7").refused("has the steps 1, 2, 3, 4")
+    fork("algo=vc_ppo", "algo.critic.pretrain_steps=2").refused("Set it to 4, or to 0")
     fork(at="nowhere").refused("no checkpoint of a run")
     fork(to="parent").refused("holds a run")
     assert fork("--dry-run", "--json").ok().json["resumes_from"] == 2
@@ -247,10 +248,11 @@ def test_a_fork_that_is_killed_as_it_begins_is_made_by_the_same_command(parent, 
     )
 
 
-def test_a_fork_that_learns_nothing_says_so_and_other_weights_are_not_dropped_in_silence(parent, fork):
+def test_a_fork_that_learns_nothing_fails_and_other_weights_are_not_dropped_in_silence(parent, fork):
     parent("reward.weights=[2]", "train.steps=2")
-    ran = fork("reward.fn=[regex]", "reward.pattern=never", "train.steps=3").ok()
-    assert "has not updated its parent's policy" in ran.err and "discards reward.weights=[2" in ran.err
+    idle = "reward.fn=[regex]", "reward.pattern=never", "train.steps=3"
+    fork(*idle).refused("has not updated the policy once", "discards reward.weights=[2", code=1)
+    fork(*idle, "train.needs_update=false", to="meant").ok()
 
 
 def test_only_a_fork_that_trains_otherwise_has_its_patience_back(parent, fork):

@@ -242,7 +242,8 @@ def _run(
     ):
         loop = Loop(scheduler, feed, trainer, evaluate, record, config.train.steps, evaluates_at, gives_up_at)
         loop.run(progress, is_evaluated)
-        if config.train.needs_update and not trainer.actor.optimiser.has_had_a_gradient:
+        is_idle = ranks.on_main(lambda: history.is_an_idle_fork(folder))
+        if config.train.needs_update and (is_idle or not trainer.actor.optimiser.has_had_a_gradient):
             cause = "no group had rewards that vary. `grpo rollout` shows some"
             if config.train.steps <= config.algo.pretrain_steps:
                 cause = "it has ended within algo.critic.pretrain_steps. Raise train.steps"
@@ -309,8 +310,6 @@ def _conclusion(folder: RunFolder, config: Config, start: ResumePoint) -> dict[s
         write_report_of(folder)
     if collapse := history.collapse(folder):
         log.warning("The run ends worse than it has been. %s", collapse)
-    if history.forked_at(folder) and (rows := history.metrics(folder)) and not any(row["grad_norm"] for row in rows):
-        log.warning("The fork has not updated its parent's policy once. `grpo rollout` shows whether rewards vary.")
     step, evaluations = folder.last_step(), history.evaluations(folder)
     result = {
         "status": "finished",

@@ -5,7 +5,6 @@ what they make void. It reads nothing of its parent once it has begun.
 """
 
 import json
-import logging
 import os
 import re
 import shutil
@@ -31,7 +30,6 @@ from grpo_cli.runs.resuming import changed_code, changed_settings, data_records,
 from grpo_cli.system import files
 from grpo_cli.tasks.selection import Origin, origin_after
 
-log = logging.getLogger(__name__)
 UNFINISHED = "carried", "queued", "pool", "chosen"  # in a checkpoint's state of the sampling
 # Changes that leave half-sampled groups as they would have been; and those after which evaluations still compare.
 _SAMPLES_ALIKE = re.compile(r"train\.(?!updates)|algo\.(?!collector|window|overlong|budget|rounds)")
@@ -118,11 +116,10 @@ class Parent:
                     f"A fork goes on with its parent's adapter, which has {key}={before[key]}, and not {now[key]}.\n"
                     "Leave that out, or start a new run."
                 )
-        if config.algo.pretrain_steps and config.algo.pretrain_steps <= self.step and not self.has_critic:
-            log.warning(
-                "The fork's critic is new, and gets no pretraining: algo.critic.pretrain_steps counts from the "
-                "parent's first step. Set it to %d.",
-                self.step + config.algo.pretrain_steps,
+        if 0 < config.algo.pretrain_steps <= self.step and not self.has_critic:
+            raise UsageError(
+                "The fork's critic is new, and would get no pretraining: algo.critic.pretrain_steps counts from the "
+                f"parent's first step.\nSet it to {self.step + config.algo.pretrain_steps}, or to 0 for none."
             )
 
     @property

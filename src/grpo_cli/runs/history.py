@@ -46,6 +46,13 @@ def metrics(folder: RunFolder) -> list[dict[str, Any]]:
     return rows
 
 
+def is_an_idle_fork(folder: RunFolder) -> bool:
+    """Whether a fork that was to train otherwise has taken steps, and still has its parent's policy."""
+    origin = folder.info().get("forked_from")
+    rows = _recorded_metrics(folder) if origin and origin["changed"] else []
+    return bool(rows) and not any(row["grad_norm"] for row in rows)
+
+
 def _settings_when_asked(folder: RunFolder) -> Callable[[], dict[str, Any]]:
     return functools.cache(lambda: folder.settings() if folder.config_file.is_file() else {})
 
