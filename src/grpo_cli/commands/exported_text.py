@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from grpo_cli.config.root import Config
 from grpo_cli.model.facts import ModelFacts, file_of
 from grpo_cli.model.tokens import Markers
+from grpo_cli.runs.resuming import data_records
 from grpo_cli.tasks.reading import Reader
 from grpo_cli.tasks.toolset import Toolset, template_prelude
 
@@ -36,7 +37,7 @@ def as_trained_template(facts: ModelFacts, config: Config, info: dict[str, Any])
     template = config.chat_template or tokenizer.chat_template
     first, *others = [task.data.chat_template_kwargs for task in tasks]
     defaults = {name: value for name, value in first.items() if all(own.get(name) == value for own in others)}
-    schemas = [record.get("tools") for record in info.get("tasks", {None: info}).values()]
+    schemas = [record.get("tools") for record in data_records(info).values()]
     defaults = ({"tools": schemas[0]} if schemas[0] and schemas.count(schemas[0]) == len(schemas) else {}) | defaults
     # The template engine drops a line break that follows a tag.
     prelude = "".join(

@@ -28,7 +28,7 @@ from grpo_cli.reporting.console import show_evaluation
 from grpo_cli.rewards.diagnosis import doubt_about_correctness, outcome_shares, warn_if_none_is_right
 from grpo_cli.rollout.rules import Plain
 from grpo_cli.rollout.scheduler import Scheduler
-from grpo_cli.runs.checkpoints import load_policy
+from grpo_cli.runs.checkpoints import load_adapter_of
 from grpo_cli.runs.folder import RunFolder
 from grpo_cli.runs.identity import check_same_base
 from grpo_cli.runs.integrity import check_checkpoint
@@ -120,7 +120,7 @@ def _loads(run: RunFolder, step: int, model: Model) -> bool:
     """Makes a checkpoint the policy. A live run may have pruned it meanwhile, and the curve then does without it."""
     try:
         check_checkpoint(run, step, with_state=False)
-        load_policy(run.checkpoint(step), model)
+        load_adapter_of("policy", run.checkpoint(step), model)
     except (RunError, OSError) as error:
         log.warning("Step %d is left out. %s", step, first_line(error))
         return False

@@ -100,7 +100,7 @@ def _suggestion(key: str) -> str:
         group = "" if "." in key else f"A group of your own needs --config-dir DIR, with DIR/{key}/NAME.yaml. "
         suggestion = f"{group}The settings are listed in {manual('settings')}"
     return (
-        f"A task has a weight, data.*, reward.*, tools and env, and shares the rest. {suggestion}"
+        f"A task has a weight, data.*, reward.*, eval.*, tools and env, and shares the rest. {suggestion}"
         if of_task
         else suggestion
     )

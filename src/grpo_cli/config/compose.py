@@ -21,6 +21,7 @@ from grpo_cli.config.hydra_source import Configs
 from grpo_cli.config.keys import (
     ARGUMENT,
     DEFAULTS,
+    MISSING_VALUE,
     PLUGIN_KEYS,
     SETTINGS,
     TASK_KEY,
@@ -50,7 +51,6 @@ from grpo_cli.settings import FREE_TEXT, OWN_TO_A_TASK, PATH, PATH_OR_HUB_ID, TE
 log = logging.getLogger(__name__)
 
 _LIMIT = "rollout.max_new_tokens"
-_MISSING = "???"  # Hydra's mark for a value that a later level must give
 Resumed = Callable[[Settings], tuple[str | None, Path] | None]
 _KEYS_OF = {"pace": "rollout.staleness"}  # of a group that has no section of its name
 
@@ -196,7 +196,7 @@ def _apply_values(levels: list[Level]) -> dict[str, str]:
         below, values = _merged(levels[:place]), level.values
         void = [part for part in PLUGIN_KEYS if part in values or f"{part}._target_" in values]
         # Hydra would merge two mappings, and let a lower value show through a missing one.
-        void += [key for key, value in values.items() if ARGUMENT.fullmatch(key) or value == _MISSING]
+        void += [key for key, value in values.items() if ARGUMENT.fullmatch(key) or value == MISSING_VALUE]
         for key, functions in values.items():
             if key.endswith("reward.fn") and functions != below.get(key, functions):
                 void += [key.removesuffix("fn") + name for name in left_behind(below[key], functions)]
@@ -225,8 +225,8 @@ def _composed(configs: Configs, levels: list[Level], defaults: list[Any], overri
         if may_hold_a_secret(key, value):
             learn_setting(key.rpartition(".")[2], given.get(key), value)
     for key, value in given.items():
-        if value == _MISSING and not has_tag(key, FREE_TEXT):
-            raise UsageError(f"{key} is {_MISSING}, so it must be given. Add {key}=VALUE.")
+        if value == MISSING_VALUE and not has_tag(key, FREE_TEXT):
+            raise UsageError(f"{key} is {MISSING_VALUE}, so it must be given. Add {key}=VALUE.")
     for part in PLUGIN_KEYS:
         if stray := [key for key in settings if key.startswith(f"{part}.")]:
             if f"{part}._target_" not in settings:

@@ -17,6 +17,7 @@ from grpo_cli.tasks.settings import TaskSettings
 
 T = TypeVar("T")
 Settings = dict[str, Any]  # by dotted key
+MISSING_VALUE = "???"  # Hydra's mark for a value that a later level must give
 REWARD_ARGUMENT = re.compile(r"(?:tasks\.[^.]+\.)?reward\.args\.[^.]+\.[^.]+")
 TEMPLATE_ARGUMENT = re.compile(r"(?:tasks\.[^.]+\.)?data\.chat_template_kwargs\.[^.]+")
 ARGUMENT = re.compile(f"{REWARD_ARGUMENT.pattern}|{TEMPLATE_ARGUMENT.pattern}")  # a key that the user makes up

@@ -210,9 +210,7 @@ class _Loader:
     task: TaskName
     is_a_test: bool
     seen: Counter[int] = field(default_factory=Counter)  # the rows of each problem
-    variants: set[tuple[int, str | None]] = field(
-        default_factory=set
-    )  # of a test's problems, in the columns that are read
+    variants: set[tuple[int, str | None]] = field(default_factory=set)  # of a test's rows, by the columns read
     further_rows: set[int] = field(default_factory=set)  # the places of the duplicates that were kept
     mangled: list[Problem] = field(default_factory=list)
     with_options: list[tuple[int, options.Options, Any]] = field(default_factory=list)  # place, options, answer's cell

@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from grpo_cli.config.hydra_source import without_interpolation
-from grpo_cli.config.keys import SETTINGS, Settings, is_free_text, is_under, nest
-from grpo_cli.importing.translation import MISSING, Imported
+from grpo_cli.config.keys import MISSING_VALUE, SETTINGS, Settings, is_free_text, is_under, nest
+from grpo_cli.importing.translation import Imported
 from grpo_cli.redaction import scrubbed
 
 _WIDTH = 120
@@ -52,7 +52,7 @@ def as_commented_yaml(imported: Imported, title: str) -> str:
     ):
         if entries:
             lines += ["#", f"# {heading}", *(line for entry in entries for line in _comment(entry, "- "))]
-    if_open = ", or only with those marked ???" if MISSING in imported.settings.values() else ""
+    if_open = ", or only with those marked ???" if MISSING_VALUE in imported.settings.values() else ""
     for heading, names in (
         (f"Left out, as they do not act with the other settings{if_open}", imported.without_effect),
         ("Left out, as they concern only their machinery", imported.machinery),

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo_cli.config.advice import their_setting, verl_name
 from grpo_cli.config.keys import flatten, nest
-from grpo_cli.config.levels import load_yaml as load_yaml
+from grpo_cli.config.levels import load_yaml
 from grpo_cli.errors import UsageError
 from grpo_cli.importing.command_line import from_shell
 from grpo_cli.importing.output import as_commented_yaml, one_line, printed_settings

@@ -12,14 +12,13 @@ from typing import Any
 
 from grpo_cli.config.advice import other_trainers, their_setting, their_settings
 from grpo_cli.config.checks import only_read, validate
-from grpo_cli.config.keys import DEFAULTS, SETTINGS, Settings, flatten, is_under
+from grpo_cli.config.keys import DEFAULTS, MISSING_VALUE, SETTINGS, Settings, flatten, is_under
 from grpo_cli.errors import UsageError
 from grpo_cli.importing.source import Source, shown, unknown_in
 from grpo_cli.messages import first_line
 from grpo_cli.redaction import concealed, learn_setting
 from grpo_cli.settings import as_list
 
-MISSING = "???"  # Hydra's mark for a value that must be given
 # Where their value is not known, ours serves: the experiment is the same.
 _OPTIONAL = "run.", "logger.", "eval.", "train.save_every", "train.keep_checkpoints", "train.activation_checkpointing"
 
@@ -82,7 +81,7 @@ class Translation:
             raise Undetermined(f"{name} is {shown(name, value)}, which only running the file would tell")
         if isinstance(value, float) and not math.isfinite(value):
             raise Undetermined(f"{name} is {value}, which no setting of ours takes")
-        if value == MISSING:
+        if value == MISSING_VALUE:
             raise Undetermined(f"the file does not give {name}")
         return value
 
@@ -135,7 +134,7 @@ class Translation:
             self.differs(f"{', '.join(keys)} is left at our default: {cause}.")
             return
         for key in keys:
-            self.result.settings[key], self.result.origins[key] = MISSING, "see above"
+            self.result.settings[key], self.result.origins[key] = MISSING_VALUE, "see above"
         self.result.to_give.append(f"{', '.join(keys)}: {cause}.")
 
     def finished(self) -> Imported:
@@ -144,8 +143,8 @@ class Translation:
         self._copy()
         self._refuse_invalid()
         settings = self.result.settings
-        read = only_read(DEFAULTS | {key: value for key, value in settings.items() if value != MISSING})
-        is_open = any(key.startswith("algo.") and value == MISSING for key, value in settings.items())
+        read = only_read(DEFAULTS | {key: value for key, value in settings.items() if value != MISSING_VALUE})
+        is_open = any(key.startswith("algo.") and value == MISSING_VALUE for key, value in settings.items())
         for key in [key for key in settings if key not in read and not (is_open and key in converted)]:
             del settings[key]
             in_use = {name for other in settings for name in self._made_from.get(other, [])}
@@ -170,7 +169,7 @@ class Translation:
     def _refuse_invalid(self) -> None:
         """So that the output composes, whatever the file holds."""
         for key, value in list(self.result.settings.items()):
-            if key in SETTINGS and value != MISSING:
+            if key in SETTINGS and value != MISSING_VALUE:
                 try:
                     validate(DEFAULTS | {"algo.name": "grpo", "model.name": "any", key: value})
                 except UsageError as error:
@@ -181,7 +180,7 @@ class Translation:
     def _mask_secrets(self) -> None:
         for key, value in self.result.settings.items():
             if concealed(key.rpartition(".")[2], value) != value:
-                self.result.settings[key] = MISSING
+                self.result.settings[key] = MISSING_VALUE
                 self.result.to_give.append(
                     f"{key}: {shown(key, value)} holds a secret, or the same text as one, and so is not printed. "
                     "Give a secret as ${oc.env:NAME}."
@@ -192,7 +191,7 @@ class Translation:
         if known and known.how == "machinery":
             result.machinery.append(name)
         elif value in ({}, []) or (known and (known.how in ("copy", "convert") or value in (known.default, None))):
-            is_open = MISSING in result.settings.values()  # then the user may need it
+            is_open = MISSING_VALUE in result.settings.values()  # then the user may need it
             result.without_effect.append(f"{name}={shown(name, value)}" if is_open else name)
         else:
             advice = f" Here, use {known.ours}." if known and known.ours else ""

@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from grpo_cli.config.advice import other_trainers
+from grpo_cli.config.keys import MISSING_VALUE
 from grpo_cli.importing.source import Source, Unknown, shown
-from grpo_cli.importing.translation import MISSING, Imported, Translation, Undetermined, as_number
+from grpo_cli.importing.translation import Imported, Translation, Undetermined, as_number
 from grpo_cli.settings import as_list
 
 _LOSSES = {  # our objective and our reduction
@@ -185,7 +186,7 @@ def _rewards(run: Translation) -> None:
                 "If you give reward.fn on the command line instead, give reward.weights too: this file's are discarded."
             )
     with run.making("reward.weights"):
-        if (weights := run.get("reward_weights")) and run.result.settings["reward.fn"] != MISSING:
+        if (weights := run.get("reward_weights")) and run.result.settings["reward.fn"] != MISSING_VALUE:
             if len(as_list(weights)) != len(ours):
                 raise Undetermined(f"reward_weights does not have one weight for each of the {len(ours)} rewards")
             run.set("reward.weights", [weight for weight, each in zip(as_list(weights), ours, strict=True) if each])

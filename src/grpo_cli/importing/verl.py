@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from grpo_cli.config.advice import verl_name
+from grpo_cli.config.keys import MISSING_VALUE
 from grpo_cli.importing.source import MOST_CHARACTERS, Source, Unknown, shown
-from grpo_cli.importing.translation import MISSING, Imported, Translation, Undetermined
+from grpo_cli.importing.translation import Imported, Translation, Undetermined
 
 _ADVANTAGES = {
     "gae": "gae",
@@ -126,7 +127,7 @@ def _reward(run: Translation) -> None:
                 run.differs("They also serve a reward model (reward_model.*), which your function may ask. We do not.")
         elif run.flag("reward_model.enable"):
             run.set("reward.fn", "model")
-            run.set("reward.model", run.first("reward_model.model_path", "reward_model.model.path") or MISSING)
+            run.set("reward.model", run.first("reward_model.model_path", "reward_model.model.path") or MISSING_VALUE)
         else:
             run.set("reward.fn", "math", "in place of verl's built-in graders")
             run.set("reward.require_stop", False, "they grade a response that was cut off")

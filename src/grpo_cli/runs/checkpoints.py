@@ -83,7 +83,7 @@ def restore(source: Path, trainer: Trainer, may_lack: Collection[Role] = ()) -> 
         progress = migrate.progress(json.loads((source / PROGRESS).read_text()), source)
         for role, file in _FILES.items():
             if model.has(role) and (role not in may_lack or (source / file).exists()):
-                model.load_weights(role, migrate.tensors(load_file(source / file), model.weights(role)))
+                load_adapter_of(role, source, model)
         states: dict[tuple[str, str], dict[str, Tensor]] = {}
         for key, tensor in renamed_for(model.weights("policy"), load_file(source / OPTIMIZER)).items():
             owner, name, moment = key.split("/")
@@ -123,6 +123,6 @@ def _fitting(file: Path, adapter: Shapes, name: str) -> dict[str, Tensor]:
     return tensors
 
 
-def load_policy(source: Path, model: Model) -> None:
-    """Puts a checkpoint's adapter in place of another of the same run."""
-    model.load_weights("policy", migrate.tensors(load_file(source / ADAPTER), model.weights("policy")))
+def load_adapter_of(role: Role, source: Path, model: Model) -> None:
+    """Puts one of a checkpoint's adapters in place of the model's."""
+    model.load_weights(role, migrate.tensors(load_file(source / _FILES[role]), model.weights(role)))

@@ -133,6 +133,10 @@ class Parent:
         own = (migrate.held_out_questions(each, evaluations, name) for name, each in data_records(self.info).items())
         return set(self.origin.get("held_out", "").split()).union(*own)
 
+    @cached_property
+    def trained(self) -> frozenset[str]:
+        return self.folder.trained_questions()
+
     def inheritance(self, name: TaskName, config: Config) -> Inheritance:
         """What decides a task's held-out problems, where its data is not read as the parent's was."""
         records, data = data_records(self.info), config.mix[name].data
@@ -140,7 +144,7 @@ class Parent:
         same = [own for own in records.values() if files_hash and own.get("data_hash") == files_hash]
         rows = {row for record in same for row in record.get("held_out_rows", {})}
         count = len(set(records.get(name, {}).get("held_out_rows", {}).values()))
-        return Inheritance(self.held_out, rows, count, self.folder.trained_questions())
+        return Inheritance(self.held_out, rows, count, self.trained)
 
 
 @dataclass(frozen=True)
@@ -158,10 +162,10 @@ class Fork:
         data = (
             f"tasks.{name}.data.train" if name else "data.train"
             for name in now
-            if self._heirs.get(name) is None or not self._reads_alike(before[self._heirs[name][0]], now[name])
+            if name not in self._heirs or not self._reads_alike(before[self._heirs[name]], now[name])
         )
         code = ["code"] if any(changed_code(self.parent.info, self.facts)) else []
-        renamed = ["tasks"] if any(olds[0] != name for name, olds in self._heirs.items()) else []
+        renamed = ["tasks"] if any(old != name for name, old in self._heirs.items()) else []
         return [*self.parent.changes(self.config), *data, *code, *renamed]
 
     def _reads_alike(self, before: dict[str, Any], now: dict[str, Any]) -> bool:
@@ -169,8 +173,8 @@ class Fork:
         return migrate.is_same_fingerprint(stored, before["data_fingerprint"], now["data_fingerprint"])
 
     @cached_property
-    def _heirs(self) -> dict[TaskName, list[TaskName]]:
-        """For each task that has the data of any of the parent's: those tasks, with its namesake first."""
+    def _heirs(self) -> dict[TaskName, TaskName]:
+        """For each task that has the data of one of the parent's: that task, and of several its namesake."""
 
         def is_same(before: dict[str, Any], now: dict[str, Any]) -> bool:
             prompts = [own["data_fingerprint"].partition("-")[0] for own in (before, now)]
@@ -181,16 +185,16 @@ class Fork:
             name: sorted((old for old in before if is_same(before[old], record)), key=lambda old: old != name)
             for name, record in data_records(self.facts).items()
         }
-        return {name: olds for name, olds in found.items() if olds}
+        return {name: olds[0] for name, olds in found.items() if olds}
 
     def _changes_only(self, harmless: re.Pattern[str]) -> bool:
         return all(harmless.match(_within_its_task(key)) for key in self.changed)
 
     @property
     def _goes_on_in_its_data(self) -> bool:
-        same = {name: [name] for name in data_records(self.parent.info)}
-        heirs = {name: self._heirs.get(name, [])[:1] for name in data_records(self.facts)}
-        return heirs == same and "weight" not in map(_within_its_task, self.changed)
+        same = {name: name for name in data_records(self.parent.info)}
+        is_same_mix = self._heirs == same and same.keys() == data_records(self.facts).keys()
+        return is_same_mix and "weight" not in map(_within_its_task, self.changed)
 
     def record(self) -> dict[str, Any]:
         """What its run.json takes over from the parent's, and `forked_from`."""
@@ -268,7 +272,7 @@ class Fork:
         draws, names = dict(before["draws"]), dict(before["names"])
         for name in data_records(self.facts):
             if name in self._heirs:
-                old = self._heirs[name][0]
+                old = self._heirs[name]
                 draws[name or ""] = before["draws"].get(old or "", 0)
                 names[name or ""] = before["names"].get(old or "", old)
             elif name in data_records(self.parent.info):

@@ -59,10 +59,15 @@ class Selector:
         self.position += 1
         return self.position - 1
 
-    def problem(self, group: int) -> Problem:
+    def draw_of(self, group: int) -> tuple[TaskName, int]:
+        """The group's task, and how many of that task's draws came before."""
         name, draw = self.mix[group - self.origin["position"]]
+        return name, self.origin["draws"].get(name or "", 0) + draw
+
+    def problem(self, group: int) -> Problem:
+        name, draw = self.draw_of(group)
         problems = self.tasks[name].train
-        epoch, place = divmod(self.origin["draws"].get(name or "", 0) + draw, len(problems))
+        epoch, place = divmod(draw, len(problems))
         if not self.tasks[name].is_shuffled:
             return problems[place]
         if name not in self._orders or self._orders[name][0] != epoch:

@@ -48,23 +48,18 @@ class UsersSelector(Selector):
         function = getattr(self.instances[task], method, lambda *_: None)
         return call_users(f"{self.target}.{method}", function, *arguments)
 
-    def _task_of(self, group: int) -> TaskName:
-        return self.mix[group - self.origin["position"]][0]
-
     def next(self) -> int:
         group = super().next()
-        task = self._task_of(group)
-        index, count = (
-            self._call(task, "choose", random.Random(derive_seed(self.seed, "choose", group))),
-            len(self.tasks[task].train),
-        )
+        task, _ = self.draw_of(group)
+        index = self._call(task, "choose", random.Random(derive_seed(self.seed, "choose", group)))
+        count = len(self.tasks[task].train)
         if not hasattr(index, "__index__") or not 0 <= index < count:
             raise UsageError(f"{self.target}.choose must return an index from 0 to {count - 1}, not {index!r}.")
         self.open[group] = operator.index(index), self.group_size
         return group
 
     def problem(self, group: int) -> Problem:
-        return self.tasks[self._task_of(group)].train[self.open[group][0]]
+        return self.tasks[self.draw_of(group)[0]].train[self.open[group][0]]
 
     def observe(self, groups: Iterable[Group]) -> None:
         for group in groups:
@@ -94,7 +89,7 @@ class UsersSelector(Selector):
     def try_out(self, has_verdicts: dict[TaskName, bool]) -> None:
         """Calls each method, so that a fault shows before the model loads. The selector is spoilt by it."""
         group, rewards = self.next(), [float(place % 2) for place in range(self.group_size)]
-        is_judged = has_verdicts[self._task_of(group)]
+        is_judged = has_verdicts[self.draw_of(group)[0]]
         episodes = (Episode(finish="stop", score=Score(each, bool(each) if is_judged else None)) for each in rewards)
         self.observe([Group(group, self.problem(group), (), tuple(episodes))])
         for name in self.instances:
